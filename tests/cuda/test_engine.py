@@ -11,8 +11,8 @@ from tests.support.checkpoints import random_model, save
 from tests.support.engines import Bench, grammars_of, order
 from tokometer.engine import startup
 from tokometer.engine.device_runner import buckets
-from tokometer.engine.messages import ReasoningBudget
 from tokometer.models.checkpoint import read_checkpoint
+from tokometer.sampling import ReasoningBudget
 from tokometer.settings import EngineSettings
 from tokometer_kernels.cuda.backend import CudaKernels
 
@@ -86,12 +86,12 @@ def test_a_draft_is_sampled_again_once_its_logits_depend_on_the_token_before(ker
 def test_start_up_warms_up_and_then_follows_penalties_and_a_grammar(kernels, folder):
     checkpoint, reports = read_checkpoint(folder), []
     settings = EngineSettings(max_batch=1, prefill_chunk=2, kv_cache_tokens=256)
-    blueprint = startup.Blueprint(folder, checkpoint.config, grammars_of(checkpoint), settings)
+    engine_config = startup.EngineConfig(folder, checkpoint.config, grammars_of(checkpoint), settings)
     with (
         patch.object(startup, "select_kernels", return_value=kernels),
         patch.object(kernels, "embed", wraps=kernels.embed) as embed,
     ):
-        engine, facts = startup.start_engine(blueprint, reports.append, lambda _: None)
+        engine, facts = startup.start_engine(engine_config, reports.append, lambda _: None)
     assert {1, 2, 4, 8, 14} <= {len(call.args[1]) for call in embed.call_args_list}
     assert (facts.weights, facts.ctx, reports) == ("bf16", 256, [])
     assert min(facts.peak_bytes_per_second, facts.peak_operations_per_second) > 0

@@ -6,12 +6,13 @@ import torch
 
 from tokometer.engine.engine import Engine
 from tokometer.engine.grammar import Grammars
-from tokometer.engine.messages import SamplingParams, Submit
+from tokometer.engine.messages import Submit
 from tokometer.models.checkpoint import read_checkpoint
 from tokometer.models.config import FallbackConfig
 from tokometer.models.fallback import FallbackModel
 from tokometer.models.loader import Loader
 from tokometer.models.weights import Weights
+from tokometer.sampling import SamplingParams
 from tokometer_kernels.select import select_kernels
 
 

@@ -9,8 +9,8 @@ from tokometer_exporter.timings import timings
 
 from ..errors import RequestError
 from ..generation import Chat, Generation, Message, Reasoning, Text, ToolCall
-from .blocks import Block, BlockExchange
-from .exchange import Events, Json, to_json
+from .adapter import Events, Json, to_json
+from .blocks import Block, BlockAdapter
 from .fields import MAX_MESSAGES, MAX_TOOLS, Content, Count, Function, SamplingFields, Schema, Stops, text_of
 from .openai_chat import ChatRole, Effort
 from .openai_common import ResponseFormat
@@ -125,7 +125,7 @@ def content_block(block: Block, empty: bool = False) -> Json:
             return {"type": "tool_use", "id": call_id, "name": name, "input": json.loads(text or "{}")}
 
 
-class AnthropicMessage(BlockExchange):
+class AnthropicMessage(BlockAdapter):
     id_prefix = "msg_"
     _started = False
 

@@ -19,12 +19,12 @@ from ..errors import RequestError
 from ..serving.service import Service
 from ..settings import Settings
 from .access import Access
+from .adapter import Adapter
 from .anthropic import AnthropicMessage
 from .catalog import Catalog
-from .exchange import Exchange
 from .generate import generate
 from .monitoring import Monitoring, RecentRequests
-from .ollama import OllamaChat, OllamaExchange, OllamaGenerate
+from .ollama import OllamaAdapter, OllamaChat, OllamaGenerate
 from .openai_chat import ChatCompletion
 from .openai_completions import TextCompletion
 from .openai_responses import OpenAiResponse
@@ -34,7 +34,7 @@ from .unread import DiscardUnreadBody
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 
-PROTOCOLS: tuple[tuple[str, type[Exchange]], ...] = (
+PROTOCOLS: tuple[tuple[str, type[Adapter]], ...] = (
     ("/v1/chat/completions", ChatCompletion),
     ("/v1/completions", TextCompletion),
     ("/v1/responses", OpenAiResponse),
@@ -71,11 +71,11 @@ async def refuse(request: Request, error: Exception) -> Response:
     return error_response(error, protocol_of(request.scope["path"]).error_body)
 
 
-def protocol_of(path: str) -> type[Exchange]:
+def protocol_of(path: str) -> type[Adapter]:
     """The API in whose shape an error on this path is given."""
     if path.startswith("/api/"):
-        return OllamaExchange
-    return AnthropicMessage if path.startswith("/v1/messages") else Exchange
+        return OllamaAdapter
+    return AnthropicMessage if path.startswith("/v1/messages") else Adapter
 
 
 def guarded_route(

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from dataclasses import dataclass
 
 from ..generation import End, Reasoning, Text, ToolCall
-from .exchange import Events, Exchange, Json, named_event
+from .adapter import Adapter, Events, Json, named_event
 
 
 @dataclass
@@ -14,7 +14,7 @@ class Block:
     text: str = ""  # a call's arguments too
 
 
-class BlockExchange(Exchange):
+class BlockAdapter(Adapter):
     shows_reasoning = True  # otherwise its block stays empty
 
     def __init__(self, body: Json, request_id: str) -> None:

@@ -11,8 +11,8 @@ from ..errors import RequestError
 from ..generation import Chat
 from ..serving.model import ServedModel
 from ..serving.service import Service
+from .adapter import Json
 from .anthropic import MessagesRequest
-from .exchange import Json
 from .fields import MAX_MESSAGES, MAX_TOOLS, FunctionTool, Schema
 from .generate import read_request
 from .ollama import timestamp
@@ -65,12 +65,16 @@ class Catalog:
                 [message.message() for message in asked.messages],
                 [tool.function.tool() for tool in asked.tools],
             )
-            tokens = await preparer.run(size, lambda lane: lane.template.encode(chat, "messages", model.ctx))
+            tokens = await preparer.run(
+                size, lambda thread: thread.template.encode(chat, "messages", model.ctx)
+            )
         elif text is not None:
             special = (
                 asked.prompt is not None if asked.add_special_tokens is None else asked.add_special_tokens
             )
-            tokens = await preparer.run(size, lambda lane: lane.encode(text, "prompt", model.ctx, special))
+            tokens = await preparer.run(
+                size, lambda thread: thread.encode(text, "prompt", model.ctx, special)
+            )
         else:
             raise RequestError(
                 "prompt: give prompt, content or messages", "prompt", "missing_required_parameter"
@@ -81,7 +85,7 @@ class Catalog:
         asked, size = await read_request(request, self._service, DetokenizeRequest.read)
         preparer = self._service.preparer(self._service.find(asked.model))
         preparer.check_tokens(asked.tokens, "tokens")
-        text = await preparer.run(size, lambda lane: lane.tokenizer.decode(asked.tokens))
+        text = await preparer.run(size, lambda thread: thread.tokenizer.decode(asked.tokens))
         return json_response({"prompt": text, "content": text})
 
     async def count_tokens(self, request: Request) -> Response:
@@ -89,7 +93,7 @@ class Catalog:
             request, self._service, lambda body: (ModelRequest.read(body), MessagesRequest.read(body).chat())
         )
         preparer = self._service.preparer(model := self._service.find(asked.model))
-        tokens = await preparer.run(size, lambda lane: lane.template.encode(chat, "messages", model.ctx))
+        tokens = await preparer.run(size, lambda thread: thread.template.encode(chat, "messages", model.ctx))
         return json_response({"input_tokens": len(tokens)})
 
     async def ollama_version(self, request: Request) -> Response:

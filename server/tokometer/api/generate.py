@@ -11,10 +11,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from ..errors import RequestError
-from ..serving.service import Service, Ticket
+from ..serving.service import RequestInfo, Service
 from .access import Access
+from .adapter import Adapter, Json
 from .body import parse_json, read_body
-from .exchange import Exchange, Json
 from .respond import JobResponse, error_response, json_response
 
 log = logging.getLogger("tokometer.api")
@@ -25,7 +25,7 @@ REQUEST_ID = "tokometer.request_id"  # in the scope of a request that an entry p
 TRACEPARENT = re.compile(r"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}")
 
 
-def new_request_id(protocol: type[Exchange]) -> str:
+def new_request_id(protocol: type[Adapter]) -> str:
     return protocol.id_prefix + secrets.token_hex(12)
 
 
@@ -41,28 +41,28 @@ async def read_request(request: Request, service: Service, read: Callable[[Json]
     return await parse(body, read), len(body)
 
 
-async def generate(service: Service, access: Access, protocol: type[Exchange], request: Request) -> Response:
+async def generate(service: Service, access: Access, protocol: type[Adapter], request: Request) -> Response:
     trace = TRACEPARENT.match(request.headers.get("traceparent", ""))
     request_id = request.scope.get(REQUEST_ID) or new_request_id(protocol)
-    ticket = Ticket(request_id, service.ledger.clock(), trace[1] if trace else None)
+    info = RequestInfo(request_id, service.ledger.clock(), trace[1] if trace else None)
     try:
         access.check_browser(request.headers)
-        ticket.key = access.check_key(request.headers)
-        exchange, ticket.size = await read_request(request, service, lambda body: protocol(body, ticket.id))
-        model = service.find(exchange.generation.model)
-        ticket.model = exchange.model = model.name
-        if answer := exchange.answer_at_once(model.name):
+        info.key = access.check_key(request.headers)
+        adapter, info.size = await read_request(request, service, lambda body: protocol(body, info.id))
+        model = service.find(adapter.generation.model)
+        info.model = adapter.model = model.name
+        if answer := adapter.answer_at_once(model.name):
             if not model.books.loaded:
                 model.wanted.set()
             return json_response(answer)
-        exchange.job = await service.start(model, exchange.generation, ticket)
+        adapter.job = await service.start(model, adapter.generation, info)
     except RequestError as error:
-        service.book_refusal(ticket, error)
-        return error_response(error, protocol.error_body, ticket.id)
+        service.book_refusal(info, error)
+        return error_response(error, protocol.error_body, info.id)
     except Exception:
-        log.exception("Cannot start request %s", ticket.id)
-        service.book_failure(ticket)
+        log.exception("Cannot start request %s", info.id)
+        service.book_failure(info)
         return error_response(
-            RequestError("Internal error", None, "internal_error", 500), protocol.error_body, ticket.id
+            RequestError("Internal error", None, "internal_error", 500), protocol.error_body, info.id
         )
-    return JobResponse(exchange, service.settings)
+    return JobResponse(adapter, service.settings)

@@ -11,7 +11,7 @@ from tokometer_exporter.timings import timings
 
 from ..errors import RequestError
 from ..generation import Chat, Generation, Message, Prompt, Reply
-from .exchange import Events, Exchange, Json, collect, logprob_entry, to_json
+from .adapter import Adapter, Events, Json, collect, logprob_entry, to_json
 from .fields import (
     MAX_MESSAGES,
     MAX_TOOLS,
@@ -111,7 +111,7 @@ class GenerateRequest(OllamaRequest):
     images: Images = None
 
 
-class OllamaExchange(Exchange):
+class OllamaAdapter(Adapter):
     id_prefix = "ollama-"
     stream_type = "application/x-ndjson"
     only_loads = False  # an empty request asks Ollama to load the model
@@ -164,7 +164,7 @@ class OllamaExchange(Exchange):
         }
 
 
-class OllamaChat(OllamaExchange):
+class OllamaChat(OllamaAdapter):
     def read(self, body: Json) -> Generation:
         request = ChatRequest.read(body)
         self.only_loads = not request.messages
@@ -191,7 +191,7 @@ class OllamaChat(OllamaExchange):
         }
 
 
-class OllamaGenerate(OllamaExchange):
+class OllamaGenerate(OllamaAdapter):
     def read(self, body: Json) -> Generation:
         request = GenerateRequest.read(body)
         self.only_loads = not request.prompt

@@ -7,9 +7,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from ..generation import Chat, Generation, Message, Reply, Role, ToolCall
-from .exchange import Json, logprob_entry, to_json
+from .adapter import Json, logprob_entry, to_json
 from .fields import MAX_MESSAGES, MAX_TOOLS, Alternatives, Content, FunctionTool, Schema, unsupported
-from .openai_common import OpenAiExchange, OpenAiRequest, data
+from .openai_common import OpenAiAdapter, OpenAiRequest, data
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Verbosity = Literal["low", "medium", "high"]
@@ -129,7 +129,7 @@ class ChatRequest(OpenAiRequest):
         return self
 
 
-class ChatCompletion(OpenAiExchange):
+class ChatCompletion(OpenAiAdapter):
     id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"

@@ -9,7 +9,7 @@ from tokometer_exporter.timings import timings
 
 from ..errors import RequestError
 from ..generation import Chat, Generation, Prompt, Reply, ScoredToken
-from .exchange import Events, Exchange, Json, collect, to_json
+from .adapter import Adapter, Events, Json, collect, to_json
 from .fields import MAX_CHOICES, SamplingFields, Schema, Stops
 
 
@@ -84,7 +84,7 @@ def data(payload: Json) -> str:
     return f"data: {to_json(payload)}\n\n"
 
 
-class OpenAiExchange(Exchange):
+class OpenAiAdapter(Adapter):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
     include_usage = False

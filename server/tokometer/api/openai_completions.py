@@ -8,9 +8,9 @@ from pydantic import Field, PlainValidator
 
 from ..errors import RequestError
 from ..generation import Generation, Prompt, Reply, ScoredToken
-from .exchange import Json
+from .adapter import Json
 from .fields import MAX_CHOICES, Alternatives
-from .openai_common import OpenAiExchange, OpenAiRequest
+from .openai_common import OpenAiAdapter, OpenAiRequest
 
 
 def is_prompt(value: Any) -> bool:
@@ -57,7 +57,7 @@ class Offsets:
         return start
 
 
-class TextCompletion(OpenAiExchange):
+class TextCompletion(OpenAiAdapter):
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
 

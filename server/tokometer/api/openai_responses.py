@@ -8,8 +8,8 @@ from tokometer_exporter.timings import timings
 
 from ..errors import RequestError
 from ..generation import Chat, Generation, Message, Reasoning, Text, ToolCall
-from .blocks import Block, BlockExchange
-from .exchange import Json
+from .adapter import Json
+from .blocks import Block, BlockAdapter
 from .fields import (
     MAX_MESSAGES,
     MAX_TOOLS,
@@ -137,7 +137,7 @@ def text_part(block: Block) -> Json:
     return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}
 
 
-class OpenAiResponse(BlockExchange):
+class OpenAiResponse(BlockAdapter):
     id_prefix = "resp_"
     _events_sent = 0
 

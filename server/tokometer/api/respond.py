@@ -10,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 
 from ..errors import RequestError
 from ..settings import Settings
-from .exchange import Exchange, Json, to_json
+from .adapter import Adapter, Json, to_json
 
 RETRY_AFTER_SECONDS = "1"
 
@@ -40,10 +40,10 @@ async def hang_up(receive: Receive) -> None:
 class JobResponse(Response):
     """Whatever ends this response early also aborts its job."""
 
-    def __init__(self, exchange: Exchange, settings: Settings) -> None:
+    def __init__(self, adapter: Adapter, settings: Settings) -> None:
         super().__init__()
-        self._exchange = exchange
-        self._job = exchange.job
+        self._adapter = adapter
+        self._job = adapter.job
         self._settings = settings
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -53,7 +53,7 @@ class JobResponse(Response):
             with suppress(OSError):  # TimeoutError among them: a client that stopped reading
                 await (
                     self._stream(send)
-                    if self._exchange.generation.stream
+                    if self._adapter.generation.stream
                     else self._whole(scope, receive, send)
                 )
         finally:
@@ -65,31 +65,31 @@ class JobResponse(Response):
         self._job.abort()
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange, job = self._exchange, self._job
+        adapter, job = self._adapter, self._job
         await job.ended.wait()
         if job.aborted:
             response = Response(status_code=499)
         elif job.error:
-            response = error_response(job.error, exchange.error_body, exchange.id)
+            response = error_response(job.error, adapter.error_body, adapter.id)
         else:
-            response = json_response(exchange.whole(job.take_events()), headers={"X-Request-Id": exchange.id})
+            response = json_response(adapter.whole(job.take_events()), headers={"X-Request-Id": adapter.id})
         await response(scope, receive, send)
 
     async def _stream(self, send: Send) -> None:
-        exchange, job = self._exchange, self._job
+        adapter, job = self._adapter, self._job
 
         async def write(text: str, more: bool = True) -> None:
             async with asyncio.timeout(self._settings.client_timeout):
                 await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
 
         headers = {
-            b"content-type": exchange.stream_type.encode(),
+            b"content-type": adapter.stream_type.encode(),
             b"cache-control": b"no-cache",
             b"x-accel-buffering": b"no",  # nginx would hold the events back
-            b"x-request-id": exchange.id.encode(),
+            b"x-request-id": adapter.id.encode(),
         }
         await send({"type": "http.response.start", "status": 200, "headers": list(headers.items())})
-        await write(exchange.opening())
+        await write(adapter.opening())
         while True:
             with suppress(TimeoutError):
                 async with asyncio.timeout(self._settings.heartbeat):
@@ -99,8 +99,8 @@ class JobResponse(Response):
                 return None
             if job.error:
                 return await write(
-                    exchange.stream(events, last=False) + exchange.failure(job.error), more=False
+                    adapter.stream(events, last=False) + adapter.failure(job.error), more=False
                 )
             if job.ended.is_set():
-                return await write(exchange.stream(events, last=True), more=False)
-            await write(exchange.stream(events, last=False) if events else exchange.heartbeat())
+                return await write(adapter.stream(events, last=True), more=False)
+            await write(adapter.stream(events, last=False) if events else adapter.heartbeat())

@@ -86,11 +86,11 @@ class ChatTemplate:
         )
         call = Message("assistant", tool_calls=[ToolCall("123456789", PROBE, "{}")])
         result = Message("tool", "the result", tool_call_id="123456789")
-        exchange = self._try([user, call, result], [Tool("other")])
+        adapter = self._try([user, call, result], [Tool("other")])
         self._takes_system = PROBE in self._try([system, user])
         self._takes_late_system = PROBE in self._try([user, reply, system, user]).partition(reply.content)[2]
-        self._shows_calls = PROBE in exchange
-        self._shows_results = result.content in exchange
+        self._shows_calls = PROBE in adapter
+        self._shows_results = result.content in adapter
         self.takes_tools = PROBE in self._try([user], [Tool(PROBE)])
         self.tool_format = next((format for format in TOOL_FORMATS if format.sign in self.source), None)
 

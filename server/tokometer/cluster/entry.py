@@ -18,9 +18,9 @@ from tokometer_exporter.ledger import Ledger
 from tokometer_exporter.work import Refusal
 
 from ..api.access import Access
+from ..api.adapter import Adapter
 from ..api.app import PROTOCOLS, assemble, guarded_route, ledger_routes, page_routes
 from ..api.body import read_body
-from ..api.exchange import Exchange
 from ..api.generate import REQUEST_ID, new_request_id, parse
 from ..api.monitoring import health_response
 from ..api.respond import error_response, json_response
@@ -143,10 +143,10 @@ class EntryPoint:
         body = await read_body(request, self._settings) if self._admitted(request) else b""
         return relay.Relay(self._route, self._call(request, body))
 
-    async def _generate(self, protocol: type[Exchange], request: Request) -> Response:
+    async def _generate(self, protocol: type[Adapter], request: Request) -> Response:
         models, ledger = self._settings.models, self._tally.ledger
         forwarded = Forwarded(new_request_id(protocol), models[0], ledger.clock())
-        body, exchange, session = b"", None, ""
+        body, adapter, session = b"", None, ""
         try:
             if self._admitted(request):
                 forwarded.key = self._access.check_key(request.headers)
@@ -158,13 +158,13 @@ class EntryPoint:
             )
             return error_response(error, protocol.error_body, forwarded.id)
         with suppress(Exception):  # the replica will meet the same fault, and book it
-            exchange = await parse(body, lambda fields: protocol(fields, forwarded.id))
-            session = conversation(exchange.generation, forwarded.key)
-            if (asked := exchange.generation.model) in models:
+            adapter = await parse(body, lambda fields: protocol(fields, forwarded.id))
+            session = conversation(adapter.generation, forwarded.key)
+            if (asked := adapter.generation.model) in models:
                 forwarded.model = asked
-            exchange.model = forwarded.model
+            adapter.model = forwarded.model
         call = self._call(request, body, **{REQUEST_ID: forwarded.id})
-        return relay.Relay(self._route, call, forwarded, exchange, session)
+        return relay.Relay(self._route, call, forwarded, adapter, session)
 
     async def _health(self, request: Request) -> Response:
         return health_response({"status": self._status, "replicas": len(self._tally.live)})

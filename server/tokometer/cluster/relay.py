@@ -11,8 +11,8 @@ from ray.serve.handle import DeploymentHandle
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from ..api.adapter import Adapter
 from ..api.app import protocol_of
-from ..api.exchange import Exchange
 from ..api.respond import error_response, hang_up
 from ..errors import RequestError
 from .messages import Call
@@ -32,21 +32,21 @@ class Route:
 
 
 class Relay(Response):
-    """`request` and `exchange` are those of a generation. One that will be refused has no exchange."""
+    """`request` and `adapter` are those of a generation. One that will be refused has no adapter."""
 
     def __init__(
         self,
         route: Route,
         call: Call,
         request: Forwarded | None = None,
-        exchange: Exchange | None = None,
+        adapter: Adapter | None = None,
         conversation: str = "",
     ) -> None:
         super().__init__()
         self._route = route
         self._call = call
         self._request = request
-        self._exchange = exchange
+        self._adapter = adapter
         self._conversation = conversation
         self._begun = self._ended = False
         self._failure: asyncio.Future[RequestError] = asyncio.Future()
@@ -107,5 +107,5 @@ class Relay(Response):
             await error_response(error, protocol_of(scope["path"]).error_body, request_id)(
                 scope, receive, send
             )
-        elif self._exchange:
-            await send({"type": "http.response.body", "body": self._exchange.failure(error).encode()})
+        elif self._adapter:
+            await send({"type": "http.response.body", "body": self._adapter.failure(error).encode()})

@@ -43,10 +43,12 @@ def exit_with_the_front() -> None:
 def run(front: Front) -> None:
     from .startup import start_engine
 
-    [blueprint] = front.receive(wait=True)
-    configure_logging(blueprint.log_format)
+    [engine_config] = front.receive(wait=True)
+    configure_logging(engine_config.log_format)
     try:
-        engine, facts = start_engine(blueprint, front.send, lambda fraction: front.send(Loading(fraction)))
+        engine, facts = start_engine(
+            engine_config, front.send, lambda fraction: front.send(Loading(fraction))
+        )
     except (StartupError, ValueError) as error:
         front.send(CannotStart(str(error), error.needed_bytes if isinstance(error, ShortOfMemory) else 0))
         return
@@ -60,7 +62,7 @@ def run(front: Front) -> None:
             else:
                 engine.submit(message)
         if engine.busy:
-            with blueprint.turnstile.turn(lambda waiting: front.send(Waiting(waiting))):
+            with engine_config.turnstile.turn(lambda waiting: front.send(Waiting(waiting))):
                 engine.step()
 
 

@@ -10,8 +10,9 @@ from torch import Tensor
 from tokometer_kernels.interface import Sampling
 from tokometer_kernels.memory import upload
 
+from ..sampling import SamplingParams
 from .grammar import GrammarState
-from .messages import SamplingParams, TokenScore
+from .messages import TokenScore
 
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 

@@ -32,7 +32,7 @@ log = logging.getLogger("tokometer.engine")
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class EngineConfig:
     """All that an engine process needs to be told."""
 
     folder: Path
@@ -45,9 +45,9 @@ class Blueprint:
 
 
 def load_model(
-    blueprint: Blueprint, config: ModelConfig, weights: Weights, kernels: Kernels
+    engine_config: EngineConfig, config: ModelConfig, weights: Weights, kernels: Kernels
 ) -> Decoder | FallbackModel:
-    quantize = blueprint.settings.quantize
+    quantize = engine_config.settings.quantize
     if isinstance(config, DecoderConfig):
         return Loader(config, weights, kernels, quantize).decoder()
     if quantize:
@@ -56,20 +56,24 @@ def load_model(
         "Taking the slow path, transformers' forward pass, with no batching, prefix cache or speculation: %s",
         config.reason,
     )
-    return FallbackModel(config, blueprint.folder, kernels)
+    return FallbackModel(config, engine_config.folder, kernels)
 
 
 def start_engine(
-    blueprint: Blueprint, emit: Callable[[Report], None], on_progress: Callable[[float], None]
+    engine_config: EngineConfig, emit: Callable[[Report], None], on_progress: Callable[[float], None]
 ) -> tuple[Engine, ModelFacts]:
-    started, settings, weights = time.monotonic(), blueprint.settings, Weights(blueprint.folder, on_progress)
+    started, settings, weights = (
+        time.monotonic(),
+        engine_config.settings,
+        Weights(engine_config.folder, on_progress),
+    )
     try:
         threads = settings.threads or usable_cores()
         kernels = select_kernels(threads, settings.instruction_set, settings.device, weights.dtype)
     except ValueError as error:
         raise StartupError(str(error)) from error
     try:
-        engine, facts = build_engine(blueprint, weights, kernels, emit)
+        engine, facts = build_engine(engine_config, weights, kernels, emit)
     except torch.OutOfMemoryError as error:
         hint = "a smaller --kv-cache-tokens or --prefill-chunk, or --quantize"
         raise StartupError(f"the GPU ran out of memory while the model loaded; try {hint}") from error
@@ -77,27 +81,27 @@ def start_engine(
 
 
 def build_engine(
-    blueprint: Blueprint, weights: Weights, kernels: Kernels, emit: Callable[[Report], None]
+    engine_config: EngineConfig, weights: Weights, kernels: Kernels, emit: Callable[[Report], None]
 ) -> tuple[Engine, ModelFacts]:
-    config, on_gpu = blueprint.config, kernels.device == "cuda"
-    settings = replace(blueprint.settings, device="cuda" if on_gpu else "cpu")
+    config, on_gpu = engine_config.config, kernels.device == "cuda"
+    settings = replace(engine_config.settings, device="cuda" if on_gpu else "cpu")
     # PyTorch's own threads would spin on the cores that the compiled kernels need.
     fallback = isinstance(config, FallbackConfig)
     torch.set_num_threads(kernels.threads if fallback or kernels.instruction_set == "reference" else 1)
 
     available = free_memory(kernels.device)
     nbytes = weight_bytes(weights, config, settings.quantize, on_gpu)
-    memory = share(config, settings, nbytes, available, blueprint.allowance)
+    memory = share(config, settings, nbytes, available, engine_config.allowance)
     tokens = memory.footprint.pages * PAGE_SIZE
     config = replace(config, positions=min(config.positions, settings.context or config.positions, tokens))
-    with blueprint.turnstile.turn():
+    with engine_config.turnstile.turn():
         peaks = measure_peaks(
             kernels, torch.float32 if fallback else weights.dtype, settings.quantize, available
         )
-    model = load_model(blueprint, config, weights, kernels)
+    model = load_model(engine_config, config, weights, kernels)
     if on_gpu:  # what the allocator wastes between the weights is known only now
         nbytes = max(nbytes, available - free_memory(kernels.device))
-        memory = share(config, settings, nbytes, available, blueprint.allowance)
+        memory = share(config, settings, nbytes, available, engine_config.allowance)
     pages, slots = memory.footprint.pages, memory.footprint.state_slots
     engine = Engine(
         model,
@@ -106,7 +110,7 @@ def build_engine(
         settings.max_batch,
         settings.prefill_chunk,
         settings.speculate == "ngram",
-        blueprint.grammars,
+        engine_config.grammars,
         state_slots=slots,
         graphs=settings.cuda_graphs,
     )

@@ -10,8 +10,8 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_MASKED_LM_MAPPING_NAMES,
 )
 
-from ..engine.messages import SamplingParams
 from ..errors import StartupError
+from ..sampling import SamplingParams
 from .config import ModelConfig
 from .families import FAMILIES, model_config
 

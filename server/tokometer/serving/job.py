@@ -12,9 +12,10 @@ from tokometer_exporter.account import Account
 from tokometer_exporter.ledger import Ledger
 from tokometer_exporter.work import Finish
 
-from ..engine.messages import Progress, SamplingParams, Submit, TokenScore
+from ..engine.messages import Progress, Submit, TokenScore
 from ..errors import RequestError
 from ..generation import Event, ScoredToken, Text
+from ..sampling import SamplingParams
 
 if TYPE_CHECKING:  # these import transformers, which takes seconds
     from ..chat.transcriber import Transcriber

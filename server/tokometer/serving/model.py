@@ -19,7 +19,7 @@ from .link import EngineLink
 from .residents import Residents
 
 if TYPE_CHECKING:
-    from ..engine.startup import Blueprint
+    from ..engine.startup import EngineConfig
     from .prepare import Preparer
 
 log = logging.getLogger("tokometer.engine")
@@ -39,7 +39,7 @@ def describe(name: str, facts: ModelFacts) -> str:
 
 class ServedModel:
     preparer: "Preparer"  # these two exist once the model has been read
-    _blueprint: "Blueprint"
+    _engine_config: "EngineConfig"
 
     def __init__(
         self, name: str, settings: Settings, ledger: Ledger, residents: Residents, turnstile: Turnstile
@@ -94,7 +94,7 @@ class ServedModel:
         """Download the model and read all but its weights. This blocks, so it runs on a thread."""
         # Imported here, so that /health answers during the seconds that they take.
         from ..engine.grammar import Grammars
-        from ..engine.startup import Blueprint
+        from ..engine.startup import EngineConfig
         from ..models.checkpoint import read_checkpoint
         from ..models.hub import locate
         from .prepare import Preparer
@@ -110,7 +110,7 @@ class ServedModel:
         self.preparer = Preparer(checkpoint)
         self.books.facts = ModelFacts(architecture=config.architecture, moe=config.moe)
         self.ctx = min(config.positions, settings.engine.context or config.positions)
-        self._blueprint = Blueprint(
+        self._engine_config = EngineConfig(
             folder, config, grammars, settings.engine, settings.log_format, turnstile=self._turnstile
         )
 
@@ -192,7 +192,7 @@ class ServedModel:
     async def _start_engine(self) -> Ready | CannotStart:
         self._answer = asyncio.Future()
         self._link = link = await EngineLink.spawn(self._receive, self._turnstile.descriptors)
-        link.send(replace(self._blueprint, allowance=self._residents.allowance()))
+        link.send(replace(self._engine_config, allowance=self._residents.allowance()))
         closed: asyncio.Future[Any] = asyncio.ensure_future(link.closed.wait())
         try:
             await asyncio.wait({self._answer, closed}, return_when=asyncio.FIRST_COMPLETED)

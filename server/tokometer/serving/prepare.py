@@ -15,11 +15,11 @@ from ..chat.reply import ReplyShape
 from ..chat.template import ChatTemplate, tool_json
 from ..chat.transcriber import Transcriber
 from ..chat.vocabulary import Vocabulary
-from ..engine.messages import ReasoningBudget, SamplingParams
 from ..errors import RequestError
 from ..generation import Chat, Generation
 from ..heap import trim_heap
 from ..models.checkpoint import Checkpoint
+from ..sampling import ReasoningBudget, SamplingParams
 
 T = TypeVar("T")
 LARGE_REQUEST_BYTES = 256 << 10
@@ -40,13 +40,13 @@ class Prepared:
         return Transcriber(self.vocabulary, self.stop_tokens, self.generation.stop, self.shape, new_text)
 
 
-class Lane:
+class TokenizerThread:
     """A thread with a tokenizer of its own, since tokenizers change their state as they encode."""
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
         self.template = ChatTemplate(tokenizer)
-        self._thread = ThreadPoolExecutor(1, "tokenize")
+        self._executor = ThreadPoolExecutor(1, "tokenize")
 
     def encode(self, text: str, field: str, ctx: int, add_special_tokens: bool = True) -> list[int]:
         check_rough_length(self.tokenizer, text, ctx, field)
@@ -56,40 +56,40 @@ class Lane:
             tokens[1:] if add_special_tokens and tokens[:2] == [self.tokenizer.bos_token_id] * 2 else tokens
         )
 
-    async def run(self, work: Callable[["Lane"], T]) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, work, self)
+    async def run(self, work: Callable[["TokenizerThread"], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._executor, work, self)
 
 
 class Preparer:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
         self.vocabulary = Vocabulary(checkpoint.tokenizer)
-        self._lane = Lane(checkpoint.tokenizer)
+        self._thread = TokenizerThread(checkpoint.tokenizer)
         # Large requests must hold up no small ones. Copying holds the GIL for a second, so it is done now.
-        self._large_lane = Lane(copy.deepcopy(checkpoint.tokenizer))
-        self.template = self._lane.template
+        self._large_thread = TokenizerThread(copy.deepcopy(checkpoint.tokenizer))
+        self.template = self._thread.template
         self.reasons = THINK_OPEN in self.template.source
 
-    async def run(self, size: int, work: Callable[[Lane], T]) -> T:
+    async def run(self, size: int, work: Callable[[TokenizerThread], T]) -> T:
         if size <= LARGE_REQUEST_BYTES:
-            return await self._lane.run(work)
+            return await self._thread.run(work)
         try:
-            return await self._large_lane.run(work)
+            return await self._large_thread.run(work)
         finally:
-            await self._large_lane.run(lambda _: trim_heap())
+            await self._large_thread.run(lambda _: trim_heap())
 
     def check_tokens(self, tokens: list[int], field: str) -> None:
         size = self.checkpoint.config.vocabulary
         if tokens and not 0 <= min(tokens) <= max(tokens) < size:
             raise RequestError(f"{field}: token ids must be from 0 to {size - 1}", field)
 
-    def prepare(self, lane: Lane, generation: Generation, ctx: int) -> Prepared:
+    def prepare(self, thread: TokenizerThread, generation: Generation, ctx: int) -> Prepared:
         source, field = generation.source, generation.source_field
         sampling = replace(self.checkpoint.sampling, **generation.sampling)
         self.check_tokens(list(sampling.logit_bias), "logit_bias")
         prompts = []
-        for given in [lane.template.encode(source, field, ctx)] if isinstance(source, Chat) else source:
-            prompts.append(prompt := lane.encode(given, field, ctx) if isinstance(given, str) else given)
+        for given in [thread.template.encode(source, field, ctx)] if isinstance(source, Chat) else source:
+            prompts.append(prompt := thread.encode(given, field, ctx) if isinstance(given, str) else given)
             self._check_prompt(prompt, field, ctx, room=generation.max_tokens != 0)
             self.check_tokens(prompt, field)
         shape = self._shape(source, prompts[0]) if isinstance(source, Chat) else ReplyShape()

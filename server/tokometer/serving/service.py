@@ -34,7 +34,7 @@ async def wait_until(condition: Callable[[], bool], seconds: float) -> None:
 
 
 @dataclass
-class Ticket:
+class RequestInfo:
     """What is known of a request apart from what it asks for."""
 
     id: str
@@ -106,7 +106,7 @@ class Service:
             raise unavailable(f"{model.name} is {model.phase}; try again shortly")
         return model.preparer
 
-    async def start(self, model: ServedModel, generation: Generation, ticket: Ticket) -> Job:
+    async def start(self, model: ServedModel, generation: Generation, info: RequestInfo) -> Job:
         preparer, ctx, limit = self.preparer(model), model.ctx, self.settings.max_queue
         if self._preparing + model.books.waiting >= limit:
             raise RequestError(
@@ -114,24 +114,24 @@ class Service:
             )
         self._preparing += 1
         try:
-            prepared = await preparer.run(ticket.size, lambda lane: preparer.prepare(lane, generation, ctx))
+            prepared = await preparer.run(info.size, lambda thread: preparer.prepare(thread, generation, ctx))
         finally:
             self._preparing -= 1
         self.preparer(model)  # the engine may have stopped meanwhile
-        account = self.ledger.open(ticket.id, model.name, ticket.arrival, ticket.key, ticket.trace_id)
-        scope = "" if self.settings.share_prefix_cache else ticket.key or ""
+        account = self.ledger.open(info.id, model.name, info.arrival, info.key, info.trace_id)
+        scope = "" if self.settings.share_prefix_cache else info.key or ""
         job = Job(prepared, account, self.ledger, model.dispatcher, scope)
         model.accept(job)
         return job
 
-    def book_refusal(self, ticket: Ticket, error: RequestError) -> None:
-        model = ticket.model or self.ledger.default_model
-        self.ledger.refuse(Refusal(ticket.id, model, ticket.key, error.status, error.code))
+    def book_refusal(self, info: RequestInfo, error: RequestError) -> None:
+        model = info.model or self.ledger.default_model
+        self.ledger.refuse(Refusal(info.id, model, info.key, error.status, error.code))
 
-    def book_failure(self, ticket: Ticket) -> None:
+    def book_failure(self, info: RequestInfo) -> None:
         """For a request that our own fault ended before it was queued."""
-        model = ticket.model or self.models[0].name
-        account = self.ledger.open(ticket.id, model, ticket.arrival, ticket.key, ticket.trace_id)
+        model = info.model or self.models[0].name
+        account = self.ledger.open(info.id, model, info.arrival, info.key, info.trace_id)
         self.ledger.close(account, self.ledger.clock(), "failed")
 
     async def drain(self) -> None:

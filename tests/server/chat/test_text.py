@@ -11,7 +11,7 @@ from tokometer.chat.stops import StopScanner
 from tokometer.chat.transcriber import Transcriber
 from tokometer.chat.vocabulary import Vocabulary
 from tokometer.generation import Chat, Message
-from tokometer.serving.prepare import Lane
+from tokometer.serving.prepare import TokenizerThread
 
 BYTES = byte_tokenizer()
 
@@ -51,11 +51,11 @@ def test_sentencepiece_pads_only_the_start_of_a_text():
 
 
 def test_there_is_one_bos():
-    lane = Lane(sentencepiece_tokenizer())
+    thread = TokenizerThread(sentencepiece_tokenizer())
     prompts = [
-        lane.template.encode(Chat([Message("user", "a")]), "messages", 512),
-        lane.encode("a", "prompt", 512),
-        lane.encode("<s>a", "prompt", 512),
+        thread.template.encode(Chat([Message("user", "a")]), "messages", 512),
+        thread.encode("a", "prompt", 512),
+        thread.encode("<s>a", "prompt", 512),
     ]
     assert [(prompt[0], prompt.count(0)) for prompt in prompts] == [(0, 1)] * 3
 

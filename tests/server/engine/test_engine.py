@@ -5,9 +5,9 @@ import torch
 
 from tests.support.engines import Bench, grammars_of, load, order
 from tokometer.engine.drafter import Drafter
-from tokometer.engine.messages import ReasoningBudget, SamplingParams
 from tokometer.engine.pacer import Pacer
 from tokometer.engine.sampler import Sampler
+from tokometer.sampling import ReasoningBudget, SamplingParams
 from tokometer_exporter.books import Step
 
 

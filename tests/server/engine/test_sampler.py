@@ -1,7 +1,7 @@
 import torch
 
-from tokometer.engine.messages import ReasoningBudget, SamplingParams
 from tokometer.engine.sampler import Sampler
+from tokometer.sampling import ReasoningBudget, SamplingParams
 
 WORD, OPEN, CLOSE = range(3)
 

@@ -13,7 +13,7 @@ def test_a_large_request_holds_up_neither_the_loop_nor_a_small_one(tiny_folder):
             preparer.run(LARGE_REQUEST_BYTES + 1, lambda _: begun.set() or released.wait(60))
         )
         await asyncio.to_thread(begun.wait, 60)
-        small = await preparer.run(10, lambda lane: lane.encode("ab", "prompt", 512))
+        small = await preparer.run(10, lambda thread: thread.encode("ab", "prompt", 512))
         released.set()
         return len(small), await large
 

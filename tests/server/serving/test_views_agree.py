@@ -16,7 +16,7 @@ from tokometer.engine.messages import Cancel
 from tokometer.generation import Generation
 from tokometer.serving.dispatcher import Dispatcher
 from tokometer.serving.job import Job
-from tokometer.serving.prepare import Lane, Preparer
+from tokometer.serving.prepare import Preparer, TokenizerThread
 from tokometer_exporter.books import ModelFacts
 from tokometer_exporter.ledger import Ledger
 from tokometer_exporter.metrics import Sources
@@ -43,20 +43,20 @@ actions = st.lists(st.tuples(generations | st.integers(0, 9), st.integers(0, 12)
 @pytest.fixture(scope="module")
 def parts(tiny_folder):
     checkpoint, model = load(tiny_folder)
-    return model, Preparer(checkpoint), Lane(checkpoint.tokenizer)
+    return model, Preparer(checkpoint), TokenizerThread(checkpoint.tokenizer)
 
 
 class World:
     """The front and the engine, with a queue each way in place of their socket."""
 
-    def __init__(self, model, preparer, lane):
+    def __init__(self, model, preparer, thread):
         clock = (tick / 8 for tick in itertools.count()).__next__
         self.ledger, self.jobs, self.orders, self.reports = Ledger(["m"], clock=clock), [], deque(), deque()
         self.books = self.ledger.books["m"]
         self.books.facts = ModelFacts(ctx=PAGES * 16, total_pages=PAGES, page_size=16)
         self.engine = Engine(model, PAGES, self.reports.append, 4, 16, speculate=True, clock=clock)
         self.dispatcher = Dispatcher(self.books, self.orders.append, clock, on_idle=lambda: None)
-        self.prepare = lambda generation: preparer.prepare(lane, generation, PAGES * 16)
+        self.prepare = lambda generation: preparer.prepare(thread, generation, PAGES * 16)
         self.previous = self.counters()
 
     def start(self, generation):

@@ -46,7 +46,7 @@ def openai_error(error: RequestError) -> Json:
     return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
 
 
-class Exchange(ABC):
+class Adapter(ABC):
     """One request in one protocol: reads it into a Generation, and writes the events back."""
 
     id_prefix: ClassVar[str]
