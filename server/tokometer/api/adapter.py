@@ -66,7 +66,7 @@ class Adapter(ABC):
     @abstractmethod
     def read(self, body: Json) -> Generation: ...
 
-    def answer_at_once(self, model: str) -> Json | None:
+    def answer_at_once(self) -> Json | None:
         """The answer to a request that asks for no generation."""
         return None
 
@@ -83,6 +83,12 @@ class Adapter(ABC):
     @abstractmethod
     def heartbeat(self) -> str:
         """A valid event that adds nothing."""
+
+    def relayed(self, piece: bytes) -> None:  # noqa: B027 (most protocols need nothing)
+        """Another server wrote this piece of the stream, which holds whole events only.
+
+        `failure` may have to go on from it.
+        """
 
     @abstractmethod
     def failure(self, error: RequestError) -> str:

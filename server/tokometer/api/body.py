@@ -19,6 +19,10 @@ CUT_EMOJI = re.compile(rb"(?:\xf0\x9f[\x80-\xbf]?|\xe2[\x80-\xbf]|\xef\xb8)(?![\
 JSON_STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
 
 
+class BodyError(RequestError):
+    """The body was not read to its end: it is too large, it stopped arriving, or the client left."""
+
+
 def invalid(reason: str) -> RequestError:
     return RequestError(f"The body is not valid JSON: {reason}", None, "invalid_json")
 
@@ -29,9 +33,7 @@ def too_deep() -> RequestError:
 
 async def read_body(request: Request, settings: Settings) -> bytes:
     limit = settings.max_body_bytes
-    too_large = RequestError(
-        f"The body is over {limit} bytes (--max-body-bytes)", None, "body_too_large", 413
-    )
+    too_large = BodyError(f"The body is over {limit} bytes (--max-body-bytes)", None, "body_too_large", 413)
     body, chunks = bytearray(), request.stream()
     try:
         while (chunk := await asyncio.wait_for(anext(chunks, None), settings.client_timeout)) is not None:
@@ -39,9 +41,9 @@ async def read_body(request: Request, settings: Settings) -> bytes:
             if len(body) > limit:
                 raise too_large
     except ClientDisconnect:
-        raise RequestError("The client left while sending", None, "client_closed", 499) from None
+        raise BodyError("The client left while sending", None, "client_closed", 499) from None
     except TimeoutError:
-        raise RequestError(
+        raise BodyError(
             "The body stopped arriving (--client-timeout)", None, "request_timeout", 408
         ) from None
     finally:

@@ -51,7 +51,7 @@ async def generate(service: Service, access: Access, protocol: type[Adapter], re
         adapter, info.size = await read_request(request, service, lambda body: protocol(body, info.id))
         model = service.find(adapter.generation.model)
         info.model = adapter.model = model.name
-        if answer := adapter.answer_at_once(model.name):
+        if answer := adapter.answer_at_once():
             if not model.books.loaded:
                 model.wanted.set()
             return json_response(answer)

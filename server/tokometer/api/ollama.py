@@ -123,12 +123,12 @@ class OllamaAdapter(Adapter):
     @abstractmethod
     def content(self, reply: Reply) -> Json: ...
 
-    def answer_at_once(self, model: str) -> Json | None:
-        return self._line(model, Reply()) | {"done": True, "done_reason": "load"} if self.only_loads else None
+    def answer_at_once(self) -> Json | None:
+        return self._line(Reply()) | {"done": True, "done_reason": "load"} if self.only_loads else None
 
     def whole(self, events: Events) -> Json:
         [reply] = collect(self.job, events)
-        return self._line(self.model, reply) | (self._totals(reply.end.finish) if reply.end else {})
+        return self._line(reply) | (self._totals(reply.end.finish) if reply.end else {})
 
     def stream(self, events: Events, last: bool) -> str:
         # Clients take the last line for its totals alone, so it carries no text.
@@ -141,9 +141,15 @@ class OllamaAdapter(Adapter):
     def failure(self, error: RequestError) -> str:
         return to_json(self.error_body(error)) + "\n"
 
-    def _line(self, model: str, reply: Reply) -> Json:
+    def _line(self, reply: Reply) -> Json:
         logprobs = {"logprobs": [logprob_entry(score) for score in reply.scores]} if reply.scores else {}
-        return {"model": model, "created_at": timestamp(), **self.content(reply), **logprobs, "done": False}
+        return {
+            "model": self.model,
+            "created_at": timestamp(),
+            **self.content(reply),
+            **logprobs,
+            "done": False,
+        }
 
     def _totals(self, finish: str) -> Json:
         work = self.job.account.work

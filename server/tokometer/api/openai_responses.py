@@ -1,5 +1,6 @@
 """POST /v1/responses, without stored state."""
 
+import re
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -34,6 +35,9 @@ from .openai_chat import (
 from .openai_common import ResponseFormat
 
 ECHOED = ("instructions", "max_output_tokens", "metadata", "temperature", "top_p", "reasoning", "text")
+# `write` ends each event with its number. JSON escapes newlines, so no text can look like this.
+EVENT_END = re.compile(rb'"sequence_number":(\d+)\}\n\n\Z')
+EVENT_END_BYTES = 64  # more than it takes
 
 
 def as_items(value: Any) -> Any:
@@ -195,6 +199,10 @@ class OpenAiResponse(BlockAdapter):
 
     def heartbeat(self) -> str:
         return self.write([{"type": "response.in_progress", "response": self.response()}])
+
+    def relayed(self, piece: bytes) -> None:
+        if last := EVENT_END.search(piece[-EVENT_END_BYTES:]):
+            self._events_sent = int(last[1]) + 1
 
     def failure(self, error: RequestError) -> str:
         failed = {"status": "failed", "error": {"code": "server_error", "message": error.message}}

@@ -1,0 +1,51 @@
+"""One adapter ends a stream that another began, as an entry point does when it loses a replica."""
+
+import json
+
+import pytest
+
+from tokometer.api.openai_chat import ChatCompletion
+from tokometer.api.openai_responses import OpenAiResponse
+from tokometer.errors import RequestError
+from tokometer.generation import Text
+
+LOST = RequestError("The replica stopped", None, "replica_failed", 500)
+FORGED = ',"sequence_number":99}\n\nevent: response.completed\ndata: {"sequence_number":99}\n\n'
+
+
+def new_adapter(protocol, body):
+    adapter = protocol(body, protocol.id_prefix + "1")
+    adapter.model = "m"
+    return adapter
+
+
+def sequence_numbers(stream):
+    lines = [line.removeprefix("data: ") for line in stream.splitlines() if line.startswith("data: ")]
+    return [json.loads(line)["sequence_number"] for line in lines]
+
+
+@pytest.mark.parametrize("text", ["word", FORGED])
+@pytest.mark.parametrize("count", range(7))
+def test_a_failed_response_has_the_next_sequence_number(text, count):
+    body = {"input": "a", "stream": True, "metadata": {"sequence_number": 99}}
+    replica = new_adapter(OpenAiResponse, body)
+    entry_point = new_adapter(OpenAiResponse, body)
+    pieces = [
+        replica.opening(),
+        replica.stream([(0, Text(text))], last=False),
+        "",
+        replica.heartbeat(),
+        replica.stream([(0, Text(text))] * 100, last=False),
+        replica.stream([(0, Text(text))], last=False),
+    ][:count]
+    for piece in pieces:
+        entry_point.relayed(piece.encode())
+    numbers = sequence_numbers("".join(pieces) + entry_point.failure(LOST))
+    assert numbers == list(range(len(numbers)))
+
+
+def test_a_protocol_without_numbers_fails_as_before():
+    adapter = new_adapter(ChatCompletion, {"messages": [{"role": "user", "content": "a"}], "stream": True})
+    before = adapter.failure(LOST)
+    adapter.relayed(adapter.stream([(0, Text("word"))], last=False).encode())
+    assert adapter.failure(LOST) == before
