@@ -1,9 +1,9 @@
-"""One request's entries. Each method books tokens together with the seconds that they took."""
+"""One request's figures while it is in flight."""
 
 from dataclasses import dataclass, field
 
 from .books import Books
-from .work import Work
+from .records import Trace, Work
 
 
 @dataclass
@@ -16,6 +16,13 @@ class KeyTotals:
 
 
 class Account:
+    """Books one request, from `Ledger.open` to `Ledger.close`.
+
+    Call `admit` first, then `prefill` and `output` as steps end. Each call books tokens together with the
+    seconds that they took: to the request, to its model and to its API key. So a speed taken between any two
+    polls is true. Every `at` is on the ledger's clock.
+    """
+
     def __init__(
         self,
         books: Books,
@@ -24,18 +31,24 @@ class Account:
         key: str | None,
         user: KeyTotals,
         trace_id: str | None,
+        trace: Trace | None = None,
     ) -> None:
+        if trace_id and not trace:
+            trace = Trace(trace_id)
         self.books = books
         self.id = request_id
         self.arrival = arrival
         self.key = key
+        self.trace = trace
         self.work = Work()
         self.waiting_since: float | None = arrival
         self.time_to_first_token: float | None = None
-        self.exemplar = {"request_id": request_id} | ({"trace_id": trace_id} if trace_id else {})
+        self.exemplar = {"request_id": request_id}
+        if trace:
+            self.exemplar["trace_id"] = trace.trace_id
         self._user = user
         self._prefill_booked_to: float | None = None
-        self._last_outputs: dict[int, float] = {}
+        self._last_outputs: dict[int, float] = {}  # when each choice last had output
 
     @property
     def admitted(self) -> bool:
@@ -63,8 +76,14 @@ class Account:
         self._book(prompt_tokens=tokens, prefill_seconds=at - self._prefill_booked_to)
         self._prefill_booked_to = at
 
+    def recompute(self, tokens: int) -> None:
+        """Tokens were computed again, after a preemption or for a further choice."""
+        self.books.engine.recomputed_tokens += tokens
+
     def output(self, at: float, tokens: int, choice: int = 0) -> None:
-        previous, self._last_outputs[choice] = self._last_outputs.get(choice), at
+        """A choice got tokens. Its first output ends the prefill, so only later ones count as decode."""
+        previous = self._last_outputs.get(choice)
+        self._last_outputs[choice] = at
         histograms = self.books.histograms
         if previous is None:
             self._book(completion_tokens=tokens)
@@ -76,7 +95,7 @@ class Account:
             histograms.time_to_first_token.observe(self.time_to_first_token, self.exemplar, at)
 
     def use_engine(self, seconds: float) -> None:
-        """The request's share of a step."""
+        """Charge the request's share of a step to its API key."""
         self._user.engine_seconds += seconds
 
     def _book(self, **amounts: float) -> None:

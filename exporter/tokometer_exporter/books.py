@@ -2,66 +2,35 @@
 
 from collections import Counter, deque
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import NamedTuple, Protocol
 
 from .histogram import Histograms
-from .work import Done, Outcome, Work, ratio
-
-if TYPE_CHECKING:
-    from .account import Account
+from .records import CacheUse, Done, ModelStatus, Outcome, Work, ratio
+from .records import ModelFacts as ModelFacts  # a released import path
+from .records import Step as Step  # a released import path
 
 RECENT_REQUESTS = 512
 THROUGHPUT_SECONDS = 5
 
 
-@dataclass(frozen=True)
-class ModelFacts:
-    """What is known of a model once it has loaded."""
+class InFlight(Protocol):
+    """What the books read of an open account."""
 
-    ctx: int = 0
-    total_pages: int = 0
-    page_size: int = 0
-    total_state_slots: int = 0
-    attn: str = "mha"
-    moe: bool = False
-    architecture: str = ""
-    weights: str = ""
-    parameters: int = 0
-    weight_bytes: int = 0
-    reserved_bytes: int = 0
-    least_bytes: int = 0  # that it would have loaded in
-    budget_bytes: int = 0  # that all models may share
-    device: str = ""
-    instruction_set: str = ""
-    threads: int = 0
-    vram_bytes: int = 0  # that the engine held once it had warmed up
-    gpu_index: int = 0
-    gpu_name: str = ""
-    gpu_uuid: str = ""  # empty on a CPU
-    gpu_total_bytes: int = 0
-    load_seconds: float = 0.0
-    peak_bytes_per_second: float = 0.0
-    peak_operations_per_second: float = 0.0
+    waiting_since: float | None
 
 
-@dataclass(slots=True)
-class Step:
-    """One pass of the engine over a batch."""
+class StepTokens(NamedTuple):
+    """The tokens that came of one step, and when it ended."""
 
-    seconds: float
-    prefill_tokens: int = 0
-    decode_tokens: int = 0
-    sequences: int = 0
-    decoding_sequences: int = 0
-    bytes_read: int = 0
-    operations: int = 0
-    evicted_pages: int = 0
-    drafted_tokens: int = 0
-    accepted_tokens: int = 0
+    at: float
+    prefill: int
+    decode: int
 
 
 @dataclass
 class EngineTotals:
+    """A model's engine counters, which count a step once however many requests share it."""
+
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
     stall_seconds: float = 0.0
@@ -78,6 +47,8 @@ class EngineTotals:
 
 @dataclass(eq=False)
 class Books:
+    """One model's counters and gauges. The views read them; only the ledger and its accounts write them."""
+
     model: str
     last_step_at: float
     facts: ModelFacts = field(default_factory=ModelFacts)
@@ -92,12 +63,24 @@ class Books:
     outcomes: Counter[Outcome] = field(default_factory=Counter)
     slo_met: int = 0
     slo_missed: int = 0
-    accounts: set["Account"] = field(default_factory=set)
+    accounts: set[InFlight] = field(default_factory=set)
     recent: deque[Done] = field(default_factory=lambda: deque(maxlen=RECENT_REQUESTS))
-    # When each step of the last seconds ended, and the prefill and decode tokens that came of it.
-    window: deque[tuple[float, int, int]] = field(default_factory=deque)
+    window: deque[StepTokens] = field(default_factory=deque)  # the last THROUGHPUT_SECONDS
+
+    def set_status(self, status: ModelStatus) -> None:
+        self.facts = status.facts
+        self.ready = status.ready
+        self.loaded = status.loaded
+        if not status.loaded:
+            self.set_cache_use(CacheUse())
+
+    def set_cache_use(self, use: CacheUse) -> None:
+        self.used_pages = use.used_pages
+        self.cached_pages = use.cached_pages
+        self.used_state_slots = use.used_state_slots
 
     def book_step(self, at: float, step: Step) -> None:
+        """The step's seconds are split between prefill and decode by its tokens."""
         totals = self.engine
         prefill_seconds = step.seconds * ratio(step.prefill_tokens, step.prefill_tokens + step.decode_tokens)
         totals.prefill_seconds += prefill_seconds
@@ -110,14 +93,17 @@ class Books:
         totals.accepted_tokens += step.accepted_tokens
         self.histograms.batch_size.observe(step.sequences)
         self.last_step_at = at
-        self.window.append((at, step.prefill_tokens, step.decoding_sequences + step.accepted_tokens))
-        while self.window[0][0] < at - THROUGHPUT_SECONDS:
+        decoded = step.decoding_sequences + step.accepted_tokens  # a rejected draft is no output
+        self.window.append(StepTokens(at, step.prefill_tokens, decoded))
+        while self.window[0].at < at - THROUGHPUT_SECONDS:
             self.window.popleft()
 
     def throughput(self, now: float) -> tuple[float, float]:
         """Prefill and decode tokens a second, over the last seconds."""
-        steps = [step for step in self.window if step[0] >= now - THROUGHPUT_SECONDS]
-        return sum(s[1] for s in steps) / THROUGHPUT_SECONDS, sum(s[2] for s in steps) / THROUGHPUT_SECONDS
+        steps = [step for step in self.window if step.at >= now - THROUGHPUT_SECONDS]
+        prefill = sum(step.prefill for step in steps)
+        decode = sum(step.decode for step in steps)
+        return prefill / THROUGHPUT_SECONDS, decode / THROUGHPUT_SECONDS
 
     @property
     def waiting_since(self) -> list[float]:

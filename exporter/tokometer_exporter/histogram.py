@@ -14,12 +14,16 @@ SEQUENCES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256)
 
 
 class Example(NamedTuple):
+    """What becomes a bucket's exemplar."""
+
     labels: dict[str, str]
     value: float
     at: float  # on the ledger's clock
 
 
 class Histogram:
+    """Counts for each bucket, not cumulative. A bound is inclusive, and the last bucket has none."""
+
     def __init__(self, bounds: tuple[float, ...]) -> None:
         self.bounds = bounds
         self.counts = [0] * (len(bounds) + 1)

@@ -19,15 +19,20 @@ class ProcessMeter:
         self.resident_bytes = 0
 
     def refresh(self) -> None:
-        processes, seen, self.resident_bytes = {}, {}, 0
+        processes = {}
+        seen = {}
+        self.resident_bytes = 0
         for pid in self._pids():
             with suppress(psutil.Error):
                 process = self._processes.get(pid) or psutil.Process(pid)
-                times, memory = process.cpu_times(), process.memory_info()
-                processes[pid], seen[pid] = process, times.user + times.system
+                times = process.cpu_times()
+                memory = process.memory_info()
+                processes[pid] = process
+                seen[pid] = times.user + times.system
                 self.cpu_seconds += max(0.0, seen[pid] - self._seconds_seen.get(pid, 0.0))
                 self.resident_bytes += memory.rss
-        self._processes, self._seconds_seen = processes, seen
+        self._processes = processes
+        self._seconds_seen = seen
 
 
 class EnergyMeter:
@@ -45,7 +50,8 @@ class EnergyMeter:
     def joules(self) -> float | None:
         """Must be read more often than the hardware counter wraps, which takes minutes."""
         for zone, before in self._readings.items():
-            self._readings[zone] = now = int((zone / "energy_uj").read_text())
+            now = int((zone / "energy_uj").read_text())
+            self._readings[zone] = now
             wrapped = int((zone / "max_energy_range_uj").read_text()) if now < before else 0
             self._microjoules += now + wrapped - before
         return self._microjoules / 1e6 if self._readings else None

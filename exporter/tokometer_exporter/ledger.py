@@ -1,16 +1,16 @@
-"""The one place where figures are booked. It belongs to one thread, so each view is one snapshot."""
+"""The one place where figures are booked."""
 
 import time
 import uuid
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, cast
 
 from .account import Account, KeyTotals
 from .books import RECENT_REQUESTS, Books
-from .logline import log_request
-from .work import Done, Finish, Refusal, ratio
+from .records import CacheUse, Done, Finish, ModelStatus, Refusal, Step, Trace, ratio
+from .sinks import DEFAULT_SINKS, Sink, deliver
 
 NO_MODEL = "(none)"  # stands for the model of a refused request that names none of several
 
@@ -23,7 +23,7 @@ class Objectives:
     token_gap: float = 0.2
 
     def verdict(self, done: Done) -> bool | None:
-        """None for a client that left before either objective was missed."""
+        """Whether the request met both. None for a client that left before either was missed."""
         waited = done.seconds if done.time_to_first_token is None else done.time_to_first_token
         gap = ratio(done.work.decode_seconds, done.work.decode_tokens)
         if done.outcome == "failed" or waited > self.time_to_first_token or gap > self.token_gap:
@@ -32,18 +32,31 @@ class Objectives:
 
 
 class Entry(NamedTuple):
+    """A finished request, as /v1/requests lists it."""
+
     cursor: int
-    at: float
+    at: float  # on the ledger's clock
     request: Done | Refusal
 
 
 class Ledger:
+    """Every figure of one server, booked once.
+
+    A server writes through the methods, and through the `Account` that `open` returns. It decides nothing
+    by reading the ledger back: the attributes are for the views. Each finished request is counted, listed
+    among the recent ones, and then handed to each of `sinks`.
+
+    The ledger belongs to one thread, so each view is one snapshot and needs no lock. Every `at` and
+    `arrival` is a time on `clock`.
+    """
+
     def __init__(
         self,
         models: Iterable[str],
         keys: Iterable[str] = (),
         objectives: Objectives | None = None,
         clock: Callable[[], float] = time.monotonic,
+        sinks: Iterable[Sink] = DEFAULT_SINKS,
     ) -> None:
         self.clock = clock
         self.started = clock()
@@ -54,8 +67,9 @@ class Ledger:
         self.keys = {key: KeyTotals() for key in keys}
         self.http_requests: Counter[tuple[str, int]] = Counter()
         self.entries: deque[Entry] = deque(maxlen=RECENT_REQUESTS)
-        self.recent: deque[Done] = deque(maxlen=RECENT_REQUESTS)
+        self.recent: deque[Done] = deque(maxlen=RECENT_REQUESTS)  # refusals push none of these out
         self.cursor = 0
+        self._sinks = tuple(sinks)
 
     @property
     def unix_offset(self) -> float:
@@ -70,52 +84,113 @@ class Ledger:
     @property
     def accounts(self) -> list[Account]:
         """Those of the requests in flight."""
-        return [account for books in self.books.values() for account in books.accounts]
+        return [cast(Account, account) for books in self.books.values() for account in books.accounts]
+
+    # Models and their engines
+
+    def publish(self, model: str, status: ModelStatus) -> None:
+        """Replace the model's status. One that is not loaded has empty caches."""
+        self.books[model].set_status(status)
+
+    def publish_cache_use(self, model: str, use: CacheUse) -> None:
+        self.books[model].set_cache_use(use)
+
+    def book_step(self, model: str, at: float, step: Step) -> None:
+        self.books[model].book_step(at, step)
+
+    def book_preemptions(self, model: str, sequences: int) -> None:
+        self.books[model].engine.preemptions += sequences
+
+    def book_load(self, model: str) -> None:
+        self.books[model].engine.loads += 1
+
+    def book_restart(self, model: str) -> None:
+        self.books[model].engine.restarts += 1
+
+    # Requests
+
+    def book_response(self, route: str, status: int) -> None:
+        """Count an HTTP response. `route` becomes a label, so it must be a pattern, not a client's path."""
+        self.http_requests[route, status] += 1
 
     def open(
-        self, request_id: str, model: str, arrival: float, key: str | None = None, trace_id: str | None = None
+        self,
+        request_id: str,
+        model: str,
+        arrival: float,
+        key: str | None = None,
+        trace_id: str | None = None,
+        trace: Trace | None = None,
     ) -> Account:
-        books, user = self.books[model], self.keys[key] if key else KeyTotals()
-        account = Account(books, request_id, arrival, key, user, trace_id)
+        """Queue a request. Give `trace`, or `trace_id` if no more of the trace is known."""
+        books = self.books[model]
+        user = self.keys[key] if key else KeyTotals()
+        account = Account(books, request_id, arrival, key, user, trace_id, trace)
         books.accounts.add(account)
         user.requests += 1
         return account
 
     def close(self, account: Account, at: float, finish: Finish) -> Done:
-        books, work = account.books, account.work
+        """End a queued request. Each account is closed exactly once."""
+        books = account.books
         books.accounts.remove(account)
         if not account.admitted:
             account.leave_queue(at)
-        seconds, first_token = at - account.arrival, account.time_to_first_token
-        done = Done(account.id, books.model, account.key, finish, work, books.facts.ctx, seconds, first_token)
+        done = Done(
+            account.id,
+            books.model,
+            account.key,
+            finish,
+            replace(account.work),
+            ctx=books.facts.ctx,
+            seconds=at - account.arrival,
+            time_to_first_token=account.time_to_first_token,
+            trace=account.trace,
+            ended_at=at + self.unix_offset,
+        )
         books.outcomes[done.outcome] += 1
-        verdict = self.objectives.verdict(done)
-        books.slo_met += verdict is True
-        books.slo_missed += verdict is False
-
-        histograms = books.histograms
-        histograms.duration.observe(seconds, account.exemplar, at)
-        if account.admitted:
-            histograms.prefill.observe(work.prefill_seconds, account.exemplar, at)
-            histograms.prompt_length.observe(work.prompt_tokens, account.exemplar, at)
-            histograms.output_length.observe(work.completion_tokens, account.exemplar, at)
-        if work.decode_tokens:
-            histograms.decode.observe(work.decode_seconds, account.exemplar, at)
+        self._judge(done)
+        self._observe(account, at)
         self.enter(done, at)
         return done
 
     def refuse(self, refusal: Refusal) -> None:
+        """End a request that was never queued."""
         if books := self.books.get(refusal.model):
             books.outcomes["refused"] += 1
         else:
             self.refused_without_model += 1
         self.enter(refusal)
 
+    def settle(self, done: Done) -> None:
+        """End a request that its replica cannot. Only its outcome is counted: its work already was."""
+        self.books[done.model].outcomes[done.outcome] += 1
+        self.enter(done)
+
     def enter(self, request: Done | Refusal, at: float | None = None) -> None:
-        """List and log a request that has been counted, here or by a replica."""
+        """List a request that has already been counted, here or by a replica, and hand it to the sinks."""
         if isinstance(request, Done):
             self.recent.append(request)
             self.books[request.model].recent.append(request)
         self.cursor += 1
         self.entries.append(Entry(self.cursor, self.clock() if at is None else at, request))
-        log_request(request)
+        deliver(request, self._sinks)
+
+    def _judge(self, done: Done) -> None:
+        books = self.books[done.model]
+        match self.objectives.verdict(done):
+            case True:
+                books.slo_met += 1
+            case False:
+                books.slo_missed += 1
+
+    def _observe(self, account: Account, at: float) -> None:
+        histograms = account.books.histograms
+        work = account.work
+        histograms.duration.observe(at - account.arrival, account.exemplar, at)
+        if account.admitted:
+            histograms.prefill.observe(work.prefill_seconds, account.exemplar, at)
+            histograms.prompt_length.observe(work.prompt_tokens, account.exemplar, at)
+            histograms.output_length.observe(work.completion_tokens, account.exemplar, at)
+        if work.decode_tokens:
+            histograms.decode.observe(work.decode_seconds, account.exemplar, at)

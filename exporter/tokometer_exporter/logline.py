@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from .work import Done, Refusal
+from .records import Done, Refusal
 
 log = logging.getLogger("tokometer.requests")
 
@@ -47,6 +47,7 @@ def request_fields(request: Done | Refusal) -> dict[str, Any]:
 
 
 def log_request(request: Done | Refusal) -> None:
+    """The sink that writes the line. Control characters are escaped, so that no name can break it in two."""
     fields = request_fields(request)
     line = (REFUSED if isinstance(request, Refusal) else DONE).format_map(fields)
     line += "".join(f", {name} {value}" for name, value in labels(request).items())

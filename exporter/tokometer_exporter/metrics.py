@@ -11,11 +11,13 @@ from .gpus import GpuMeter
 from .histogram import Histogram
 from .host import EnergyMeter, ProcessMeter
 from .ledger import NO_MODEL, Ledger
-from .work import Outcome, ratio
+from .records import Outcome, ratio
 
 
 @dataclass
 class Sources:
+    """All that a scrape reads. `processes` has a meter for each value of the `process` label."""
+
     ledger: Ledger
     version: str
     processes: dict[str, ProcessMeter] = field(default_factory=dict)
@@ -30,6 +32,8 @@ Kind = Literal["counter", "gauge", "histogram"]
 
 @dataclass(frozen=True)
 class Metric:
+    """One family. `read` gives its samples, each with the values of `labels`; with none it is left out."""
+
     kind: Kind
     name: str
     help: str
@@ -46,12 +50,10 @@ def per_model(kind: Kind, name: str, source: str | Callable[[Books, float], Valu
 
     def read(sources: Sources) -> Samples:
         for books in sources.ledger.books.values():
-            value = (
-                attrgetter(source)(books)
-                if isinstance(source, str)
-                else source(books, sources.ledger.clock())
-            )
-            yield (books.model,), value
+            if isinstance(source, str):
+                yield (books.model,), attrgetter(source)(books)
+            else:
+                yield (books.model,), source(books, sources.ledger.clock())
 
     return Metric(kind, name, help, ("model",), read)
 
@@ -93,14 +95,16 @@ def per_gpu(kind: Kind, name: str, sensor: Callable[[GpuMeter, str], float | Non
 
 def outcomes(sources: Sources) -> Samples:
     for books in sources.ledger.books.values():
-        yield from (((books.model, outcome), books.outcomes[outcome]) for outcome in get_args(Outcome))
+        for outcome in get_args(Outcome):
+            yield (books.model, outcome), books.outcomes[outcome]
     if len(sources.ledger.books) > 1:
         yield (NO_MODEL, "refused"), sources.ledger.refused_without_model
 
 
 def verdicts(sources: Sources) -> Samples:
     for books in sources.ledger.books.values():
-        yield from (((books.model, "met"), books.slo_met), ((books.model, "missed"), books.slo_missed))
+        yield (books.model, "met"), books.slo_met
+        yield (books.model, "missed"), books.slo_missed
 
 
 def objectives(sources: Sources) -> Samples:
@@ -114,7 +118,8 @@ def http_requests(sources: Sources) -> Samples:
 
 def model_info(sources: Sources) -> Samples:
     for books in sources.ledger.books.values():
-        if (facts := books.facts).ctx:
+        facts = books.facts
+        if facts.ctx:  # known from the first load on
             yield (books.model, facts.architecture, facts.weights, facts.device, facts.instruction_set), 1
 
 
@@ -203,7 +208,7 @@ CAPACITY = (
     ),
     gauge(
         "kv_cache_capacity_tokens",
-        lambda books, _: books.loaded * books.facts.total_pages * books.facts.page_size,
+        lambda books, _: books.facts.total_pages * books.facts.page_size if books.loaded else 0,
         "Tokens that the KV cache holds.",
     ),
     gauge(
@@ -254,7 +259,7 @@ SERVER = (
     counter("engine.loads", "Times that the model was loaded.", "model_loads"),
     gauge(
         "model_reserved_bytes",
-        lambda books, _: books.loaded * books.facts.reserved_bytes,
+        lambda books, _: books.facts.reserved_bytes if books.loaded else 0,
         "Memory set aside for the model's weights, caches and activations.",
     ),
     gauge("model_context_tokens", "facts.ctx", "The longest request that fits."),

@@ -23,6 +23,8 @@ def bucket_labels(bounds: tuple[float, ...]) -> tuple[str, ...]:
 
 
 class LedgerCollector(Collector):
+    """Reads every declared metric at each scrape. It keeps no figure of its own, and uses no registry."""
+
     def __init__(self, sources: Sources) -> None:
         self._sources = sources
 
@@ -56,7 +58,8 @@ class LedgerCollector(Collector):
     def _add_histogram(
         self, family: prometheus_client.Metric, labels: dict[str, str], value: Histogram
     ) -> None:
-        name, offset = f"{family.name}_bucket", self._sources.ledger.unix_offset
+        name = f"{family.name}_bucket"
+        offset = self._sources.ledger.unix_offset
         buckets = zip(bucket_labels(value.bounds), accumulate(value.counts), value.examples, strict=True)
         for bound, count, example in buckets:
             exemplar = example and Exemplar(example.labels, example.value, round(example.at + offset, 3))

@@ -7,8 +7,8 @@ from typing import Any, get_args
 
 from .ledger import Entry, Ledger
 from .logline import request_fields
+from .records import Done, Outcome, Work, ratio
 from .summary import Summary
-from .work import Done, Outcome, Work, ratio
 
 
 def stats(ledger: Ledger, elsewhere: Sequence[Summary] = ()) -> dict[str, Any]:
@@ -30,8 +30,9 @@ def stats(ledger: Ledger, elsewhere: Sequence[Summary] = ()) -> dict[str, Any]:
 
 
 def figures(summaries: Sequence[Summary], recent: Collection[Done]) -> dict[str, Any]:
-    """Their sums, under the first one's model."""
+    """The sums of the summaries, under the name of the first one's model."""
     name = summaries[0].model
+    # With replicas, some summaries are of servers that have not loaded the model, and their ctx is 0.
     facts = max((s.facts for s in summaries if s.model == name), key=lambda facts: facts.ctx)
     return {
         "model": {"id": name, "ctx": facts.ctx, "attn": facts.attn, "moe": facts.moe},
@@ -76,21 +77,28 @@ def memory(summaries: Sequence[Summary]) -> dict[str, Any]:
 
 
 def requests(summaries: Sequence[Summary], recent: Collection[Done]) -> dict[str, Any]:
-    running, waiting = sum(s.running for s in summaries), sum(s.waiting for s in summaries)
-    seconds = sorted(done.seconds for done in recent)
+    running = sum(summary.running for summary in summaries)
+    waiting = sum(summary.waiting for summary in summaries)
     first_tokens = [done.time_to_first_token for done in recent if done.time_to_first_token is not None]
     return {
         "active": running + waiting,
         "running": running,
         "waiting": waiting,
         **{outcome: sum(s.outcomes[outcome] for s in summaries) for outcome in get_args(Outcome)},
-        "p95_ms": round(1000 * seconds[math.ceil(0.95 * len(seconds)) - 1]) if seconds else 0,
+        "p95_ms": round(1000 * _quantile([done.seconds for done in recent], 0.95)),
         "ttft_mean_ms": round(1000 * ratio(sum(first_tokens), len(first_tokens))),
         **{
             f"{amount.name}_total": round(sum(getattr(s.work, amount.name) for s in summaries), 6)
             for amount in fields(Work)
         },
     }
+
+
+def _quantile(values: Collection[float], fraction: float) -> float:
+    """By the nearest rank, and 0 if there are no values."""
+    if not values:
+        return 0.0
+    return sorted(values)[math.ceil(fraction * len(values)) - 1]
 
 
 def entry_fields(ledger: Ledger, entry: Entry) -> dict[str, Any]:

@@ -1,15 +1,17 @@
-"""One model's figures at one moment. They are plain values, so those of several servers can be summed."""
+"""A copy of a model's books that can be sent elsewhere."""
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from .books import Books, ModelFacts
-from .work import Outcome, Work
+from .books import Books
+from .records import ModelFacts, Outcome, Work
 
 
 @dataclass(frozen=True, slots=True)
 class Summary:
+    """One model's figures at one moment. They are plain values, so those of several servers can be summed."""
+
     model: str
     facts: ModelFacts
     work: Work = field(default_factory=Work)
@@ -21,7 +23,7 @@ class Summary:
     waiting: int = 0
     used_pages: int = 0
     used_state_slots: int = 0
-    throughput: tuple[float, float] = (0.0, 0.0)
+    throughput: tuple[float, float] = (0.0, 0.0)  # prefill and decode tokens a second
 
     @classmethod
     def of(cls, books: Books, now: float) -> Self:
@@ -42,5 +44,11 @@ class Summary:
 
     def counters_only(self) -> "Summary":
         """What is left of a server that has gone."""
-        seconds = self.engine_prefill_seconds, self.engine_decode_seconds
-        return Summary(self.model, self.facts, self.work, self.outcomes, *seconds)
+        return Summary(
+            self.model,
+            self.facts,
+            self.work,
+            self.outcomes,
+            self.engine_prefill_seconds,
+            self.engine_decode_seconds,
+        )

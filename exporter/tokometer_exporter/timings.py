@@ -1,6 +1,6 @@
 """The `timings` object of a response, in the form that llama.cpp's clients read."""
 
-from .work import Work
+from .records import Work
 
 
 def timings(work: Work) -> dict[str, float]:

@@ -1,0 +1,174 @@
+"""The plain values that go into the ledger, and the finished requests that come out of it."""
+
+import re
+import time
+from dataclasses import dataclass, field
+from typing import Literal, Self
+
+Finish = Literal["stop", "length", "tool_calls", "aborted", "failed"]
+Outcome = Literal["completed", "aborted", "failed", "refused"]
+
+TRACEPARENT = re.compile(
+    r"[0-9a-f]{2}-(?!0{32})(?P<trace>[0-9a-f]{32})-(?P<parent>[0-9a-f]{16})-(?P<flags>[0-9a-f]{2})"
+)
+SAMPLED_FLAG = 0x01
+
+
+def ratio(amount: float, whole: float) -> float:
+    """A rate with no time under it is 0, so that no view holds NaN or infinity."""
+    return amount / whole if whole > 0 else 0.0
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    """What is known of a model once it has loaded."""
+
+    ctx: int = 0  # the longest request that fits, prompt and reply
+    total_pages: int = 0
+    page_size: int = 0
+    total_state_slots: int = 0
+    attn: str = "mha"
+    moe: bool = False
+    architecture: str = ""
+    weights: str = ""
+    parameters: int = 0
+    weight_bytes: int = 0
+    reserved_bytes: int = 0  # set aside for its weights, caches and activations
+    least_bytes: int = 0  # the least memory in which it would have loaded
+    budget_bytes: int = 0  # the memory that all models share
+    device: str = ""
+    instruction_set: str = ""
+    threads: int = 0
+    vram_bytes: int = 0  # the GPU memory that the engine held after warm-up
+    gpu_index: int = 0
+    gpu_name: str = ""
+    gpu_uuid: str = ""  # empty on a CPU
+    gpu_total_bytes: int = 0
+    load_seconds: float = 0.0
+    peak_bytes_per_second: float = 0.0
+    peak_operations_per_second: float = 0.0
+
+
+@dataclass(frozen=True)
+class ModelStatus:
+    """Where a model stands, as its owner last published it."""
+
+    facts: ModelFacts = field(default_factory=ModelFacts)
+    ready: bool = False  # requests are accepted, though they may have to wait for a load
+    loaded: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class CacheUse:
+    """How full a loaded model's caches are."""
+
+    used_pages: int = 0  # held by requests
+    cached_pages: int = 0  # held only by the prefix cache
+    used_state_slots: int = 0
+
+
+@dataclass(slots=True)
+class Step:
+    """One pass of the engine over a batch."""
+
+    seconds: float
+    prefill_tokens: int = 0
+    decode_tokens: int = 0  # computed for decoding sequences, drafts included
+    sequences: int = 0
+    decoding_sequences: int = 0
+    bytes_read: int = 0
+    operations: int = 0
+    evicted_pages: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0  # the drafts that the model confirmed
+
+
+@dataclass(slots=True)
+class Work:
+    """The tokens and seconds of one request, or of many. docs/accounting.md defines each."""
+
+    prompt_tokens: int = 0
+    cached_prompt_tokens: int = 0
+    completion_tokens: int = 0
+    decode_tokens: int = 0
+    queue_seconds: float = 0.0
+    prefill_seconds: float = 0.0
+    decode_seconds: float = 0.0
+
+    def add(self, amounts: dict[str, float]) -> None:
+        for name, amount in amounts.items():
+            setattr(self, name, getattr(self, name) + amount)
+
+    @property
+    def computed_prompt_tokens(self) -> int:
+        return self.prompt_tokens - self.cached_prompt_tokens
+
+    @property
+    def prefill_speed(self) -> float:
+        return ratio(self.computed_prompt_tokens, self.prefill_seconds)
+
+    @property
+    def decode_speed(self) -> float:
+        return ratio(self.decode_tokens, self.decode_seconds)
+
+
+@dataclass(frozen=True, slots=True)
+class Trace:
+    """The client's trace, in the terms of W3C Trace Context."""
+
+    trace_id: str
+    parent_id: str | None = None  # the client's span
+    sampled: bool = True
+
+    @classmethod
+    def from_traceparent(cls, header: str) -> Self | None:
+        """None for a malformed header, which is no reason to refuse a request."""
+        match = TRACEPARENT.match(header)
+        if not match:
+            return None
+        sampled = bool(int(match["flags"], 16) & SAMPLED_FLAG)
+        return cls(match["trace"], match["parent"], sampled)
+
+
+@dataclass(frozen=True, slots=True)
+class Done:
+    """A request that was queued, and has ended. `arrived_at` and `ended_at` are Unix times."""
+
+    id: str
+    model: str
+    key: str | None
+    finish: Finish
+    work: Work
+    ctx: int
+    seconds: float  # from arrival to end
+    time_to_first_token: float | None
+    replica: str | None = None
+    trace: Trace | None = None
+    ended_at: float = field(default_factory=time.time, compare=False)
+
+    @property
+    def arrived_at(self) -> float:
+        return self.ended_at - self.seconds
+
+    @property
+    def outcome(self) -> Outcome:
+        return self.finish if self.finish == "aborted" or self.finish == "failed" else "completed"
+
+
+@dataclass(frozen=True, slots=True)
+class Refusal:
+    """A request that was never queued. `arrived_at` and `ended_at` are Unix times."""
+
+    id: str
+    model: str
+    key: str | None
+    status: int
+    code: str
+    replica: str | None = None
+    seconds: float = 0.0  # from arrival to refusal
+    trace: Trace | None = None
+    ended_at: float = field(default_factory=time.time, compare=False)
+
+    @property
+    def arrived_at(self) -> float:
+        return self.ended_at - self.seconds
