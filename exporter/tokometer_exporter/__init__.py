@@ -1,1 +1,1 @@
-"""The ledger of tokens and seconds, and its views. Imports neither torch nor the server."""
+"""The ledger of tokens and seconds, its views and its routes. Imports neither torch nor the server."""

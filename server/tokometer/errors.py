@@ -1,5 +1,7 @@
 """Errors that are meant for people."""
 
+QUOTED_CHARACTERS = 200  # the most of a client's own text that a message repeats
+
 
 class StartupError(Exception):
     """The server cannot start. The message is one line that says what to do."""
@@ -24,3 +26,16 @@ class RequestError(Exception):
         self.param = param
         self.code = code
         self.status = status
+
+
+def not_ready(what: str, phase: str) -> RequestError:
+    return RequestError(f"{what} is {phase}; try again shortly", None, "unavailable", 503)
+
+
+def shutting_down() -> RequestError:
+    return RequestError("The server is shutting down", None, "unavailable", 503)
+
+
+def internal_error() -> RequestError:
+    """For a fault of ours. Its cause goes to the log, not to the client."""
+    return RequestError("Internal error", None, "internal_error", 500)

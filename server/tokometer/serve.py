@@ -3,28 +3,27 @@
 import asyncio
 import gc
 import logging
-import os
-import resource
 import signal
 import socket
-import sys
+from importlib.util import find_spec
 from typing import Any, NoReturn, Protocol
 
 import hypercorn.asyncio
 
+from .accounting import create_ledger
 from .api.access import Access, is_loopback
 from .api.app import create_app
-from .cluster.launch import entry_point
 from .errors import StartupError
-from .logs import configure_logging
+from .listener import authority, hypercorn_config, listen
+from .process import exit_now, prepare_process
 from .serving.service import Service
 from .settings import Settings
+from .waiting import first_of
 
 log = logging.getLogger("tokometer")
 
-BACKLOG = 4096
-KEEP_ALIVE_SECONDS = 120  # longer than the SDKs' pools, or they would reuse a connection as it closes
 FLUSH_SECONDS = 3  # for the last responses to leave; a client that does not read would hold us for ever
+SIGNAL_STATUS = 128  # a shell adds the signal's number to this
 
 
 class Backend(Protocol):
@@ -32,50 +31,18 @@ class Backend(Protocol):
 
     started: asyncio.Event
 
-    async def run(self) -> None: ...
-    async def drain(self) -> None: ...
-    def fail_all(self) -> None: ...
+    async def run(self) -> None:
+        """Set `started` once requests are accepted, and serve until cancelled. Raises StartupError."""
+
+    async def drain(self) -> None:
+        """Refuse new requests, and return once the others have ended or been failed at the deadline."""
+
+    def fail_all(self) -> None:
+        """End and book every request now."""
 
 
-def listen(settings: Settings) -> socket.socket:
-    try:
-        options = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)
-        family, *_, address = min(options, key=lambda option: option[0] != socket.AF_INET)
-        listener = socket.create_server(address, family=family, backlog=BACKLOG)
-    except OSError as error:
-        reason = error.strerror if isinstance(error, socket.gaierror) else os.strerror(error.errno or 0)
-        raise StartupError(
-            f"cannot listen on {settings.host}:{settings.port}: {reason}; see --host and --port"
-        ) from error
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux then drops a client that accepts no data
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(settings.client_timeout * 1000))
-    return listener
-
-
-def raise_open_file_limit() -> None:
-    """Each connection takes a descriptor, and the usual soft limit is 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 10240 if hard == resource.RLIM_INFINITY else min(hard, 65536)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
-
-
-def hypercorn_config(listener: socket.socket) -> hypercorn.Config:
-    config = hypercorn.Config()
-    config.bind = [f"fd://{listener.detach()}"]
-    config.backlog = BACKLOG
-    config.keep_alive_timeout = KEEP_ALIVE_SECONDS
-    config.errorlog = logging.getLogger("hypercorn")
-    return config
-
-
-def authority(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
-async def announce(service: Backend, url: str, metrics_path: str) -> None:
-    await service.started.wait()
+async def announce(backend: Backend, url: str, metrics_path: str) -> None:
+    await backend.started.wait()
     gc.freeze()  # a full collection would otherwise walk all of transformers between two tokens
     log.info(
         "Ready: API %s/v1, live page %s/, metrics %s%s, stats %s/v1/stats", url, url, url, metrics_path, url
@@ -92,21 +59,28 @@ async def start(settings: Settings) -> None:
             "Listening beyond loopback with no --api-key: anyone who can reach this port can use the model"
         )
     if settings.replicas:
+        if not find_spec("ray"):
+            raise StartupError(
+                "--replicas needs Ray; install it from the checkout with: pip install '.[ray]'"
+            )
+        from .cluster.launch import entry_point  # puts off Ray
+
         with entry_point(settings, access, on_loopback) as entry:
-            await serve(settings, listener, entry, entry.create_app())
+            await serve(settings, listener, entry.upstream, entry.create_app())
     else:
-        service = Service(settings, access.key_names)
+        service = Service(settings, create_ledger(settings, access.key_names))
         await serve(settings, listener, service, create_app(service, access))
 
 
-async def serve(settings: Settings, listener: socket.socket, service: Backend, app: Any) -> None:
+async def serve(settings: Settings, listener: socket.socket, backend: Backend, app: Any) -> None:
     url = f"http://{authority(listener)}"
-    signalled, drained = asyncio.Event(), asyncio.Event()
+    signalled = asyncio.Event()
+    drained = asyncio.Event()
 
     def on_signal(number: int) -> None:
         if signalled.is_set():
-            service.fail_all()
-            exit_now(128 + number)
+            backend.fail_all()
+            exit_now(SIGNAL_STATUS + number)
         signalled.set()
 
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -114,32 +88,17 @@ async def serve(settings: Settings, listener: socket.socket, service: Backend, a
 
     config = hypercorn_config(listener)
     http = asyncio.create_task(hypercorn.asyncio.serve(app, config, shutdown_trigger=drained.wait))
-    model, stop = asyncio.create_task(service.run()), asyncio.create_task(signalled.wait())
-    announcement = asyncio.create_task(
-        announce(service, url, "/v1/targets" if settings.replicas else "/metrics")
-    )
-    for task in (await asyncio.wait([http, model, stop], return_when=asyncio.FIRST_COMPLETED))[0]:
-        task.result()
+    running = asyncio.create_task(backend.run())
+    metrics_path = "/v1/targets" if settings.replicas else "/metrics"
+    announcement = asyncio.create_task(announce(backend, url, metrics_path))
+    await first_of(signalled.wait(), asyncio.shield(http), asyncio.shield(running))
 
     log.info("Shutting down once running requests end, in %g s at most", settings.shutdown_timeout)
-    await service.drain()
+    await backend.drain()
     drained.set()
-    model.cancel()
+    running.cancel()
     announcement.cancel()
-    await asyncio.wait([http, model], timeout=FLUSH_SECONDS)
-
-
-def exit_now(status: int) -> NoReturn:
-    """A thread that is downloading or tokenising cannot be stopped, and a normal exit would wait for it."""
-    sys.stderr.flush()
-    os._exit(status)
-
-
-def prepare_process(settings: Settings) -> None:
-    configure_logging(settings.log_format)
-    raise_open_file_limit()
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads would take the engine's cores
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    await asyncio.wait([http, running], timeout=FLUSH_SECONDS)
 
 
 def run(settings: Settings) -> NoReturn:

@@ -1,4 +1,4 @@
-"""What an operator can set. cli.py holds each option's help text."""
+"""What an operator can set. options.py holds each option's help text."""
 
 from dataclasses import dataclass, field
 from pathlib import Path

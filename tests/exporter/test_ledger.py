@@ -2,14 +2,17 @@ import json
 import logging
 import subprocess
 import sys
+import time
 
 import pytest
 
 from tests.support.server import parse_metrics
 from tokometer_exporter.books import ModelFacts, Step
 from tokometer_exporter.ledger import Ledger, Objectives
+from tokometer_exporter.logline import log_request
 from tokometer_exporter.metrics import Sources
 from tokometer_exporter.prometheus import LedgerCollector
+from tokometer_exporter.records import CacheUse, ModelStatus, Trace
 from tokometer_exporter.stats import find_request, recent_requests, stats
 from tokometer_exporter.timings import timings
 from tokometer_exporter.work import Refusal
@@ -252,3 +255,59 @@ def test_the_top_level_sums_the_models_and_only_a_hybrid_has_state_slots():
     assert view["mamba"] == view["models"]["hybrid"]["mamba"] == {"used_slots": 2, "total_slots": 8}
     assert "mamba" not in view["models"][MODEL]
     assert metrics(ledger)["tokometer_state_slots_usage_ratio",] == 0.25
+
+
+def test_each_sink_gets_each_request_once_and_one_that_fails_harms_nothing(caplog):
+    caplog.set_level(logging.INFO)
+    taken = []
+    ledger = Ledger([MODEL], clock=Clock(), sinks=[lambda _: 1 / 0, taken.append, log_request])
+    done, refusal = book_example(ledger), Refusal("id", MODEL, None, 400, "invalid_value")
+    ledger.refuse(refusal)
+    assert taken == [done, refusal] == [entry.request for entry in ledger.entries]
+    assert [message.partition(":")[0] for message in caplog.messages] == [
+        "A sink failed on request chatcmpl-8f3a",
+        "Request done",
+        "A sink failed on request id",
+        "Request refused",
+    ]
+
+
+def test_a_ledger_without_sinks_logs_nothing(caplog):
+    caplog.set_level(logging.INFO)
+    ledger = Ledger([MODEL], clock=Clock(), sinks=[])
+    book_example(ledger)
+    assert (caplog.messages, stats(ledger)["requests"]["completed"]) == ([], 1)
+
+
+def test_a_record_has_unix_times_and_its_trace(ledger, monkeypatch):
+    monkeypatch.setattr(time, "time", lambda: 1_800_000_000.0)
+    trace = Trace("ab" * 16, "cd" * 8, sampled=False)
+    account = ledger.open("a", MODEL, 30.0, trace=trace)
+    done = ledger.close(account, 40.0, "aborted")  # two seconds ago, by the ledger's clock
+    assert (done.arrived_at, done.ended_at, done.trace) == (1_799_999_988, 1_799_999_998, trace)
+    assert book_example(ledger, trace_id="ef" * 16).trace == Trace("ef" * 16)
+
+
+@pytest.mark.parametrize(
+    ("header", "trace"),
+    [
+        (f"00-{'ab' * 16}-{'cd' * 8}-01", Trace("ab" * 16, "cd" * 8, sampled=True)),
+        (f"00-{'ab' * 16}-{'cd' * 8}-02", Trace("ab" * 16, "cd" * 8, sampled=False)),
+        (f"00-{'00' * 16}-{'cd' * 8}-01", None),
+        ('"}\n', None),
+        ("", None),
+    ],
+)
+def test_a_traceparent_header(header, trace):
+    assert Trace.from_traceparent(header) == trace
+
+
+def test_a_model_that_is_unloaded_has_empty_caches_and_keeps_its_counters():
+    ledger, facts = Ledger([MODEL]), ModelFacts(ctx=64, total_pages=4, page_size=16)
+    ledger.publish(MODEL, ModelStatus(facts, ready=True, loaded=True))
+    ledger.book_load(MODEL)
+    ledger.publish_cache_use(MODEL, CacheUse(used_pages=2, cached_pages=1))
+    names = ("kv_cache_usage_ratio", "prefix_cache_usage_ratio", "model_loaded", "model_loads_total")
+    assert [metrics(ledger)[f"tokometer_{name}",] for name in names] == [0.5, 0.25, 1, 1]
+    ledger.publish(MODEL, ModelStatus(facts, ready=True))
+    assert [metrics(ledger)[f"tokometer_{name}",] for name in names] == [0, 0, 0, 1]

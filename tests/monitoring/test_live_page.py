@@ -9,6 +9,7 @@ import pytest
 from tests.monitoring.browser import chromium
 from tests.monitoring.scripted import ANSWER, THOUGHT, engine_paused
 from tests.monitoring.tools import ROOT
+from tests.support.exporter import exporter_alone
 from tests.support.server import Server, serving, wait_for
 
 
@@ -167,3 +168,11 @@ def test_it_outlives_a_restart_and_asks_for_the_new_servers_secrets(page, script
         page.shows("#requests li", "5 out")
         assert page.texts(".secret") == []
     assert [line for line in page.complaints() if "Failed to load resource" not in line] == []
+
+
+def test_it_works_over_a_ledger_alone_and_then_offers_no_chat(page):
+    with exporter_alone() as url:
+        page.open(url)
+        page.shows("#status", "Serving")
+        page.shows("#requests li", "10 in · 4 out")
+        assert (page.texts("#model"), page.texts(".chat"), page.complaints()) == (["watched"], [], [])

@@ -1,9 +1,11 @@
 """What a protocol's adapter provides."""
 
-import json
 import time
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
+
+from tokometer_exporter.responses import error_json
+from tokometer_exporter.responses import to_json as to_json
 
 from ..errors import RequestError
 from ..generation import Event, Generation, Reply, ScoredToken
@@ -11,11 +13,6 @@ from ..serving.job import Job
 
 Json = dict[str, Any]
 Events = list[tuple[int, Event]]  # each with its choice's index
-
-
-def to_json(value: Any) -> str:
-    """ASCII only: some clients split a stream's lines at U+2028 and the like."""
-    return json.dumps(value, separators=(",", ":"))
 
 
 def named_event(payload: Json) -> str:
@@ -40,18 +37,17 @@ def logprob_entry(score: ScoredToken) -> Json:
     }
 
 
-def openai_error(error: RequestError) -> Json:
-    kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-    kind = "server_error" if error.status >= 500 else kinds.get(error.status, "invalid_request_error")
-    return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
-
-
 class Adapter(ABC):
-    """One request in one protocol: reads it into a Generation, and writes the events back."""
+    """One request in one protocol: reads it into a Generation, and writes the job's events back.
 
-    id_prefix: ClassVar[str]
+    The constructor calls `read`, which raises a RequestError for a bad body. A whole response is then one
+    call of `whole`. A stream is `opening`, then `stream` or `heartbeat` as time passes, and it ends with
+    the last `stream` or with `failure`. An adapter sends nothing itself, and books nothing.
+    """
+
+    id_prefix: ClassVar[str]  # of the response's id
     stream_type: ClassVar[str] = "text/event-stream"
-    model: str  # set once it is found
+    model: str  # set once its name is resolved
     job: Job  # set once the request is queued
 
     def __init__(self, body: Json, request_id: str) -> None:
@@ -61,7 +57,8 @@ class Adapter(ABC):
 
     @staticmethod
     def error_body(error: RequestError) -> Json:
-        return openai_error(error)
+        """An error in this API's shape. The default is OpenAI's."""
+        return error_json(error.status, error.message, error.param, error.code)
 
     @abstractmethod
     def read(self, body: Json) -> Generation: ...

@@ -1,7 +1,8 @@
 """The routes, and who may call each."""
 
-from collections.abc import Awaitable, Callable
-from functools import partial
+import os
+from collections.abc import Callable, Iterable
+from importlib.metadata import version
 
 from starlette.applications import Starlette
 from starlette.datastructures import Headers
@@ -11,139 +12,86 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tokometer_exporter.host import ProcessMeter
 from tokometer_exporter.ledger import Ledger
+from tokometer_exporter.metrics import Sources
+from tokometer_exporter.routes import (
+    CountResponses,
+    health_route,
+    metrics_route,
+    page_routes,
+    request_routes,
+    stats_route,
+)
 
-from ..errors import RequestError
+from ..errors import QUOTED_CHARACTERS, RequestError
 from ..serving.service import Service
 from ..settings import Settings
 from .access import Access
-from .adapter import Adapter
-from .anthropic import AnthropicMessage
 from .catalog import Catalog
-from .generate import generate
-from .monitoring import Monitoring, RecentRequests
-from .ollama import OllamaAdapter, OllamaChat, OllamaGenerate
-from .openai_chat import ChatCompletion
-from .openai_completions import TextCompletion
-from .openai_responses import OpenAiResponse
-from .page import LivePage
+from .generate import LocalGeneration
+from .protocols import protocol_of
 from .respond import error_response
 from .unread import DiscardUnreadBody
 
-Endpoint = Callable[[Request], Awaitable[Response]]
-
-PROTOCOLS: tuple[tuple[str, type[Adapter]], ...] = (
-    ("/v1/chat/completions", ChatCompletion),
-    ("/v1/completions", TextCompletion),
-    ("/v1/responses", OpenAiResponse),
-    ("/v1/messages", AnthropicMessage),
-    ("/api/chat", OllamaChat),
-    ("/api/generate", OllamaGenerate),
-)
-
-
-class CountResponses:
-    """Plain ASGI, since Starlette's BaseHTTPMiddleware hides disconnects."""
-
-    def __init__(self, app: ASGIApp, ledger: Ledger) -> None:
-        self._app = app
-        self._ledger = ledger
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def counting_send(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                route = scope.get("route")
-                self._ledger.http_requests[route.path_format if route else "other", message["status"]] += 1
-            await send(message)
-
-        await self._app(scope, receive, counting_send)
-
-
-async def refuse(request: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        code = "not_found" if error.status_code == 404 else "method_not_allowed"
-        error = RequestError(
-            f"{error.detail}: {request.method} {request.scope['path'][:200]}", None, code, error.status_code
-        )
-    assert isinstance(error, RequestError)
-    return error_response(error, protocol_of(request.scope["path"]).error_body)
-
-
-def protocol_of(path: str) -> type[Adapter]:
-    """The API in whose shape an error on this path is given."""
-    if path.startswith("/api/"):
-        return OllamaAdapter
-    return AnthropicMessage if path.startswith("/v1/messages") else Adapter
-
-
-def guarded_route(
-    access: Access,
-    method: str,
-    path: str,
-    endpoint: Endpoint,
-    check: Callable[[Headers], object] | None = None,
-) -> Route:
-    async def guarded(request: Request) -> Response:
-        access.check_browser(request.headers)
-        if check:
-            check(request.headers)
-        return await endpoint(request)
-
-    return Route(path, guarded, methods=[method])
-
-
-def ledger_routes(ledger: Ledger, access: Access) -> list[Route]:
-    recent = RecentRequests(ledger)
-    return [
-        guarded_route(access, "GET", "/v1/requests", recent.page, access.check_monitor),
-        guarded_route(access, "GET", "/v1/requests/{id}", recent.one, access.check_monitor),
-    ]
-
-
-def monitoring_routes(service: Service, access: Access) -> list[Route]:
-    monitoring = Monitoring(service)
-    return [
-        guarded_route(access, "GET", "/health", monitoring.health),
-        guarded_route(access, "GET", "/metrics", monitoring.metrics, access.check_monitor),
-        guarded_route(access, "GET", "/v1/stats", monitoring.stats, access.check_monitor),
-        *ledger_routes(service.ledger, access),
-    ]
-
-
-def page_routes(access: Access) -> list[Route]:
-    page = LivePage()
-    return [
-        guarded_route(access, "GET", "/", page.index),
-        guarded_route(access, "GET", "/live/{name}", page.asset),
-    ]
+Check = Callable[[Headers], object]  # raises a RequestError
 
 
 def create_app(service: Service, access: Access) -> Starlette:
-    route, catalog, key = partial(guarded_route, access), Catalog(service), access.check_key
+    catalog = Catalog(service)
+    need_a_key = [
+        Route("/v1/models", catalog.models),
+        Route("/v1/models/{name:path}", catalog.model),
+        Route("/tokenize", catalog.tokenize, methods=["POST"]),
+        Route("/detokenize", catalog.detokenize, methods=["POST"]),
+        Route("/v1/messages/count_tokens", catalog.count_tokens, methods=["POST"]),
+        Route("/api/tags", catalog.ollama_tags),
+        Route("/api/ps", catalog.ollama_running),
+        Route("/api/show", catalog.ollama_show, methods=["POST"]),
+    ]
+    public = [Route("/api/version", catalog.ollama_version), *page_routes(chat=True)]
     routes = [
         # These check access themselves, so that a refusal is booked and logged.
-        *(
-            Route(path, partial(generate, service, access, protocol), methods=["POST"])
-            for path, protocol in PROTOCOLS
-        ),
+        *LocalGeneration(service, access).routes(),
         *monitoring_routes(service, access),
-        route("GET", "/v1/models", catalog.models, key),
-        route("GET", "/v1/models/{name:path}", catalog.model, key),
-        route("POST", "/tokenize", catalog.tokenize, key),
-        route("POST", "/detokenize", catalog.detokenize, key),
-        route("POST", "/v1/messages/count_tokens", catalog.count_tokens, key),
-        route("GET", "/api/version", catalog.ollama_version),
-        route("GET", "/api/tags", catalog.ollama_tags, key),
-        route("GET", "/api/ps", catalog.ollama_running, key),
-        route("POST", "/api/show", catalog.ollama_show, key),
-        *page_routes(access),
+        *guard(need_a_key, access.check_browser, access.check_key),
+        *guard(public, access.check_browser),
     ]
     return assemble(routes, service.settings, service.ledger, access)
 
 
+def monitoring_routes(service: Service, access: Access) -> list[Route]:
+    ledger = service.ledger
+    processes = {
+        "front": ProcessMeter(lambda: [os.getpid()]),
+        "engine": ProcessMeter(service.pool.engine_pids),
+    }
+    sources = Sources(ledger, version("tokometer"), processes)
+    figures = [metrics_route(sources), stats_route(ledger), *request_routes(ledger)]
+    return [
+        *guard([health_route(service.health)], access.check_browser),
+        *guard(figures, access.check_browser, access.check_monitor),
+    ]
+
+
+def guard(routes: Iterable[Route], *checks: Check) -> list[Route]:
+    """The same routes, each of which first runs the checks."""
+
+    def guarded(route: Route) -> Route:
+        async def endpoint(request: Request) -> Response:
+            for check in checks:
+                check(request.headers)
+            response: Response = await route.endpoint(request)
+            return response
+
+        return Route(route.path, endpoint, methods=route.methods)
+
+    return [guarded(route) for route in routes]
+
+
 def assemble(routes: list[Route], settings: Settings, ledger: Ledger, access: Access) -> Starlette:
+    """An application with the middleware and the error handling that every port of ours has."""
     middleware = [Middleware(DiscardUnreadBody, settings.client_timeout), Middleware(CountResponses, ledger)]
     if access.origins:
         cors = Middleware(
@@ -157,3 +105,13 @@ def assemble(routes: list[Route], settings: Settings, ledger: Ledger, access: Ac
     return Starlette(
         routes=routes, middleware=middleware, exception_handlers={RequestError: refuse, HTTPException: refuse}
     )
+
+
+async def refuse(request: Request, error: Exception) -> Response:
+    path = request.scope["path"]
+    if isinstance(error, HTTPException):
+        message = f"{error.detail}: {request.method} {path[:QUOTED_CHARACTERS]}"
+        code = "not_found" if error.status_code == 404 else "method_not_allowed"
+        error = RequestError(message, None, code, error.status_code)
+    assert isinstance(error, RequestError)
+    return error_response(error, protocol_of(path).error_body)

@@ -1,24 +1,29 @@
 """Routes that describe the models or their tokens, and generate nothing."""
 
 import hashlib
-from typing import Annotated
+import time
+from collections.abc import Callable
+from typing import Annotated, TypeVar
 
 from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import Response
 
+from tokometer_exporter.responses import json_response
+
 from ..errors import RequestError
 from ..generation import Chat
-from ..serving.model import ServedModel
 from ..serving.service import Service
+from ..serving.supervisor import Supervisor
 from .adapter import Json
 from .anthropic import MessagesRequest
+from .body import read_body
 from .fields import MAX_MESSAGES, MAX_TOOLS, FunctionTool, Schema
-from .generate import read_request
+from .generate import parse
 from .ollama import timestamp
 from .openai_chat import ChatMessage
-from .respond import json_response
 
+T = TypeVar("T")
 OLLAMA_VERSION = "0.12.11"  # clients choose by it which features to use
 
 
@@ -43,79 +48,82 @@ class DetokenizeRequest(ModelRequest):
 
 
 class Catalog:
+    """The endpoints that answer from a model's config and tokenizer. They load no model and book nothing."""
+
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._created = int(service.ledger.started + service.ledger.unix_offset)
+        self._pool = service.pool
+        self._created = int(time.time())
 
     async def models(self, request: Request) -> Response:
-        return json_response({"object": "list", "data": list(map(self._openai_entry, self._service.models))})
+        entries = [self._openai_entry(supervisor) for supervisor in self._pool.supervisors.values()]
+        return json_response({"object": "list", "data": entries})
 
     async def model(self, request: Request) -> Response:
-        return json_response(self._openai_entry(self._service.find(request.path_params["name"])))
+        return json_response(self._openai_entry(self._pool.find(request.path_params["name"])))
 
     async def tokenize(self, request: Request) -> Response:
-        asked, size = await read_request(request, self._service, TokenizeRequest.read)
-        model = self._service.find(asked.model)
-        preparer, text = (
-            self._service.preparer(model),
-            asked.content if asked.prompt is None else asked.prompt,
-        )
+        asked, size = await self._read(request, TokenizeRequest.read)
+        supervisor = self._pool.find(asked.model)
+        preparer = self._service.preparer(supervisor)
+        ctx = supervisor.ctx
+        text = asked.content if asked.prompt is None else asked.prompt
         if asked.messages:
             chat = Chat(
                 [message.message() for message in asked.messages],
                 [tool.function.tool() for tool in asked.tools],
             )
-            tokens = await preparer.run(
-                size, lambda thread: thread.template.encode(chat, "messages", model.ctx)
-            )
+            tokens = await preparer.run(size, lambda thread: thread.template.encode(chat, "messages", ctx))
         elif text is not None:
-            special = (
-                asked.prompt is not None if asked.add_special_tokens is None else asked.add_special_tokens
-            )
-            tokens = await preparer.run(
-                size, lambda thread: thread.encode(text, "prompt", model.ctx, special)
-            )
+            by_default = asked.prompt is not None  # vLLM adds special tokens, and llama.cpp does not
+            special = by_default if asked.add_special_tokens is None else asked.add_special_tokens
+            tokens = await preparer.run(size, lambda thread: thread.encode(text, "prompt", ctx, special))
         else:
             raise RequestError(
                 "prompt: give prompt, content or messages", "prompt", "missing_required_parameter"
             )
-        return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": model.ctx})
+        return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": ctx})
 
     async def detokenize(self, request: Request) -> Response:
-        asked, size = await read_request(request, self._service, DetokenizeRequest.read)
-        preparer = self._service.preparer(self._service.find(asked.model))
+        asked, size = await self._read(request, DetokenizeRequest.read)
+        preparer = self._service.preparer(self._pool.find(asked.model))
         preparer.check_tokens(asked.tokens, "tokens")
         text = await preparer.run(size, lambda thread: thread.tokenizer.decode(asked.tokens))
         return json_response({"prompt": text, "content": text})
 
     async def count_tokens(self, request: Request) -> Response:
-        (asked, chat), size = await read_request(
-            request, self._service, lambda body: (ModelRequest.read(body), MessagesRequest.read(body).chat())
+        (asked, chat), size = await self._read(
+            request, lambda body: (ModelRequest.read(body), MessagesRequest.read(body).chat())
         )
-        preparer = self._service.preparer(model := self._service.find(asked.model))
-        tokens = await preparer.run(size, lambda thread: thread.template.encode(chat, "messages", model.ctx))
+        supervisor = self._pool.find(asked.model)
+        preparer = self._service.preparer(supervisor)
+        ctx = supervisor.ctx
+        tokens = await preparer.run(size, lambda thread: thread.template.encode(chat, "messages", ctx))
         return json_response({"input_tokens": len(tokens)})
 
     async def ollama_version(self, request: Request) -> Response:
         return json_response({"version": OLLAMA_VERSION})
 
     async def ollama_tags(self, request: Request) -> Response:
-        return json_response({"models": list(map(self._ollama_entry, self._service.models))})
+        entries = [self._ollama_entry(supervisor) for supervisor in self._pool.supervisors.values()]
+        return json_response({"models": entries})
 
     async def ollama_running(self, request: Request) -> Response:
         running = [
-            self._ollama_entry(model)
-            | {"expires_at": "9999-01-01T00:00:00Z", "size_vram": 0, "context_length": model.ctx}
-            for model in self._service.models
-            if model.books.loaded
+            self._ollama_entry(supervisor)
+            | {"expires_at": "9999-01-01T00:00:00Z", "size_vram": 0, "context_length": supervisor.ctx}
+            for supervisor in self._pool.supervisors.values()
+            if supervisor.state.loaded
         ]
         return json_response({"models": running})
 
     async def ollama_show(self, request: Request) -> Response:
-        asked, _ = await read_request(request, self._service, ShowRequest.read)
-        model = self._service.find(asked.model or asked.name)
-        preparer, entry = self._service.preparer(model), self._ollama_entry(model)
-        facts, template = model.books.facts, preparer.template
+        asked, _ = await self._read(request, ShowRequest.read)
+        supervisor = self._pool.find(asked.model or asked.name)
+        preparer = self._service.preparer(supervisor)
+        entry = self._ollama_entry(supervisor)
+        facts = supervisor.facts
+        template = preparer.template
         capable = {
             "completion": True,
             "tools": template.takes_tools and template.tool_format,
@@ -124,31 +132,37 @@ class Catalog:
         return json_response(
             {
                 "modelfile": "",
-                "parameters": f"num_ctx {model.ctx}",
+                "parameters": f"num_ctx {supervisor.ctx}",
                 "template": template.source,
                 "details": entry["details"],
                 "model_info": {
                     "general.architecture": facts.architecture,
-                    "general.basename": model.name,
-                    f"{facts.architecture}.context_length": model.ctx,
+                    "general.basename": supervisor.name,
+                    f"{facts.architecture}.context_length": supervisor.ctx,
                 },
                 "capabilities": [name for name, has in capable.items() if has],
                 "modified_at": entry["modified_at"],
             }
         )
 
-    def _openai_entry(self, model: ServedModel) -> Json:
-        entry = {"id": model.name, "object": "model", "created": self._created, "owned_by": "tokometer"}
+    async def _read(self, request: Request, read: Callable[[Json], T]) -> tuple[T, int]:
+        """What `read` makes of the request's JSON, and the body's size."""
+        body = await read_body(request, self._service.settings)
+        return await parse(body, read), len(body)
+
+    def _openai_entry(self, supervisor: Supervisor) -> Json:
+        entry = {"id": supervisor.name, "object": "model", "created": self._created, "owned_by": "tokometer"}
         # The last three are what Anthropic's SDK reads from the same route.
         return entry | {
-            "max_model_len": model.ctx,
+            "max_model_len": supervisor.ctx,
             "type": "model",
-            "display_name": model.name,
+            "display_name": supervisor.name,
             "created_at": timestamp(self._created),
         }
 
-    def _ollama_entry(self, model: ServedModel) -> Json:
-        name, facts = model.name, model.books.facts
+    def _ollama_entry(self, supervisor: Supervisor) -> Json:
+        name = supervisor.name
+        facts = supervisor.facts
         return {
             "name": name,
             "model": name,

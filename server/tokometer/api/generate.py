@@ -1,68 +1,127 @@
-"""The way of every generation request, whichever API carries it."""
+"""The way of every generation request, whichever API carries it and wherever its model runs."""
 
 import asyncio
 import logging
-import re
 import secrets
+from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.routing import Route
 
-from ..errors import RequestError
+from tokometer_exporter.ledger import Ledger
+from tokometer_exporter.records import Refusal, Trace
+from tokometer_exporter.responses import json_response
+
+from ..errors import RequestError, internal_error
+from ..serving.names import ModelNames
 from ..serving.service import RequestInfo, Service
+from ..settings import Settings
 from .access import Access
 from .adapter import Adapter, Json
 from .body import parse_json, read_body
-from .respond import JobResponse, error_response, json_response
+from .protocols import PROTOCOLS
+from .respond import JobResponse, error_response
 
 log = logging.getLogger("tokometer.api")
 
 T = TypeVar("T")
 INLINE_BYTES = 64 << 10  # larger bodies are parsed on a thread
+ID_BYTES = 12
 REQUEST_ID = "tokometer.request_id"  # in the scope of a request that an entry point has forwarded
-TRACEPARENT = re.compile(r"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}")
-
-
-def new_request_id(protocol: type[Adapter]) -> str:
-    return protocol.id_prefix + secrets.token_hex(12)
 
 
 async def parse(body: bytes, read: Callable[[Json], T]) -> T:
+    """What `read` makes of the body's JSON."""
     if len(body) <= INLINE_BYTES:
         return read(parse_json(body))
     return await asyncio.to_thread(lambda: read(parse_json(body)))
 
 
-async def read_request(request: Request, service: Service, read: Callable[[Json], T]) -> tuple[T, int]:
-    """What `read` makes of the request's JSON, and the body's size."""
-    body = await read_body(request, service.settings)
-    return await parse(body, read), len(body)
+@dataclass
+class Incoming:
+    """A generation request, as far as it has been read."""
+
+    http: Request
+    protocol: type[Adapter]
+    info: RequestInfo
+    body: bytes = b""  # that of a caller without access is never read
 
 
-async def generate(service: Service, access: Access, protocol: type[Adapter], request: Request) -> Response:
-    trace = TRACEPARENT.match(request.headers.get("traceparent", ""))
-    request_id = request.scope.get(REQUEST_ID) or new_request_id(protocol)
-    info = RequestInfo(request_id, service.ledger.clock(), trace[1] if trace else None)
-    try:
-        access.check_browser(request.headers)
-        info.key = access.check_key(request.headers)
-        adapter, info.size = await read_request(request, service, lambda body: protocol(body, info.id))
-        model = service.find(adapter.generation.model)
-        info.model = adapter.model = model.name
-        if answer := adapter.answer_at_once():
-            if not model.books.loaded:
-                model.wanted.set()
-            return json_response(answer)
-        adapter.job = await service.start(model, adapter.generation, info)
-    except RequestError as error:
-        service.book_refusal(info, error)
-        return error_response(error, protocol.error_body, info.id)
-    except Exception:
-        log.exception("Cannot start request %s", info.id)
-        service.book_failure(info)
-        return error_response(
-            RequestError("Internal error", None, "internal_error", 500), protocol.error_body, info.id
+class GenerationRoutes(ABC):
+    """Takes a request through the access checks, its adapter and the resolver of names, to `answer`.
+
+    Any exception on the way, or from `answer`, goes to `reject`. So every request gets one outcome and a
+    response in its API's shape. A single server and an entry point differ only in those two methods.
+    """
+
+    def __init__(self, settings: Settings, access: Access, names: ModelNames, ledger: Ledger) -> None:
+        self._settings = settings
+        self._access = access
+        self._names = names
+        self._ledger = ledger
+
+    def routes(self) -> list[Route]:
+        return [Route(path, partial(self.handle, protocol), methods=["POST"]) for path, protocol in PROTOCOLS]
+
+    async def handle(self, protocol: type[Adapter], request: Request) -> Response:
+        request_id = request.scope.get(REQUEST_ID) or protocol.id_prefix + secrets.token_hex(ID_BYTES)
+        trace = Trace.from_traceparent(request.headers.get("traceparent", ""))
+        info = RequestInfo(request_id, self._ledger.clock(), trace)
+        incoming = Incoming(request, protocol, info)
+        try:
+            self._access.check_browser(request.headers)
+            info.key = self._access.check_key(request.headers)
+            incoming.body = await read_body(request, self._settings)
+            info.size = len(incoming.body)
+            adapter = await parse(incoming.body, lambda fields: protocol(fields, info.id))
+            info.model = adapter.model = self._names.resolve(adapter.generation.model)
+            return await self.answer(incoming, adapter)
+        except Exception as error:
+            return self.reject(incoming, error)
+
+    @abstractmethod
+    async def answer(self, incoming: Incoming, adapter: Adapter) -> Response: ...
+
+    def reject(self, incoming: Incoming, error: Exception) -> Response:
+        """Book a request that was never queued: a RequestError as refused, and a fault of ours as failed."""
+        info = incoming.info
+        if isinstance(error, RequestError):
+            self._book_refusal(info, error)
+            return error_response(error, incoming.protocol.error_body, info.id)
+        log.error("Cannot start request %s", info.id, exc_info=error)
+        self._book_failure(info)
+        return error_response(internal_error(), incoming.protocol.error_body, info.id)
+
+    def _book_refusal(self, info: RequestInfo, error: RequestError) -> None:
+        model = info.model or self._ledger.default_model
+        seconds = self._ledger.clock() - info.arrival
+        refusal = Refusal(
+            info.id, model, info.key, error.status, error.code, seconds=seconds, trace=info.trace
         )
-    return JobResponse(adapter, service.settings)
+        self._ledger.refuse(refusal)
+
+    def _book_failure(self, info: RequestInfo) -> None:
+        model = info.model or self._names.first
+        account = self._ledger.open(info.id, model, info.arrival, info.key, trace=info.trace)
+        self._ledger.close(account, self._ledger.clock(), "failed")
+
+
+class LocalGeneration(GenerationRoutes):
+    """Answers with this process's own models."""
+
+    def __init__(self, service: Service, access: Access) -> None:
+        super().__init__(service.settings, access, service.pool.names, service.ledger)
+        self._service = service
+
+    async def answer(self, incoming: Incoming, adapter: Adapter) -> Response:
+        supervisor = self._service.pool.supervisors[adapter.model]
+        if answer := adapter.answer_at_once():
+            supervisor.ask_to_load()
+            return json_response(answer)
+        adapter.job = await self._service.submit(supervisor, adapter.generation, incoming.info)
+        return JobResponse(adapter, self._settings)

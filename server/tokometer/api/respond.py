@@ -3,20 +3,17 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from tokometer_exporter.responses import RETRY_AFTER_SECONDS, json_response
+
 from ..errors import RequestError
 from ..settings import Settings
-from .adapter import Adapter, Json, to_json
+from .adapter import Adapter, Json
 
-RETRY_AFTER_SECONDS = "1"
-
-
-def json_response(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    return Response(to_json(value), status, headers, "application/json")
+CLIENT_LEFT = 499  # nginx's status for it. Nobody reads the response, but it is counted.
 
 
 def error_response(
@@ -38,7 +35,7 @@ async def hang_up(receive: Receive) -> None:
 
 
 class JobResponse(Response):
-    """Whatever ends this response early also aborts its job."""
+    """Sends a job's events, whole or as a stream. Whatever ends this response early also aborts the job."""
 
     def __init__(self, adapter: Adapter, settings: Settings) -> None:
         super().__init__()
@@ -51,11 +48,10 @@ class JobResponse(Response):
         watcher = asyncio.create_task(self._abort_on_disconnect(receive))
         try:
             with suppress(OSError):  # TimeoutError among them: a client that stopped reading
-                await (
-                    self._stream(send)
-                    if self._adapter.generation.stream
-                    else self._whole(scope, receive, send)
-                )
+                if self._adapter.generation.stream:
+                    await self._stream(send)
+                else:
+                    await self._whole(scope, receive, send)
         finally:
             watcher.cancel()
             self._job.abort()
@@ -68,7 +64,7 @@ class JobResponse(Response):
         adapter, job = self._adapter, self._job
         await job.ended.wait()
         if job.aborted:
-            response = Response(status_code=499)
+            response = Response(status_code=CLIENT_LEFT)
         elif job.error:
             response = error_response(job.error, adapter.error_body, adapter.id)
         else:

@@ -9,9 +9,9 @@ from ray.serve.config import AutoscalingConfig
 from ray.serve.handle import DeploymentHandle
 from starlette.applications import Starlette
 
-from .. import cli
 from ..api.access import Access
-from ..serve import prepare_process
+from ..options import serve_parameters, server_settings
+from ..process import prepare_process
 from ..settings import Settings
 from .entry import EntryPoint
 from .local import keep_replica_on_loopback
@@ -60,7 +60,7 @@ class Ingress:
         prepare_process(settings)
         keep_replica_on_loopback()
         self._entry = EntryPoint(settings, Access(settings.access, on_loopback=False), lambda: replicas)
-        self._running = asyncio.create_task(self._entry.run())
+        self._running = asyncio.create_task(self._entry.upstream.run())
 
     def __serve_build_asgi_app__(self) -> Starlette:
         return self._entry.create_app()
@@ -73,14 +73,16 @@ class Ingress:
 def read_settings(arguments: dict[str, Any]) -> Settings:
     """The arguments are those of `tokometer serve`, and TOKOMETER_* variables take precedence."""
     given = {name.replace("-", "_"): value for name, value in arguments.items()}
-    parameters = {parameter.name: parameter for parameter in cli.serve.params}
+    command = click.Command("serve", params=serve_parameters())
+    parameters = {parameter.name: parameter for parameter in command.params}
     for name, value in given.items():
         if name not in parameters or name in ("host", "port", "ray_address"):
             raise ValueError(f"{name} is not an argument of this application")
-        if (parameters[name].multiple or parameters[name].nargs < 0) and not isinstance(value, list):
+        takes_a_list = parameters[name].multiple or parameters[name].nargs < 0
+        if takes_a_list and not isinstance(value, list):
             given[name] = [value]
     try:
-        return cli.server_settings(cli.serve.make_context("serve", [], default_map=given).params)
+        return server_settings(command.make_context("serve", [], default_map=given).params)
     except click.ClickException as error:
         raise ValueError(error.format_message()) from None
 
@@ -95,6 +97,5 @@ def build(arguments: dict[str, Any]) -> serve.Application:
         graceful_shutdown_timeout_s=settings.shutdown_timeout,
         logging_config=QUIET,
     )
-    return ingress.bind(
-        settings, replicas(settings, on_loopback=False, gpus=int(settings.engine.device == "cuda"))
-    )
+    gpus = 1 if settings.engine.device == "cuda" else 0
+    return ingress.bind(settings, replicas(settings, on_loopback=False, gpus=gpus))

@@ -7,21 +7,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import ray
+from ray import serve
+from ray.serve.handle import DeploymentHandle
 
 from ..api.access import Access
 from ..engine.hardware import available_memory, usable_cores
 from ..errors import StartupError
 from ..settings import Settings
+from .application import QUIET, replicas
+from .entry import EntryPoint
 from .local import start_local_ray
-
-if TYPE_CHECKING:  # Ray is optional
-    from ray.serve.handle import DeploymentHandle
-
-    from .entry import EntryPoint
-
-log = logging.getLogger("tokometer.cluster")
 
 APPLICATION = "tokometer"
 RAY_OPTIONS: dict[str, Any] = {"log_to_driver": False, "configure_logging": False}
@@ -34,22 +32,17 @@ def start_locally(settings: Settings) -> tuple[Settings, float]:
     start_local_ray(num_cpus=most * threads, **RAY_OPTIONS)
     settings = replace(settings, engine=replace(settings.engine, threads=threads))
     if gpus := usable_gpus(settings):
-        return settings, 1 / math.ceil(most / gpus)
+        replicas_per_gpu = math.ceil(most / gpus)
+        return settings, 1 / replicas_per_gpu
     # They start together, so each would count on the same free memory.
     return replace(settings, memory=settings.memory or available_memory() // most), 0
 
 
 def usable_gpus(settings: Settings) -> int:
-    import ray
-
     return 0 if settings.engine.device == "cpu" else int(ray.cluster_resources().get("GPU", 0))
 
 
-def deploy(settings: Settings, on_loopback: bool, gpus: float) -> "DeploymentHandle[Any]":
-    from ray import serve
-
-    from .application import QUIET, replicas
-
+def deploy(settings: Settings, on_loopback: bool, gpus: float) -> DeploymentHandle[Any]:
     serve.start(proxy_location="Disabled", logging_config=QUIET)
     try:
         return serve.run(replicas(settings, on_loopback, gpus), name=APPLICATION, route_prefix=None)
@@ -61,8 +54,6 @@ def deploy(settings: Settings, on_loopback: bool, gpus: float) -> "DeploymentHan
 
 
 def join(address: str) -> None:
-    import ray
-
     try:
         ray.init(address, **RAY_OPTIONS)
     except (ConnectionError, ValueError, RuntimeError) as error:
@@ -70,17 +61,11 @@ def join(address: str) -> None:
 
 
 @contextmanager
-def entry_point(settings: Settings, access: Access, on_loopback: bool) -> Iterator["EntryPoint"]:
-    if not find_spec("ray"):
-        raise StartupError("--replicas needs Ray; install it from the checkout with: pip install '.[ray]'")
-    import ray
-    from ray import serve
-
-    from .entry import EntryPoint
-
+def entry_point(settings: Settings, access: Access, on_loopback: bool) -> Iterator[EntryPoint]:
     for name in ("ray", "ray.serve"):  # their records take the server's format, and only warnings show
         logger = logging.getLogger(name)
-        logger.handlers, logger.propagate = [], True
+        logger.handlers = []
+        logger.propagate = True
         logger.addFilter(lambda record: record.levelno >= logging.WARNING)
         logger.setLevel(logging.WARNING)
     if settings.ray_address:

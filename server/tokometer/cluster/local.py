@@ -1,13 +1,38 @@
-"""Starts a Ray that stays on this machine. Ray has no option for two of these steps, so they are patches;
-the tests look at the sockets, and pyproject.toml holds Ray to the release that they were read in."""
+"""Starts a Ray that stays on this machine.
+
+Ray has no option for two of these steps, so they replace private parts of it. The tests look at the sockets,
+and pyproject.toml holds Ray to the release in which those parts were read.
+"""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
+
+import ray
+from ray._common.tls_utils import add_port_to_grpc_server
+from ray._private import node, ray_constants
+from ray.serve._private import replica
 
 from ..api.access import is_loopback
 
 OBJECT_STORE_BYTES = 256 << 20  # only large request bodies pass through it
+
+
+def swap(owner: object, name: str, value: object) -> object:
+    """Returns the old value. If Ray has moved it, this raises AttributeError rather than do nothing."""
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    return original
+
+
+@contextmanager
+def swapped(owner: object, name: str, value: object) -> Iterator[None]:
+    original = swap(owner, name, value)
+    try:
+        yield
+    finally:
+        swap(owner, name, original)
 
 
 def start_local_ray(**options: Any) -> None:
@@ -16,14 +41,12 @@ def start_local_ray(**options: Any) -> None:
     # Otherwise it finds an address by connecting a socket to a public name server.
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     os.environ.setdefault("RAY_worker_niceness", "0")  # or any other program would take the engines' cores
-    import ray
-    from ray._private import node, ray_constants
-
-    # Without a dashboard and without usage reports, the API server still starts, and asks three clouds'
-    # metadata services where it is. Serve does not need it.
     with (
-        patch.object(node.Node, "start_api_server"),
-        patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        # This process read the variable above when it imported Ray, before it was set.
+        swapped(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        # Without a dashboard and without usage reports, the API server still starts, and asks three clouds'
+        # metadata services where it is. Serve does not need it.
+        swapped(node.Node, "start_api_server", lambda *_, **__: None),
     ):
         ray.init(
             "local",
@@ -36,14 +59,10 @@ def start_local_ray(**options: Any) -> None:
 
 def keep_replica_on_loopback() -> None:
     """After its constructor, each Serve replica opens a gRPC port on every interface, even in such a Ray."""
-    import ray
-    from ray._common.tls_utils import add_port_to_grpc_server
-    from ray.serve._private import replica
-
     host = ray.util.get_node_ip_address()
 
     def on_loopback(server: Any, address: str) -> Any:
         return add_port_to_grpc_server(server, f"[{host}]:0" if ":" in host else f"{host}:0")
 
     if is_loopback(host):
-        patch.object(replica, "add_port_to_grpc_server", on_loopback).start()
+        swap(replica, "add_port_to_grpc_server", on_loopback)

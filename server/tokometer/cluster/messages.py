@@ -6,8 +6,8 @@ from typing import Any
 from starlette.types import Message
 
 from tokometer_exporter.ledger import Entry
+from tokometer_exporter.records import Work
 from tokometer_exporter.summary import Summary
-from tokometer_exporter.work import Work
 
 Cursors = dict[str, int]  # for each replica, the last of its ledger's entries that the entry point has seen
 
@@ -19,7 +19,7 @@ class Call:
     scope: dict[str, Any]
     body: bytes
     cursors: Cursors
-    streams: int  # that the entry point has open
+    streams: int  # how many responses the entry point has open
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,8 +32,8 @@ class Snapshot:
     ready: bool
     summaries: list[Summary]
     refused_without_model: int
-    entries: list[Entry]
-    in_flight: dict[str, Work]
+    entries: list[Entry]  # those that the entry point has not seen
+    in_flight: dict[str, Work]  # by request id
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,98 +2,102 @@
 
 import asyncio
 import logging
-from dataclasses import dataclass
 from typing import Any
 
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
-from ray.serve.handle import DeploymentHandle
+from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from ..api.adapter import Adapter
-from ..api.app import protocol_of
-from ..api.respond import error_response, hang_up
+from ..api.generate import REQUEST_ID
+from ..api.protocols import protocol_of
+from ..api.respond import CLIENT_LEFT, error_response, hang_up
 from ..errors import RequestError
 from .messages import Call
-from .tally import Forwarded, Tally
+from .totals import Forwarded
+from .upstream import Upstream
+from .wire import BODY
 
 log = logging.getLogger("tokometer.cluster")
 
-
-@dataclass
-class Route:
-    """What every relay of an entry point shares."""
-
-    replicas: DeploymentHandle[Any]
-    tally: Tally
-    client_timeout: float
-    relays: set["Relay"]
+FORWARDED_SCOPE = ("type", "http_version", "method", "scheme", "path", "query_string", "headers")
 
 
 class Relay(Response):
-    """`request` and `adapter` are those of a generation. One that will be refused has no adapter."""
+    """Sends a request to a replica, and its response on to the client as it comes.
+
+    A generation request has `forwarded`, and gets an outcome even if its replica dies or its client leaves.
+    Unless it is going to be refused it also has an `adapter`, which can end a broken stream in the API's
+    shape, and a `session`, by which the router keeps a conversation on one replica.
+    """
 
     def __init__(
         self,
-        route: Route,
-        call: Call,
-        request: Forwarded | None = None,
+        upstream: Upstream,
+        request: Request,
+        body: bytes,
+        forwarded: Forwarded | None = None,
         adapter: Adapter | None = None,
-        conversation: str = "",
+        session: str = "",
     ) -> None:
         super().__init__()
-        self._route = route
-        self._call = call
-        self._request = request
+        scope = {name: request.scope[name] for name in FORWARDED_SCOPE}
+        if forwarded:
+            scope[REQUEST_ID] = forwarded.id
+        self._call = Call(scope, body, upstream.totals.cursors, streams=len(upstream.responses))
+        self._upstream = upstream
+        self._totals = upstream.totals
+        self._forwarded = forwarded
         self._adapter = adapter
-        self._conversation = conversation
-        self._begun = self._ended = False
+        self._session = session
+        self._begun = False  # the client has been sent something
+        self._ended = False  # the request has its outcome
         self._failure: asyncio.Future[RequestError] = asyncio.Future()
 
     def fail(self, error: RequestError) -> None:
         if not self._ended:
             self._ended = True
             self._failure.set_result(error)
-            if self._request:
-                self._route.tally.settle(self._request, "failed")
+            if self._forwarded:
+                self._totals.settle(self._forwarded, "failed")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        options = self._route.replicas.options(
-            method_name="respond", stream=True, session_id=self._conversation
+        respond = self._upstream.replicas.options(
+            method_name="respond", stream=True, session_id=self._session
         )
-        parts: Any = options.remote(self._call)
-        copying, leaving = asyncio.create_task(self._copy(parts, send)), asyncio.create_task(hang_up(receive))
+        parts: Any = respond.remote(self._call)
+        copying = asyncio.create_task(self._copy(parts, send))
+        leaving = asyncio.create_task(hang_up(receive))
         endings: list[asyncio.Future[Any]] = [copying, leaving, self._failure]
-        self._route.relays.add(self)
+        self._upstream.responses.add(self)
         try:
             await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            self._route.relays.remove(self)
+            self._upstream.responses.remove(self)
             copying.cancel()
             leaving.cancel()
             if not self._ended or self._failure.done():
                 parts.cancel()
-            if not self._ended and self._request:
-                self._route.tally.abandon(self._request)
+            if not self._ended and self._forwarded:
+                self._totals.abandon(self._forwarded)
             self._ended = True  # Ray will report the cancellation as an error, which is no failure
         if self._failure.done():
             await self._report(self._failure.result(), scope, receive, send)
         elif not self._begun:
-            await Response(status_code=499)(scope, receive, send)
+            await Response(status_code=CLIENT_LEFT)(scope, receive, send)
 
     async def _copy(self, parts: Any, send: Send) -> None:
         try:
             async for part in parts:
-                if self._request:
-                    self._request.replica = part.replica
+                if self._forwarded:
+                    self._forwarded.replica = part.replica
                 if part.snapshot:
                     self._ended = True
-                    self._route.tally.take(part.snapshot)
+                    self._totals.take(part.snapshot)
                 for message in part.messages:
-                    self._begun = True
-                    async with asyncio.timeout(self._route.client_timeout):
-                        await send(message)
+                    await self._pass_on(message, send)
         except (RayError, RayServeException) as error:
             if not self._ended:
                 log.warning("Lost a response of a replica: %s", type(error).__name__)
@@ -101,11 +105,17 @@ class Relay(Response):
         except OSError:  # TimeoutError among them: a client that stopped reading
             pass
 
+    async def _pass_on(self, message: Message, send: Send) -> None:
+        self._begun = True
+        if self._adapter and message["type"] == BODY and message.get("more_body"):
+            self._adapter.relayed(message["body"])
+        async with asyncio.timeout(self._upstream.settings.client_timeout):
+            await send(message)
+
     async def _report(self, error: RequestError, scope: Scope, receive: Receive, send: Send) -> None:
         if not self._begun:
-            request_id = self._request.id if self._request else None
-            await error_response(error, protocol_of(scope["path"]).error_body, request_id)(
-                scope, receive, send
-            )
+            request_id = self._forwarded.id if self._forwarded else None
+            response = error_response(error, protocol_of(scope["path"]).error_body, request_id)
+            await response(scope, receive, send)
         elif self._adapter:
-            await send({"type": "http.response.body", "body": self._adapter.failure(error).encode()})
+            await send({"type": BODY, "body": self._adapter.failure(error).encode()})

@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import logging
 import socket
 from collections.abc import AsyncIterator
 from dataclasses import replace
@@ -14,39 +13,45 @@ from ray import serve
 
 from tokometer_exporter.summary import Summary
 
+from ..accounting import create_ledger
 from ..api.access import Access
 from ..api.app import assemble, create_app, monitoring_routes
-from ..serve import authority, hypercorn_config, prepare_process
+from ..listener import authority, hypercorn_config
+from ..process import prepare_process
 from ..serving.service import Service
 from ..settings import Settings
+from ..waiting import first_of
 from .local import keep_replica_on_loopback
 from .messages import Call, Cursors, Part, Snapshot
 from .wire import Wire
 
 # Each part costs Ray milliseconds of CPU, and Ray would queue without limit what the entry point cannot take.
 # So a stream's parts are this far apart for each open stream, and tokens that come faster share a part.
-PART_SECONDS, LONGEST_PAUSE_SECONDS = 0.003, 0.25
+PART_SECONDS = 0.003
+LONGEST_PAUSE_SECONDS = 0.25
 UNPACED_PARTS = 2  # the headers, and the first token
 
 
 class Replica:
+    """A Ray Serve deployment around the same `Service` and application as a single server's.
+
+    The entry point calls `respond` and `snapshot`, and Ray the other public methods.
+    """
+
     async def __init__(self, settings: Settings, on_loopback: bool) -> None:  # type: ignore[misc]
         """Ray awaits this, and sends no request until it returns."""
         prepare_process(settings)
-        logging.getLogger("tokometer.requests").disabled = True  # the entry point writes these lines
         keep_replica_on_loopback()
         access = Access(settings.access, on_loopback)
         self._name = serve.get_replica_context().replica_tag
-        self._service = Service(settings, access.key_names)
+        self._service = Service(settings, create_ledger(settings, access.key_names, replica=True))
         self._app = create_app(self._service, access)
         self._serials = itertools.count()
-        self._seen = 0
+        self._seen = 0  # the last of the ledger's entries that the entry point has
         self._handlers: set[asyncio.Task[None]] = set()
 
         self._running = asyncio.create_task(self._service.run())
-        started: asyncio.Task[Any] = asyncio.create_task(self._service.started.wait())
-        for task in (await asyncio.wait([self._running, started], return_when=asyncio.FIRST_COMPLETED))[0]:
-            task.result()
+        await first_of(self._service.started.wait(), asyncio.shield(self._running))
         self._monitoring = self._serve_monitoring(settings, ray.util.get_node_ip_address())
 
     async def respond(self, call: Call) -> AsyncIterator[Part]:
@@ -73,13 +78,13 @@ class Replica:
         self._seen = max(self._seen, cursors.get(self._name, 0))
         return Snapshot(
             self._name,
-            next(self._serials),
-            self._address,
-            self._ready,
-            [Summary.of(books, ledger.clock()) for books in ledger.books.values()],
-            ledger.refused_without_model,
-            [entry for entry in ledger.entries if entry.cursor > self._seen],
-            {account.id: replace(account.work) for account in ledger.accounts},
+            serial=next(self._serials),
+            address=self._address,
+            ready=self._ready,
+            summaries=[Summary.of(books, ledger.clock()) for books in ledger.books.values()],
+            refused_without_model=ledger.refused_without_model,
+            entries=[entry for entry in ledger.entries if entry.cursor > self._seen],
+            in_flight={account.id: replace(account.work) for account in ledger.accounts},
         )
 
     async def record_routing_stats(self) -> dict[str, bool]:
@@ -94,7 +99,7 @@ class Replica:
 
     @property
     def _ready(self) -> bool:
-        return self._service.health()["status"] == "ok"
+        return self._service.accepts_requests
 
     def _serve_monitoring(self, settings: Settings, host: str) -> asyncio.Task[None]:
         listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)

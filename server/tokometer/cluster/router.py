@@ -9,7 +9,7 @@ from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, R
 from ..generation import Chat, Generation
 
 OPENING = 256  # characters or tokens of a bare prompt
-REMEMBERED = 100_000
+REMEMBERED = 100_000  # conversations
 TOLERATED_LEAD = 4  # requests that a replica may have over the least busy one, and still keep a conversation
 
 
@@ -28,9 +28,8 @@ def conversation(generation: Generation, key: str | None) -> str:
 class ConversationRouter(RequestRouter):
     """Ray tries the ranks in order, and takes the shortest queue within one."""
 
-    queue_len_response_deadline_s = (
-        1.0  # at Ray's 0.1 s, a replica on busy cores would lose its conversations
-    )
+    # At Ray's 0.1 s, a replica on busy cores would lose its conversations.
+    queue_len_response_deadline_s = 1.0
 
     def initialize_state(self, **_: object) -> None:
         self._homes: OrderedDict[str, ReplicaID] = OrderedDict()

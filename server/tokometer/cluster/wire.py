@@ -9,6 +9,8 @@ BODY = "http.response.body"
 
 
 class Wire:
+    """`receive` and `send` are the application's end. The replica reads the other with `take`."""
+
     def __init__(self, body: bytes) -> None:
         self._unread: list[Message] = [{"type": "http.request", "body": body}]
         self._messages: list[Message] = []

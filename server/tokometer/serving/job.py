@@ -1,16 +1,13 @@
-"""One request in flight: its choices, its events and its account.
-
-Reports are booked and transcribed as they arrive, never when the client reads, so a slow reader
-changes no figure.
-"""
+"""One request in flight: its choices, its events and its account."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Protocol
 
 from tokometer_exporter.account import Account
 from tokometer_exporter.ledger import Ledger
-from tokometer_exporter.work import Finish
+from tokometer_exporter.records import Finish
 
 from ..engine.messages import Progress, Submit, TokenScore
 from ..errors import RequestError
@@ -23,38 +20,64 @@ if TYPE_CHECKING:  # these import transformers, which takes seconds
 
 # When choices end in different ways, the request is booked with the first of these that applies.
 FINISH_ORDER: tuple[Finish, ...] = ("failed", "aborted", "length", "tool_calls", "stop")
+SEED_BITS = 64
 
 
 @dataclass(eq=False)
 class Choice:
+    """One of the replies that a request asks for. The engine knows it as a sequence."""
+
     job: "Job"
     index: int
     transcriber: "Transcriber"
     sequence: int | None = None  # once it is submitted
-    running: bool = False
+    running: bool = False  # admitted, and not preempted
     tokens: int = 0
     finish: Finish | None = None
 
 
 class Sequences(Protocol):
-    def submit(self, choice: Choice, order: Submit) -> int: ...
-    def cancel(self, sequence: int) -> None: ...
-    def forget(self, sequence: int) -> None: ...
+    """The engine, as a job sees it."""
+
+    def submit(self, choice: Choice, order: Submit) -> int:
+        """Returns the sequence's number. Reports on it go to the choice's job."""
+
+    def cancel(self, sequence: int) -> None:
+        """Ask the engine to drop it. Reports keep coming, up to one that says `aborted`."""
+
+    def forget(self, sequence: int) -> None:
+        """Pass on no more reports."""
 
 
 class Job:
+    """A request from the moment that it is queued until it ends, which it does exactly once.
+
+    It has `n` choices for each prompt. The engine's reports come in through `admitted`, `preempted` and
+    `advance`, and are booked and turned into events at once, so a slow reader changes no figure. The reader
+    waits for `news` and calls `take_events`. By the time that `ended` is set, the account is closed.
+    """
+
+    _sequences: Sequences  # these two are given at the start
+    _ctx: int
+
     def __init__(
-        self, prepared: "Prepared", account: Account, ledger: Ledger, sequences: Sequences, scope: str
+        self,
+        prepared: "Prepared",
+        account: Account,
+        ledger: Ledger,
+        cache_scope: str = "",
+        on_end: Callable[["Job"], None] = lambda _: None,
     ) -> None:
         self.prepared = prepared
         self.account = account
         self.error: RequestError | None = None
         self.aborted = False
+        self.waiting = True  # none of its choices is running
         self.ended = asyncio.Event()
         self.news = asyncio.Event()
         self._ledger = ledger
-        self._sequences = sequences
-        self._scope = scope
+        self._cache_scope = cache_scope
+        self._on_end = on_end
         self._events: list[tuple[int, Event]] = []
         self._n = prepared.generation.n
         self.choices = [
@@ -66,8 +89,10 @@ class Job:
     def reasoning_tokens(self) -> int:
         return sum(choice.transcriber.reasoning_tokens for choice in self.choices)
 
-    def start(self) -> None:
+    def start(self, sequences: Sequences, ctx: int) -> None:
         """Each prompt's first choice leads. The others follow once they can take its pages from the cache."""
+        self._sequences = sequences
+        self._ctx = ctx
         for leader in self.choices[:: self._n]:
             self._submit(leader)
 
@@ -101,6 +126,7 @@ class Job:
 
     def admitted(self, choice: Choice, at: float, cached_tokens: int) -> None:
         choice.running = True
+        self.waiting = False
         self.account.admit(at, cached_tokens if self._leads(choice) else 0)
 
     def preempted(self, choice: Choice, at: float) -> None:
@@ -116,7 +142,8 @@ class Job:
         if prompt_done and self._leads(choice) and not self.aborted:
             for follower in self.choices[choice.index + 1 : choice.index + self._n]:
                 self._submit(follower)
-        if used := self._transcribe(choice, progress):
+        used = self._transcribe(choice, progress)
+        if used:
             choice.tokens += used
             self.account.output(at, used, choice.index)
         if choice.transcriber.stopped:
@@ -131,34 +158,44 @@ class Job:
         return choice.index % self._n == 0
 
     def _submit(self, choice: Choice) -> None:
-        prepared, generation = self.prepared, self.prepared.generation
-        prompt, sampling = prepared.prompts[choice.index // self._n], self._sampling(choice)
-        room = self.account.books.facts.ctx - len(prompt)
+        prepared = self.prepared
+        generation = prepared.generation
+        prompt = prepared.prompts[choice.index // self._n]
+        sampling = self._sampling(choice)
+        room = self._ctx - len(prompt)
         max_tokens = room if generation.max_tokens is None else min(room, generation.max_tokens)
         scored = generation.echo and sampling.logprobs is not None
         if generation.echo:
             self._events.append((choice.index, Text(prepared.vocabulary.text(prompt))))
         if scored:
             self._events.append((choice.index, ScoredToken(prepared.vocabulary.piece(prompt[0]), None, [])))
-        order = Submit(0, prompt, max_tokens, sampling, prepared.stop_tokens, scored, self._scope)
+        order = Submit(
+            sequence=0,  # numbered as it is submitted
+            prompt=prompt,
+            max_tokens=max_tokens,
+            sampling=sampling,
+            stop_tokens=prepared.stop_tokens,
+            score_prompt=scored,
+            cache_scope=self._cache_scope,
+        )
         choice.sequence = self._sequences.submit(choice, order)
 
     def _sampling(self, choice: Choice) -> SamplingParams:
-        sampling, offset = self.prepared.sampling, choice.index % self._n
-        # Python seeds by magnitude, so the sign is folded in. Each choice draws from a range of its own.
-        return (
-            sampling
-            if sampling.seed is None
-            else replace(sampling, seed=sampling.seed % 2**64 + (offset << 64))
-        )
+        sampling = self.prepared.sampling
+        if sampling.seed is None:
+            return sampling
+        unsigned = sampling.seed % 2**SEED_BITS  # Python would take -5 and 5 for the same seed
+        own_range = (choice.index % self._n) << SEED_BITS  # so that a prompt's choices differ
+        return replace(sampling, seed=own_range + unsigned)
 
     def _book_prompt(self, choice: Choice, at: float, progress: Progress) -> None:
+        """A prompt counts once, for its leader. What a follower computes of it is computed again."""
         again = progress.recomputed_tokens
         if not self._leads(choice):
             again += progress.prompt_tokens
         elif progress.prompt_tokens:
             self.account.prefill(at, progress.prompt_tokens)
-        self.account.books.engine.recomputed_tokens += again
+        self.account.recompute(again)
 
     def _transcribe(self, choice: Choice, progress: Progress) -> int:
         """Returns how many of the tokens belong to the reply: those after a stop string do not."""
@@ -186,18 +223,21 @@ class Job:
     def _finish(self, choice: Choice, at: float, finish: Finish) -> None:
         events, end = choice.transcriber.finish(finish)
         self._events += [(choice.index, event) for event in (*events, end)]
-        choice.finish, choice.running = end.finish, False
+        choice.finish = end.finish
+        choice.running = False
         if all(other.finish for other in self.choices):
             self._close(at)
         else:
             self._note_waiting(at)
 
     def _note_waiting(self, at: float) -> None:
-        if self.account.waiting_since is None and not any(choice.running for choice in self.choices):
+        if not self.waiting and not any(choice.running for choice in self.choices):
+            self.waiting = True
             self.account.wait_again(at)
 
     def _close(self, at: float) -> None:
         finish = min((choice.finish for choice in self.choices if choice.finish), key=FINISH_ORDER.index)
         self._ledger.close(self.account, at, finish)
+        self._on_end(self)
         self.ended.set()
         self.news.set()

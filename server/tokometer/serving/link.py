@@ -1,47 +1,75 @@
-"""The front's end of an engine process."""
+"""Carries messages to and from an engine process. Only an EngineClient uses it."""
 
 import asyncio
 import socket
 import subprocess
 import sys
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
+from typing import Any, Protocol, Self
 
 from ..engine.messages import Inbox, encode
 
 
-class EngineLink(asyncio.Protocol):
-    def __init__(self, process: subprocess.Popen[bytes], on_message: Callable[[Any], None]) -> None:
-        self._process = process
-        self._on_message = on_message
-        self._inbox = Inbox()
-        self._transport: asyncio.Transport
+class Link(Protocol):
+    """One engine, from its start to its end. Tests put a fake one here."""
+
+    pid: int
+    closed: asyncio.Event  # set when the engine can say no more, whoever ended it
+
+    def listen(self, on_message: Callable[[Any], None]) -> None:
+        """Call this before the first `send`. An engine never speaks first."""
+
+    def send(self, message: object) -> None:
+        """Never blocks, and does nothing once the link is closed."""
+
+    async def stop(self) -> int:
+        """End the engine and return its exit status. It may be called again, even meanwhile."""
+
+
+# Starts an engine that inherits the given descriptors, under the same numbers. Raises OSError.
+Spawn = Callable[[tuple[int, ...]], Awaitable[Link]]
+
+
+class ProcessLink(asyncio.Protocol):
+    """A child process, at the other end of a private socket pair."""
+
+    def __init__(self, process: subprocess.Popen[bytes]) -> None:
         self.pid = process.pid
         self.closed = asyncio.Event()
+        self._process = process
+        self._inbox = Inbox()
+        self._on_message: Callable[[Any], None]
+        self._transport: asyncio.Transport
 
     @classmethod
-    async def spawn(cls, on_message: Callable[[Any], None], shared: tuple[int, ...]) -> Self:
-        """The process inherits the `shared` descriptors, under the same numbers."""
+    async def spawn(cls, shared: tuple[int, ...]) -> Self:
         ours, theirs = socket.socketpair()
-        with theirs:
+        with theirs, ExitStack() as on_failure:
+            on_failure.enter_context(ours)
             command = [sys.executable, "-P", "-m", "tokometer.engine.process", str(theirs.fileno())]
+            # Nothing is written to its standard input. The engine exits when that pipe closes.
             process = await asyncio.to_thread(
                 subprocess.Popen, command, stdin=subprocess.PIPE, pass_fds=[theirs.fileno(), *shared]
             )
-        link = cls(process, on_message)
+            on_failure.pop_all()
+        link = cls(process)
         link._transport, _ = await asyncio.get_running_loop().create_unix_connection(lambda: link, sock=ours)
         return link
+
+    def listen(self, on_message: Callable[[Any], None]) -> None:
+        self._on_message = on_message
 
     def send(self, message: object) -> None:
         if not self._transport.is_closing():
             self._transport.write(encode(message))
 
     async def stop(self) -> int:
-        """End the process, which holds nothing worth saving, and return its exit status."""
         self._transport.abort()
-        self._process.kill()
-        await asyncio.to_thread(self._process.communicate)
-        return self._process.returncode
+        self._process.kill()  # it holds nothing worth saving
+        assert self._process.stdin
+        self._process.stdin.close()
+        return await asyncio.to_thread(self._process.wait)
 
     def data_received(self, data: bytes) -> None:
         for message in self._inbox.feed(data):

@@ -1,145 +1,126 @@
-"""Finds a request's model, decides whether the request is taken, and starts it."""
+"""Decides whether a request is taken, and drains the requests at shutdown."""
 
 import asyncio
-import time
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from tokometer_exporter.ledger import Ledger, Objectives
-from tokometer_exporter.work import Refusal
+from tokometer_exporter.ledger import Ledger
+from tokometer_exporter.records import Trace
 
-from ..engine.turnstile import Turnstile
-from ..errors import RequestError
+from ..errors import RequestError, not_ready, shutting_down
 from ..generation import Generation
 from ..settings import Settings
+from ..waiting import wait_until
 from .job import Job
-from .model import ServedModel
-from .residents import Residents
+from .lifecycle import State
+from .pool import ModelPool
+from .supervisor import Supervisor
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # these import PyTorch and transformers, which takes seconds
+    from .model import ModelReader
     from .prepare import Preparer
-
-SHUTTING_DOWN = "The server is shutting down"
-
-
-def unavailable(message: str) -> RequestError:
-    return RequestError(message, None, "unavailable", 503)
-
-
-async def wait_until(condition: Callable[[], bool], seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    while not condition() and time.monotonic() < deadline:  # noqa: ASYNC110 (once, at exit)
-        await asyncio.sleep(0.05)
 
 
 @dataclass
 class RequestInfo:
-    """What is known of a request apart from what it asks for."""
+    """What is known of a request apart from what it asks for. It is filled in as the request is read."""
 
     id: str
-    arrival: float
-    trace_id: str | None = None
-    key: str | None = None
-    size: int = 0
+    arrival: float  # on the ledger's clock
+    trace: Trace | None = None
+    key: str | None = None  # the name of its API key
+    size: int = 0  # of its body, in bytes
     model: str | None = None
 
 
+def create_reader(settings: Settings) -> "ModelReader":
+    from .model import ModelReader  # puts off PyTorch, so that /health answers while it is imported
+
+    return ModelReader(settings)
+
+
 class Service:
-    def __init__(self, settings: Settings, key_names: Iterable[str]) -> None:
-        ledger = Ledger(settings.models, key_names, Objectives(settings.slo_ttft, settings.slo_token_gap))
+    """The models of one server, as the routes see them.
+
+    `submit` either refuses a request with a RequestError and books nothing, or returns a `Job` with an open
+    account. The service counts its own jobs, for the queue's limit and for the shutdown.
+    """
+
+    def __init__(self, settings: Settings, ledger: Ledger, pool: ModelPool | None = None) -> None:
         self.settings = settings
         self.ledger = ledger
+        self.pool = pool or ModelPool(settings, ledger)
         self.started = asyncio.Event()
-        self.draining = False
-        self._preparing = 0
-        residents = Residents(settings.memory)
-        turnstile = Turnstile.create() if len(settings.models) > 1 else Turnstile()
-        residents.models += [
-            ServedModel(name, settings, ledger, residents, turnstile) for name in settings.models
-        ]
-        self.models = residents.models
+        self._draining = False
+        self._preparing = 0  # requests that are being tokenised, of all models
+        self._jobs: dict[str, set[Job]] = {name: set() for name in settings.models}
 
     async def run(self) -> None:
         """Serve until cancelled. Raises StartupError if a model cannot be read, or the first not loaded."""
-        try:
-            for model in self.models:
-                await asyncio.to_thread(model.read)
-            await self.models[0].load()
-            for model in self.models:
-                model.books.ready = True
-            self.started.set()
-            await asyncio.gather(*(model.run() for model in self.models))
-        finally:
-            await asyncio.gather(*(model.unload() for model in self.models))
+        reader = await asyncio.to_thread(create_reader, self.settings)
+        await self.pool.run(reader, on_started=self.started.set)
 
-    def engine_pids(self) -> list[int]:
-        return [model.engine_pid for model in self.models if model.engine_pid]
+    @property
+    def accepts_requests(self) -> bool:
+        """For any of its models."""
+        supervisors = self.pool.supervisors.values()
+        return not self._draining and any(each.state.accepts_requests for each in supervisors)
 
-    def health(self) -> dict[str, object]:
-        if self.draining:
-            return {"status": "stopping"}
-        if any(model.books.ready for model in self.models):
+    def health(self) -> dict[str, Any]:
+        if self.accepts_requests:
             return {"status": "ok"}
-        model = next((model for model in self.models if model.phase == "downloading"), self.models[0])
-        return {"status": model.phase, "progress": round(model.progress, 3)}
+        if self._draining:
+            return {"status": "stopping"}
+        supervisors = list(self.pool.supervisors.values())
+        downloading = [each for each in supervisors if each.state is State.DOWNLOADING]
+        shown = (downloading or supervisors)[0]
+        return {"status": shown.state.phase, "progress": round(shown.progress, 3)}
 
-    def find(self, name: str | None) -> ServedModel:
-        """A sole model answers to any name, and the first of several to none. Raises a 404."""
-        if not name or len(self.models) == 1:
-            return self.models[0]
-        models = {model.name: model for model in self.models}
-        if model := models.get(name) or models.get(name.removesuffix(":latest")):  # Ollama's clients add it
-            return model
-        raise RequestError(
-            f"The model {name[:200]!r} is not served here. The models are: {', '.join(models)}",
-            "model",
-            "model_not_found",
-            404,
-        )
+    def check_available(self, supervisor: Supervisor) -> None:
+        """Raises a 503 unless the model accepts requests."""
+        if not self.accepts_requests:
+            raise not_ready("The server", self.health()["status"])
+        if not supervisor.state.accepts_requests:
+            raise not_ready(supervisor.name, supervisor.state.phase)
 
-    def preparer(self, model: ServedModel) -> "Preparer":
-        """Raises a 503 unless a request could be queued now."""
-        if (status := self.health()["status"]) != "ok":
-            raise unavailable(f"The server is {status}; try again shortly")
-        if not model.books.ready:
-            raise unavailable(f"{model.name} is {model.phase}; try again shortly")
-        return model.preparer
+    def preparer(self, supervisor: Supervisor) -> "Preparer":
+        """Raises a 503 unless the model accepts requests."""
+        self.check_available(supervisor)
+        return supervisor.model.preparer
 
-    async def start(self, model: ServedModel, generation: Generation, info: RequestInfo) -> Job:
-        preparer, ctx, limit = self.preparer(model), model.ctx, self.settings.max_queue
-        if self._preparing + model.books.waiting >= limit:
-            raise RequestError(
-                f"The queue is full at {limit} requests (--max-queue)", None, "queue_full", 429
-            )
+    async def submit(self, supervisor: Supervisor, generation: Generation, info: RequestInfo) -> Job:
+        preparer = self.preparer(supervisor)
+        jobs = self._jobs[supervisor.name]
+        self._check_queue(jobs)
+
+        ctx = supervisor.ctx
         self._preparing += 1
         try:
             prepared = await preparer.run(info.size, lambda thread: preparer.prepare(thread, generation, ctx))
         finally:
             self._preparing -= 1
-        self.preparer(model)  # the engine may have stopped meanwhile
-        account = self.ledger.open(info.id, model.name, info.arrival, info.key, info.trace_id)
-        scope = "" if self.settings.share_prefix_cache else info.key or ""
-        job = Job(prepared, account, self.ledger, model.dispatcher, scope)
-        model.accept(job)
+        self.check_available(supervisor)  # the engine may have stopped meanwhile
+
+        account = self.ledger.open(info.id, supervisor.name, info.arrival, info.key, trace=info.trace)
+        cache_scope = info.key if info.key and not self.settings.share_prefix_cache else ""
+        job = Job(prepared, account, self.ledger, cache_scope, on_end=jobs.discard)
+        jobs.add(job)
+        supervisor.accept(job)
         return job
-
-    def book_refusal(self, info: RequestInfo, error: RequestError) -> None:
-        model = info.model or self.ledger.default_model
-        self.ledger.refuse(Refusal(info.id, model, info.key, error.status, error.code))
-
-    def book_failure(self, info: RequestInfo) -> None:
-        """For a request that our own fault ended before it was queued."""
-        model = info.model or self.models[0].name
-        account = self.ledger.open(info.id, model, info.arrival, info.key, info.trace_id)
-        self.ledger.close(account, self.ledger.clock(), "failed")
 
     async def drain(self) -> None:
         """Refuse new requests, and give the others until the deadline."""
-        self.draining = True
-        await wait_until(lambda: not self.ledger.accounts, self.settings.shutdown_timeout)
+        self._draining = True
+        await wait_until(lambda: not any(self._jobs.values()), self.settings.shutdown_timeout)
         self.fail_all()
 
     def fail_all(self) -> None:
-        for model in self.models:
-            model.fail_all(unavailable(SHUTTING_DOWN))
+        for supervisor in self.pool.supervisors.values():
+            supervisor.fail_all(shutting_down())
+
+    def _check_queue(self, jobs: set[Job]) -> None:
+        limit = self.settings.max_queue
+        waiting = [job for job in jobs if job.waiting]
+        if self._preparing + len(waiting) >= limit:
+            message = f"The queue is full at {limit} requests (--max-queue)"
+            raise RequestError(message, None, "queue_full", 429)

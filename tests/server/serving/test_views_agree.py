@@ -4,6 +4,7 @@ import itertools
 import logging
 import logging.handlers
 from collections import Counter, deque
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import example, given, settings
@@ -14,7 +15,7 @@ from tests.support.server import parse_done, parse_metrics
 from tokometer.engine.engine import Engine
 from tokometer.engine.messages import Cancel
 from tokometer.generation import Generation
-from tokometer.serving.dispatcher import Dispatcher
+from tokometer.serving.engine_client import EngineClient
 from tokometer.serving.job import Job
 from tokometer.serving.prepare import Preparer, TokenizerThread
 from tokometer_exporter.books import ModelFacts
@@ -55,14 +56,17 @@ class World:
         self.books = self.ledger.books["m"]
         self.books.facts = ModelFacts(ctx=PAGES * 16, total_pages=PAGES, page_size=16)
         self.engine = Engine(model, PAGES, self.reports.append, 4, 16, speculate=True, clock=clock)
-        self.dispatcher = Dispatcher(self.books, self.orders.append, clock, on_idle=lambda: None)
+        listeners = []
+        link = SimpleNamespace(pid=0, closed=None, send=self.orders.append, listen=listeners.append)
+        self.client = EngineClient(link, "m", self.ledger)
+        [self.deliver] = listeners
         self.prepare = lambda generation: preparer.prepare(thread, generation, PAGES * 16)
         self.previous = self.counters()
 
     def start(self, generation):
         account = self.ledger.open(f"id{len(self.jobs)}", "m", self.ledger.clock())
-        self.jobs.append(Job(self.prepare(generation), account, self.ledger, self.dispatcher, ""))
-        self.jobs[-1].start()
+        self.jobs.append(Job(self.prepare(generation), account, self.ledger))
+        self.jobs[-1].start(self.client, PAGES * 16)
 
     def step(self, deliver=True):
         while self.orders:
@@ -71,7 +75,7 @@ class World:
         if self.engine.busy:
             self.engine.step()
         while deliver and self.reports:
-            self.dispatcher.book(self.reports.popleft())
+            self.deliver(self.reports.popleft())
             self.check_poll()
 
     def counters(self):

@@ -2,6 +2,7 @@
 
 import mimetypes
 from importlib.resources import files
+from string import Template
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -11,10 +12,13 @@ POLICY = "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'"
 
 
 class LivePage:
-    def __init__(self) -> None:
-        self._files = {
-            file.name: file.read_bytes() for file in (files("tokometer") / "live").iterdir() if file.is_file()
-        }
+    """The page's files, read once. Its chat box shows only with `chat`: it needs /v1/chat/completions."""
+
+    def __init__(self, chat: bool) -> None:
+        folder = files("tokometer_exporter") / "live"
+        self._files = {file.name: file.read_bytes() for file in folder.iterdir() if file.is_file()}
+        index = Template(self._files["index.html"].decode())
+        self._files["index.html"] = index.substitute(chat_hidden="" if chat else "hidden").encode()
 
     async def index(self, request: Request) -> Response:
         if "text/html" in request.headers.get("accept", ""):

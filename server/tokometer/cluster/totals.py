@@ -1,20 +1,22 @@
-"""The entry point's books: each replica's last snapshot, and a ledger for what no replica could book."""
+"""Sums the replicas' figures, and gives each forwarded request one outcome."""
 
 import logging
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tokometer_exporter.books import RECENT_REQUESTS
 from tokometer_exporter.ledger import Ledger
+from tokometer_exporter.records import Done, Finish, Trace, Work
 from tokometer_exporter.stats import figures, stats
-from tokometer_exporter.work import Done, Finish, Work
 
-from ..serving.model import describe
+from ..serving.supervisor import describe
 from .messages import Cursors, Snapshot
 
 log = logging.getLogger("tokometer.cluster")
 
-REPORT_SECONDS = 10  # that a replica has to report a request whose client has left
+REPORT_SECONDS = 10  # how long a replica may take to report a request whose client has left
 
 
 @dataclass(eq=False)
@@ -25,16 +27,32 @@ class Forwarded:
     model: str
     arrival: float
     key: str | None = None
-    replica: str | None = None
+    trace: Trace | None = None
+    replica: str | None = None  # once one has taken it
 
 
-class Tally:
+def announce(joined: Snapshot) -> None:
+    log.info("Replica %s has joined, with metrics at http://%s/metrics", joined.replica, joined.address)
+    for summary in joined.summaries:
+        if summary.loaded:
+            log.info("%s", describe(summary.model, summary.facts))
+
+
+class ClusterTotals:
+    """Each replica's last snapshot, beside the entry point's own ledger.
+
+    That ledger lists every finished request, and so feeds the sinks. It counts only what no replica could.
+    Snapshots may come late, twice or out of order, and replicas may go: no sum falls, and no request is
+    listed twice.
+    """
+
     def __init__(self, ledger: Ledger) -> None:
         self.ledger = ledger
         self._snapshots: dict[str, Snapshot] = {}  # of replicas that have gone too, so that no sum falls
         self._cursors: Cursors = {}
         self._live: list[str] = []
-        self._abandoned: dict[Forwarded, float] = {}
+        self._abandoned: dict[Forwarded, float] = {}  # when each one's client left
+        self._ended: deque[str] = deque(maxlen=RECENT_REQUESTS)  # the ids of the last requests listed
 
     @property
     def live(self) -> list[Snapshot]:
@@ -51,7 +69,8 @@ class Tally:
         for entry in snapshot.entries:
             if entry.cursor > self._cursors.get(name, 0):
                 self._cursors[name] = entry.cursor
-                if not self._entered(entry.request.id):
+                if entry.request.id not in self._ended:
+                    self._ended.append(entry.request.id)
                     self.ledger.enter(replace(entry.request, replica=name))
         if snapshot.entries:
             ended = {entry.request.id for entry in snapshot.entries}
@@ -65,9 +84,7 @@ class Tally:
         for name, snapshot in answered.items():
             self.take(snapshot)
             if name not in self._live:
-                log.info("Replica %s has joined, with metrics at http://%s/metrics", name, snapshot.address)
-                for summary in (summary for summary in snapshot.summaries if summary.loaded):
-                    log.info("%s", describe(summary.model, summary.facts))
+                announce(snapshot)
         for name in set(self._live) - set(answered):
             log.warning("Replica %s has left", name)
         self._live = sorted(answered)
@@ -78,7 +95,7 @@ class Tally:
 
     def abandon(self, request: Forwarded) -> None:
         """The client has left. Its replica reports the request, unless it never got it or goes first."""
-        if not self._entered(request.id):
+        if request.id not in self._ended:
             self._abandoned[request] = self.ledger.clock()
 
     def settle_abandoned(self) -> None:
@@ -88,16 +105,27 @@ class Tally:
     def settle(self, request: Forwarded, finish: Finish) -> None:
         """End a request that its replica cannot. Its line shows the work that the sums already hold."""
         self._abandoned.pop(request, None)
-        if self._entered(request.id):
+        if request.id in self._ended:
             return
-        work, ctx = Work(), 0
+        self._ended.append(request.id)
+        work = Work()
+        ctx = 0
         if snapshot := self._snapshots.get(request.replica or ""):
             work = snapshot.in_flight.get(request.id, work)
             ctx = next(summary.facts.ctx for summary in snapshot.summaries if summary.model == request.model)
-        seconds = self.ledger.clock() - request.arrival
-        done = Done(request.id, request.model, request.key, finish, work, ctx, seconds, None, request.replica)
-        self.ledger.books[request.model].outcomes[done.outcome] += 1
-        self.ledger.enter(done)
+        done = Done(
+            request.id,
+            request.model,
+            request.key,
+            finish,
+            work,
+            ctx=ctx,
+            seconds=self.ledger.clock() - request.arrival,
+            time_to_first_token=None,
+            replica=request.replica,
+            trace=request.trace,
+        )
+        self.ledger.settle(done)
 
     def stats(self) -> dict[str, Any]:
         summaries = [
@@ -114,6 +142,3 @@ class Tally:
             for each in self.live
         }
         return view
-
-    def _entered(self, request_id: str) -> bool:
-        return any(entry.request.id == request_id for entry in self.ledger.entries)

@@ -1,0 +1,24 @@
+"""JSON responses, in the forms that the monitoring routes share with a server's own."""
+
+import json
+from typing import Any
+
+from starlette.responses import Response
+
+RETRY_AFTER_SECONDS = "1"
+ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+def to_json(value: Any) -> str:
+    """ASCII only: some clients split a stream's lines at U+2028 and the like."""
+    return json.dumps(value, separators=(",", ":"))
+
+
+def json_response(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(to_json(value), status, headers, "application/json")
+
+
+def error_json(status: int, message: str, param: str | None, code: str) -> dict[str, Any]:
+    """An error in OpenAI's shape."""
+    kind = "server_error" if status >= 500 else ERROR_TYPES.get(status, "invalid_request_error")
+    return {"error": {"message": message, "type": kind, "param": param, "code": code}}

@@ -1,0 +1,43 @@
+"""The entry point's generation routes."""
+
+from starlette.responses import Response
+
+from ..api.access import Access
+from ..api.adapter import Adapter
+from ..api.body import BodyError
+from ..api.generate import GenerationRoutes, Incoming
+from ..errors import RequestError
+from ..serving.names import ModelNames
+from ..settings import Settings
+from .relay import Relay
+from .router import conversation
+from .totals import Forwarded
+from .upstream import Upstream
+
+
+class ForwardedGeneration(GenerationRoutes):
+    """Reads a request as a single server does, and has a replica answer it.
+
+    A bad request is forwarded too, since Prometheus sees only the refusals that a replica books.
+    """
+
+    def __init__(self, settings: Settings, access: Access, upstream: Upstream) -> None:
+        super().__init__(settings, access, ModelNames(settings.models), upstream.totals.ledger)
+        self._upstream = upstream
+
+    async def answer(self, incoming: Incoming, adapter: Adapter) -> Response:
+        return self._forward(incoming, adapter, conversation(adapter.generation, incoming.info.key))
+
+    def reject(self, incoming: Incoming, error: Exception) -> Response:
+        if isinstance(error, BodyError):  # there is no body to forward
+            return super().reject(incoming, error)
+        return self._forward(incoming)
+
+    def _forward(self, incoming: Incoming, adapter: Adapter | None = None, session: str = "") -> Response:
+        try:
+            self._upstream.check_available()
+        except RequestError as error:
+            return super().reject(incoming, error)
+        info = incoming.info
+        forwarded = Forwarded(info.id, info.model or self._names.first, info.arrival, info.key, info.trace)
+        return Relay(self._upstream, incoming.http, incoming.body, forwarded, adapter, session)

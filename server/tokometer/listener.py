@@ -1,0 +1,44 @@
+"""Opens a port, and sets Hypercorn up to serve it."""
+
+import logging
+import os
+import socket
+
+import hypercorn
+
+from .errors import StartupError
+from .settings import Settings
+
+BACKLOG = 4096
+KEEP_ALIVE_SECONDS = 120  # longer than the SDKs' pools, or they would reuse a connection as it closes
+
+
+def listen(settings: Settings) -> socket.socket:
+    try:
+        options = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)
+        ipv4 = [option for option in options if option[0] == socket.AF_INET]
+        family, *_, address = (ipv4 or options)[0]
+        listener = socket.create_server(address, family=family, backlog=BACKLOG)
+    except OSError as error:
+        reason = error.strerror if isinstance(error, socket.gaierror) else os.strerror(error.errno or 0)
+        raise StartupError(
+            f"cannot listen on {settings.host}:{settings.port}: {reason}; see --host and --port"
+        ) from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux then drops a client that accepts no data
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(settings.client_timeout * 1000))
+    return listener
+
+
+def hypercorn_config(listener: socket.socket) -> hypercorn.Config:
+    config = hypercorn.Config()
+    config.bind = [f"fd://{listener.detach()}"]
+    config.backlog = BACKLOG
+    config.keep_alive_timeout = KEEP_ALIVE_SECONDS
+    config.errorlog = logging.getLogger("hypercorn")
+    return config
+
+
+def authority(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

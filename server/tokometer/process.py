@@ -1,0 +1,32 @@
+"""Sets up and ends a process that serves HTTP: a single server, an entry point or a replica."""
+
+import os
+import resource
+import sys
+from typing import NoReturn
+
+from .logs import configure_logging
+from .settings import Settings
+
+MOST_OPEN_FILES = 65536
+OPEN_FILES_WITHOUT_A_HARD_LIMIT = 10240
+
+
+def prepare_process(settings: Settings) -> None:
+    configure_logging(settings.log_format)
+    raise_open_file_limit()
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads would take the engine's cores
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+
+
+def raise_open_file_limit() -> None:
+    """Each connection takes a descriptor, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = OPEN_FILES_WITHOUT_A_HARD_LIMIT if hard == resource.RLIM_INFINITY else min(hard, MOST_OPEN_FILES)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+def exit_now(status: int) -> NoReturn:
+    """A thread that is downloading or tokenising cannot be stopped, and a normal exit would wait for it."""
+    sys.stderr.flush()
+    os._exit(status)

@@ -1,0 +1,149 @@
+"""The front's side of one engine process."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from tokometer_exporter.ledger import Ledger
+from tokometer_exporter.records import CacheUse, ModelFacts
+
+from ..engine.messages import Cancel, CannotStart, Loading, Progress, Ready, Report, Submit, Waiting
+from ..errors import RequestError, ShortOfMemory, StartupError, internal_error
+from ..waiting import first_of
+from .job import Choice
+from .link import Link
+
+if TYPE_CHECKING:  # it imports PyTorch, which takes seconds
+    from ..engine.startup import EngineConfig
+
+log = logging.getLogger("tokometer.engine")
+
+
+class EngineClient:
+    """Sends jobs' sequences to one engine, and hands its reports to the ledger and to the jobs.
+
+    It lives as long as its process: `load` once, then `submit`, and at last `stop`, which fails the jobs
+    that are left. When to do which is for the supervisor to decide.
+    """
+
+    def __init__(
+        self, link: Link, model: str, ledger: Ledger, on_loading: Callable[[float], None] = lambda _: None
+    ) -> None:
+        self.pid = link.pid
+        self.closed = link.closed
+        self.idle = asyncio.Event()  # set while the engine has no sequence
+        self.idle.set()
+        self.worked_at = 0.0  # when it last became idle
+        self.at_turnstile = False
+        self._link = link
+        self._model = model
+        self._ledger = ledger
+        self._clock = ledger.clock
+        self._on_loading = on_loading
+        self._answer: Ready | CannotStart | None = None
+        self._answered = asyncio.Event()
+        self._numbers = itertools.count()
+        self._choices: dict[int, Choice] = {}  # by sequence number
+        self._heard_at = 0.0
+        link.listen(self._receive)
+
+    @property
+    def silent_seconds(self) -> float:
+        """How long the engine has had work and said nothing."""
+        return self._clock() - self._heard_at if self._choices else 0.0
+
+    async def load(self, config: "EngineConfig") -> ModelFacts:
+        """If the model does not load, this stops the engine and raises ShortOfMemory or StartupError."""
+        self._link.send(config)
+        await first_of(self._answered.wait(), self.closed.wait())
+        answer = self._answer
+        if isinstance(answer, Ready):
+            return answer.facts
+        status = await self.stop()
+        if answer is None:
+            raise StartupError(f"the engine process ended with status {status}")
+        if answer.needed_bytes:
+            raise ShortOfMemory(answer.needed_bytes)
+        raise StartupError(answer.reason)
+
+    async def stop(self) -> int:
+        """Returns the process's exit status."""
+        self.fail_all(RequestError("The engine stopped during this request", None, "engine_failed", 500))
+        return await self._link.stop()
+
+    def fail_all(self, error: RequestError) -> None:
+        for choice in list(self._choices.values()):
+            choice.job.fail(error)
+
+    def submit(self, choice: Choice, order: Submit) -> int:
+        if not self._choices:
+            self._heard_at = self._clock()
+        sequence = next(self._numbers)
+        self._choices[sequence] = choice
+        self.idle.clear()
+        self._link.send(replace(order, sequence=sequence))
+        return sequence
+
+    def cancel(self, sequence: int) -> None:
+        if sequence in self._choices:
+            self._link.send(Cancel(sequence))
+
+    def forget(self, sequence: int) -> None:
+        if sequence not in self._choices:
+            return
+        del self._choices[sequence]
+        if not self._choices:
+            self.worked_at = self._clock()
+            self.idle.set()
+
+    def _receive(self, message: Any) -> None:
+        match message:
+            case Report():
+                self._heard_at = message.at
+                self._book(message)
+                self._dispatch(message)
+            case Waiting(waiting):
+                self._heard_at = self._clock()
+                self.at_turnstile = waiting
+            case Loading(fraction):
+                self._on_loading(fraction)
+            case Ready() | CannotStart():
+                self._answer = message
+                self._answered.set()
+
+    def _book(self, report: Report) -> None:
+        """Book the engine's own figures. Each job books those of its request."""
+        use = CacheUse(report.used_pages, report.cached_pages, report.used_state_slots)
+        self._ledger.publish_cache_use(self._model, use)
+        if report.preempted:
+            self._ledger.book_preemptions(self._model, len(report.preempted))
+        if report.step:
+            self._ledger.book_step(self._model, report.at, report.step)
+
+    def _dispatch(self, report: Report) -> None:
+        """A report may still name a sequence that its job has forgotten."""
+        for sequence in report.preempted:
+            if choice := self._choices.get(sequence):
+                choice.job.preempted(choice, report.at)
+        for sequence, cached_tokens in report.admitted:
+            if choice := self._choices.get(sequence):
+                choice.job.admitted(choice, report.at, cached_tokens)
+        for progress in report.progress:
+            if choice := self._choices.get(progress.sequence):
+                self._advance(choice, report, progress)
+
+    def _advance(self, choice: Choice, report: Report, progress: Progress) -> None:
+        job = choice.job
+        if progress.finish:
+            self.forget(progress.sequence)
+        if step := report.step:
+            step_rows = step.prefill_tokens + step.decode_tokens
+            job.account.use_engine(step.seconds * progress.rows / step_rows)
+        try:
+            job.advance(choice, report.at, progress)
+        except Exception:  # one that got out would close the engine's socket, and fail every request
+            log.exception("Cannot read the reply of request %s", job.account.id)
+            job.fail(internal_error())

@@ -1,0 +1,113 @@
+"""The models of one server: which one a name means, and which are in memory."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING
+
+from tokometer_exporter.ledger import Ledger
+from tokometer_exporter.records import ModelFacts
+
+from ..engine.messages import Allowance
+from ..errors import ShortOfMemory
+from ..settings import Settings
+from ..waiting import first_of
+from .link import ProcessLink, Spawn
+from .names import ModelNames
+from .supervisor import Supervisor
+
+if TYPE_CHECKING:  # it imports PyTorch, which takes seconds
+    from .model import ModelReader
+
+log = logging.getLogger("tokometer.engine")
+
+
+class ModelPool:
+    """Has a supervisor for each model, finds it by name, and shares the memory out among them.
+
+    Models load one at a time, in the order that they were asked for, and each load serves all the requests
+    that waited for it. So no request starves. Only an idle model is unloaded, the least recently used first.
+    """
+
+    def __init__(self, settings: Settings, ledger: Ledger, spawn: Spawn = ProcessLink.spawn) -> None:
+        self.names = ModelNames(settings.models)
+        self.supervisors = {name: Supervisor(name, settings, ledger, self, spawn) for name in settings.models}
+        self._budget = settings.memory
+        self._least_bytes = dict.fromkeys(settings.models, 0)  # known once an engine has tried to load
+        self._loading = asyncio.Lock()
+
+    def find(self, asked: str | None) -> Supervisor:
+        """Raises a 404."""
+        return self.supervisors[self.names.resolve(asked)]
+
+    def engine_pids(self) -> list[int]:
+        return [each.engine_pid for each in self.supervisors.values() if each.engine_pid]
+
+    async def run(self, reader: "ModelReader", on_started: Callable[[], None]) -> None:
+        """Serve until cancelled. Raises StartupError if a model cannot be read, or the first not loaded."""
+        first, *others = supervisors = self.supervisors.values()
+        try:
+            for supervisor in supervisors:
+                await supervisor.read(reader)
+            await first.start()
+            for supervisor in others:
+                supervisor.open()
+            on_started()
+            async with asyncio.TaskGroup() as group:
+                for supervisor in supervisors:
+                    group.create_task(supervisor.run())
+        finally:
+            await asyncio.gather(*(supervisor.stop() for supervisor in supervisors))
+
+    async def load(self, name: str, start_engine: Callable[[Allowance], Awaitable[ModelFacts]]) -> None:
+        """A supervisor calls this to get memory for its engine. Raises StartupError."""
+        async with self._loading:
+            while True:
+                await self._make_room(self._least_bytes[name])
+                try:
+                    facts = await start_engine(self._allowance())
+                except ShortOfMemory as error:
+                    self._least_bytes[name] = error.needed_bytes
+                    await self._unload_one()  # even if the budget has room: other programs take memory too
+                else:
+                    self._least_bytes[name] = facts.least_bytes
+                    return
+
+    def _loaded(self) -> list[Supervisor]:
+        """The least recently used comes first."""
+        loaded = [each for each in self.supervisors.values() if each.state.loaded]
+        return sorted(loaded, key=lambda each: each.used_at)
+
+    def _allowance(self) -> Allowance:
+        """KV pages take memory only once they are used, so what is reserved counts, not what is free."""
+        loaded = [each.facts for each in self._loaded()]
+        budget = min((facts.budget_bytes for facts in loaded), default=self._budget)
+        taken = sum(facts.reserved_bytes for facts in loaded)
+        return Allowance(budget, taken, models=len(self.supervisors))
+
+    async def _make_room(self, nbytes: int) -> None:
+        while self._loaded() and not self._has_room(nbytes):
+            await self._unload_one()
+
+    def _has_room(self, nbytes: int) -> bool:
+        allowance = self._allowance()
+        return allowance.taken + nbytes <= (allowance.budget or 0)
+
+    async def _unload_one(self) -> None:
+        """If every model is busy, the least recently used is paused, and so becomes idle in time."""
+        loaded = self._loaded()
+        if not loaded:
+            return
+        oldest = loaded[0]
+        if all(each.busy for each in loaded):
+            log.info("Holding back requests for %s, which has to make room", oldest.name)
+            oldest.pause()
+        try:
+            while all(each.busy for each in loaded):
+                await first_of(*(each.until_idle() for each in loaded))
+            idle = next(each for each in loaded if not each.busy)
+            if idle.state.loaded:  # or it has crashed meanwhile, which made room too
+                log.info("Unloading %s to make room", idle.name)
+                await idle.unload()
+        finally:
+            oldest.resume()

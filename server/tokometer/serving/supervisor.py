@@ -1,0 +1,285 @@
+"""Starts, watches and restarts one model's engine."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, Protocol
+
+from tokometer_exporter.ledger import Ledger
+from tokometer_exporter.records import ModelFacts, ModelStatus
+
+from ..engine.messages import Allowance
+from ..errors import RequestError, StartupError
+from ..settings import Settings
+from .engine_client import EngineClient
+from .job import Job
+from .lifecycle import State
+from .link import Spawn
+
+if TYPE_CHECKING:  # it imports PyTorch, which takes seconds
+    from .model import Model, ModelReader
+
+log = logging.getLogger("tokometer.engine")
+
+FIRST_BACKOFF_SECONDS = 0.5
+LONGEST_BACKOFF_SECONDS = 30
+STABLE_SECONDS = 60  # an engine that ran for this long resets the back-off
+HANG_CHECKS_PER_TIMEOUT = 4
+LONGEST_HANG_CHECK_SECONDS = 1.0
+
+
+def describe(name: str, facts: ModelFacts) -> str:
+    return (
+        f"Loaded {name} in {facts.load_seconds:.1f} s: "
+        f"{facts.weights} weights ({facts.weight_bytes / 1e6:,.0f} MB), "
+        f"device {facts.device}, instruction set {facts.instruction_set}, {facts.threads} threads, "
+        f"KV capacity {facts.total_pages * facts.page_size:,} tokens, context {facts.ctx:,}"
+    )
+
+
+class Memory(Protocol):
+    async def load(self, name: str, start_engine: Callable[[Allowance], Awaitable[ModelFacts]]) -> None:
+        """Make room for the model and call `start_engine`; again for as long as it raises ShortOfMemory."""
+
+
+class Supervisor:
+    """Owns the life of one model's engine, as a `State`. Nothing else starts or stops that engine.
+
+    Call `read`; then `start` for the server's first model, or `open` for another; then `run`, and at last
+    `stop`. Each move is checked against the lifecycle and published to the ledger, which is never read.
+
+    Every job that `accept` takes will end. It runs at once or is held for a load, and it fails if that load
+    fails or its engine is lost.
+    """
+
+    model: "Model"  # once it has been read
+
+    def __init__(self, name: str, settings: Settings, ledger: Ledger, memory: Memory, spawn: Spawn) -> None:
+        self.name = name
+        self.state = State.NEW
+        self.progress = 0.0  # of a download or a load, from 0 to 1
+        self.facts = ModelFacts()
+        self.ctx = 0  # until the first load, the most that it could be
+        self._settings = settings
+        self._ledger = ledger
+        self._clock = ledger.clock
+        self._memory = memory
+        self._spawn = spawn
+        self._engine: EngineClient | None = None
+        self._held: list[Job] = []
+        self._wanted = asyncio.Event()  # somebody has asked for the model since it last served
+        self._asked_at = 0.0
+        self._loaded_at = 0.0
+        self._backoff = FIRST_BACKOFF_SECONDS
+
+    @property
+    def engine_pid(self) -> int | None:
+        return self._engine.pid if self._engine else None
+
+    @property
+    def busy(self) -> bool:
+        return self._engine is not None and not self._engine.idle.is_set()
+
+    @property
+    def used_at(self) -> float:
+        worked_at = self._engine.worked_at if self._engine else 0.0
+        return max(self._loaded_at, self._asked_at, worked_at)
+
+    # Requests
+
+    def accept(self, job: Job) -> None:
+        assert self.state.accepts_requests
+        self._asked_at = self._clock()
+        if self.state is State.SERVING:
+            self._start_job(job)
+        else:
+            self._held = [*self._take_held(), job]
+            self._wanted.set()
+
+    def ask_to_load(self) -> None:
+        if not self.state.loaded:
+            self._wanted.set()
+
+    def fail_all(self, error: RequestError) -> None:
+        if self._engine:
+            self._engine.fail_all(error)
+        for job in self._take_held():
+            job.fail(error)
+
+    # Making room for another model
+
+    def pause(self) -> None:
+        """Hold new jobs back, so that the engine becomes idle."""
+        self._enter(State.PAUSED)
+
+    def resume(self) -> None:
+        """Does nothing if the engine has been unloaded or lost since the pause."""
+        if self.state is State.PAUSED:
+            self._serve()
+
+    async def until_idle(self) -> None:
+        if self._engine:
+            await self._engine.idle.wait()
+
+    async def unload(self) -> None:
+        """Returns once the engine's memory is free. `run` sees the engine end, and moves on."""
+        self._enter(State.UNLOADING)
+        await self._live_engine.stop()
+
+    # The life itself
+
+    async def read(self, reader: "ModelReader") -> None:
+        """Raises StartupError."""
+        self._enter(State.DOWNLOADING)
+        folder = await asyncio.to_thread(reader.download, self.name, self._set_progress)
+        self._enter(State.READING)
+        self.model = await asyncio.to_thread(reader.read, folder)
+        self.facts = self.model.facts
+        self.ctx = self.model.ctx
+        self._publish()
+
+    async def start(self) -> None:
+        """Load the model before any request is accepted. Raises StartupError."""
+        self._enter(State.STARTING)
+        await self._memory.load(self.name, self._start_engine)
+
+    def open(self) -> None:
+        """Accept requests, and load the model when the first one comes."""
+        self._enter(State.UNLOADED)
+
+    async def run(self) -> None:
+        """Go from state to state until cancelled."""
+        while True:
+            match self.state:
+                case State.UNLOADED:
+                    await self._wanted.wait()
+                    self._enter(State.LOADING)
+                case State.LOADING | State.RESTARTING:
+                    await self._load()
+                case State.SERVING | State.PAUSED:
+                    await self._watch()
+                case State.UNLOADING:
+                    await self._stop_engine()
+                    self._enter(State.UNLOADED)
+                case State.BACKING_OFF:
+                    await self._back_off()
+                case _:
+                    raise RuntimeError(f"the engine of {self.name} cannot run from {self.state}")
+
+    async def stop(self) -> None:
+        """End the engine for good. Cancel `run` first."""
+        self._enter(State.STOPPED)
+        if self._engine:
+            await self._stop_engine()
+
+    async def _load(self) -> None:
+        try:
+            await self._memory.load(self.name, self._start_engine)
+        except StartupError as error:
+            self._enter(State.BACKING_OFF)
+            self._wanted.clear()
+            self.fail_all(RequestError(f"Cannot load {self.name}: {error}", None, "load_failed", 500))
+            self._log_restart(str(error))
+
+    async def _start_engine(self, allowance: Allowance) -> ModelFacts:
+        config = replace(self.model.engine_config, allowance=allowance)
+        try:
+            link = await self._spawn(config.turnstile.descriptors)
+        except OSError as error:
+            raise StartupError(f"the engine process could not be started: {error}") from error
+        self._engine = EngineClient(link, self.name, self._ledger, self._set_progress)
+        try:
+            self.facts = await self._engine.load(config)
+        except StartupError:
+            self._engine = None
+            raise
+        self.ctx = self.facts.ctx
+        self._loaded_at = self._clock()
+        self._ledger.book_load(self.name)
+        log.info("%s", describe(self.name, self.facts))
+        self._serve()
+        return self.facts
+
+    def _serve(self) -> None:
+        self._enter(State.SERVING)
+        self._wanted.clear()
+        for job in self._take_held():
+            self._start_job(job)
+
+    async def _watch(self) -> None:
+        """Returns when the engine has been unloaded, has died or hangs."""
+        engine = self._live_engine
+        timeout = self._settings.engine.step_timeout
+        interval = min(timeout / HANG_CHECKS_PER_TIMEOUT, LONGEST_HANG_CHECK_SECONDS)
+        while not engine.closed.is_set() and not self._hangs(engine):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(interval):
+                    await engine.closed.wait()
+        if self._clock() - self._loaded_at > STABLE_SECONDS:
+            self._backoff = FIRST_BACKOFF_SECONDS
+        if self.state is State.UNLOADING:
+            return
+        died = engine.closed.is_set()
+        self._enter(State.BACKING_OFF)
+        status = await self._stop_engine()
+        if died:
+            self._log_restart(f"the engine process ended with status {status}")
+        else:
+            self._log_restart(f"the engine finished no step in {timeout:g} s (--step-timeout)")
+
+    def _hangs(self, engine: EngineClient) -> bool:
+        limit = self._settings.engine.step_timeout
+        if engine.at_turnstile:  # each engine ahead of it may have to time out first
+            limit *= 1 + len(self._settings.models)
+        return engine.silent_seconds >= limit
+
+    async def _stop_engine(self) -> int:
+        engine = self._live_engine
+        self._engine = None
+        return await engine.stop()
+
+    def _log_restart(self, reason: str) -> None:
+        log.error("Restarting the engine of %s in %.1f s: %s", self.name, self._backoff, reason)
+
+    async def _back_off(self) -> None:
+        await asyncio.sleep(self._backoff)
+        self._backoff = min(2 * self._backoff, LONGEST_BACKOFF_SECONDS)
+        self._ledger.book_restart(self.name)
+        sole_model = len(self._settings.models) == 1
+        self._enter(State.RESTARTING if sole_model else State.UNLOADED)
+
+    def _enter(self, state: State) -> None:
+        if not self.state.may_become(state):
+            raise RuntimeError(f"the engine of {self.name} cannot go from {self.state} to {state}")
+        self.state = state
+        self.progress = 0.0
+        self._publish()
+
+    def _publish(self) -> None:
+        status = ModelStatus(self.facts, ready=self.state.accepts_requests, loaded=self.state.loaded)
+        self._ledger.publish(self.name, status)
+
+    def _set_progress(self, fraction: float) -> None:
+        self.progress = fraction
+
+    @property
+    def _live_engine(self) -> EngineClient:
+        assert self._engine, f"there is no engine in {self.state}"
+        return self._engine
+
+    def _take_held(self) -> list[Job]:
+        """Those whose clients are still there."""
+        held = [job for job in self._held if not job.ended.is_set()]
+        self._held = []
+        return held
+
+    def _start_job(self, job: Job) -> None:
+        # The job may have been prepared before a load showed how much of the context fits in memory.
+        try:
+            self.model.preparer.check_length(job.prepared, self.ctx)
+        except RequestError as error:
+            job.fail(error)
+        else:
+            job.start(self._live_engine, self.ctx)
