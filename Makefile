@@ -47,6 +47,8 @@ lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports --no-cache
+	$(VENV)/bin/python -m tests.lint.deferred_imports tokometer tokometer_exporter tokometer_kernels grafana
 	$(VENV)/bin/clang-format --dry-run --Werror $(CPP_SOURCES)
 
 format: $(VENV)/.dev

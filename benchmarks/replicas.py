@@ -55,10 +55,10 @@ def measure(http: httpx.Client, pid: int) -> dict[str, float]:
     return {
         "a request for one token, ms": 1000 * short,
         "each further token, ms": 1000 * (long - short) / TOKENS,
-        "CPU beside the engine, ms a request": 1000 * short_cpu,
-        "CPU beside the engine, ms a token": 1000 * (long_cpu - short_cpu) / TOKENS,
+        "CPU outside the engine, ms a request": 1000 * short_cpu,
+        "CPU outside the engine, ms a token": 1000 * (long_cpu - short_cpu) / TOKENS,
         "CPU while idle, cores": idle_cores,
-        "memory beside the engine, MB": sum(process.memory_full_info().pss for process in processes) / 1e6,
+        "memory outside the engine, MB": sum(process.memory_full_info().pss for process in processes) / 1e6,
     }
 
 

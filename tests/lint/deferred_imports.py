@@ -1,0 +1,55 @@
+"""Fails on an import inside a function, unless it puts off a slow library that its module does not load.
+
+`make lint` runs it as `python -m tests.lint.deferred_imports PACKAGE...`.
+"""
+
+import ast
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import grimp
+
+# Each takes a tenth of a second or more, with what it brings in.
+SLOW_LIBRARIES = {"httpx", "hypercorn", "ray", "starlette", "torch", "transformers", "triton"}
+
+
+def lines_in_functions(module):
+    package, *parts = module.split(".")
+    path = Path(find_spec(package).origin).parent.joinpath(*parts)
+    source = path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
+    return {
+        line
+        for node in ast.walk(ast.parse(source.read_text()))
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
+        for line in range(node.lineno, node.end_lineno + 1)
+    }
+
+
+def needless_deferrals(packages):
+    graph = grimp.build_graph(
+        *packages, include_external_packages=True, exclude_type_checking_imports=True, cache_dir=None
+    )
+    deferred = []
+    for importer in sorted(module for module in graph.modules if module.partition(".")[0] in packages):
+        in_functions = lines_in_functions(importer)
+        for imported in graph.find_modules_directly_imported_by(importer):
+            lines = {
+                each["line_number"] for each in graph.get_import_details(importer=importer, imported=imported)
+            }
+            deferred += [(importer, line, imported) for line in lines & in_functions]
+            if lines <= in_functions:
+                graph.remove_import(importer=importer, imported=imported)
+
+    def slow_libraries_of(module):
+        return SLOW_LIBRARIES & {module, *graph.find_upstream_modules(module)}
+
+    return [
+        f"{importer}, line {line}: import {imported} at the top, since this puts off no slow library"
+        for importer, line, imported in sorted(deferred)
+        if slow_libraries_of(imported) <= slow_libraries_of(importer)
+    ]
+
+
+if __name__ == "__main__":
+    sys.exit("\n".join(needless_deferrals(sys.argv[1:])) or None)
