@@ -22,7 +22,7 @@ from .interface import (
     Quantization,
     Sampling,
 )
-from .memory import Arena, map_bytes
+from .memory import Arena, map_bytes, round_up
 
 FLOAT_FORMATS = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
 PACK_ROWS = 1024  # widened to f32 at a time, which bounds the memory that loading needs
@@ -36,9 +36,11 @@ def instruction_sets() -> list[str]:
 def packing_order(outputs: int, gated: bool) -> Tensor:
     """The source row of each packed output, in whole panels. Padding repeats the last row."""
     if not gated:
-        return torch.arange(outputs + -outputs % _native.PANEL).clamp(max=outputs - 1)
-    half, run = outputs // 2, _native.PANEL // 2
-    gates = torch.arange(half + -half % run).clamp(max=half - 1).view(-1, run)
+        return torch.arange(round_up(outputs, _native.PANEL)).clamp(max=outputs - 1)
+    # A gated panel is half gates, and then the outputs that they gate.
+    half = outputs // 2
+    half_panel = _native.PANEL // 2
+    gates = torch.arange(round_up(half, half_panel)).clamp(max=half - 1).view(-1, half_panel)
     return torch.cat((gates, gates + half), dim=1).flatten()
 
 
@@ -47,6 +49,11 @@ def weight_of(norm: Norm | None) -> Tensor | None:
 
 
 class CpuKernels(Kernels):
+    """Runs each operation on its own pool of threads, and returns when it is done. Activations are f32.
+
+    A wrong shape or an index out of range raises ValueError. Inside `capture`, operations are only recorded.
+    """
+
     def __init__(self, threads: int, instruction_set: str | None = None) -> None:
         self.threads = threads
         self.instruction_set = instruction_set or instruction_sets()[0]
@@ -77,12 +84,12 @@ class CpuKernels(Kernels):
         return Matrix(packed, name, outputs, inputs, packed.nbytes, bias, gate)
 
     def new_cache(self, attention: Attention, pages: int) -> Tensor:
-        width = attention.head_dim + -attention.head_dim % PAGE_SIZE
+        width = round_up(attention.head_dim, PAGE_SIZE)
         shape = torch.Size((pages, attention.kv_heads, 2, PAGE_SIZE * width))
         return map_bytes(shape.numel() * torch.float16.itemsize).view(torch.float16).view(shape)
 
     def new_states(self, rule: DeltaRule, slots: int) -> Tensor:
-        head = rule.key_dim * (rule.value_dim + -rule.value_dim % PAGE_SIZE)
+        head = rule.key_dim * round_up(rule.value_dim, PAGE_SIZE)
         floats = rule.conv[1:].numel() + rule.value_heads * head
         return map_bytes(slots * floats * torch.float32.itemsize).view(torch.float32).view(slots, floats)
 
@@ -101,9 +108,19 @@ class CpuKernels(Kernels):
         scale: float = 1.0,
         add: bool = False,
     ) -> None:
-        gate, eps = _native.Gate[matrix.gate or "none"], norm.eps if norm else 0.0
         with self._program() as program:
-            program.linear(x, rows, weight_of(norm), eps, matrix.storage, matrix.bias, gate, scale, add, out)
+            program.linear(
+                x=x,
+                rows=rows,
+                norm=weight_of(norm),
+                eps=norm.eps if norm else 0.0,
+                matrix=matrix.storage,
+                bias=matrix.bias,
+                gate=_native.Gate[matrix.gate or "none"],
+                scale=scale,
+                add=add,
+                out=out,
+            )
 
     def attend(self, qkv: Tensor, attention: Attention, cache: Tensor, batch: Batch, out: Tensor) -> None:
         with self._program() as program:
@@ -146,8 +163,9 @@ class CpuKernels(Kernels):
         self, x: Tensor, logits: Tensor, experts: Experts, out: Tensor, norm: Norm, scale: float = 1.0
     ) -> None:
         if experts not in self._expert_sets:
-            stored = ([matrix.storage for matrix in part] for part in (experts.gate_ups, experts.downs))
-            self._expert_sets[experts] = _native.ExpertSet(*stored)
+            gate_ups = [matrix.storage for matrix in experts.gate_ups]
+            downs = [matrix.storage for matrix in experts.downs]
+            self._expert_sets[experts] = _native.ExpertSet(gate_ups, downs)
         with self._program() as program:
             program.experts(
                 x=x,
@@ -175,7 +193,8 @@ class CpuKernels(Kernels):
         self._runtime.read_memory(memory)
 
     def capture(self, forward: Callable[[], None]) -> Callable[[], None]:
-        self._recording = program = _native.Program()
+        program = _native.Program()
+        self._recording = program
         try:
             forward()
         finally:

@@ -41,6 +41,8 @@ class Norm:
 
 @dataclass(frozen=True)
 class Attention:
+    """One layer's causal softmax attention. Its input, qkv, is the heads of queries, keys and values."""
+
     heads: int
     kv_heads: int
     head_dim: int
@@ -54,7 +56,12 @@ class Attention:
 
 @dataclass(frozen=True)
 class DeltaRule:
-    """Linear attention. Its input is queries, keys, values, output gates, strengths and steps."""
+    """Linear attention. Its input is queries, keys, values, output gates, betas and steps.
+
+    For each token, a head's state is multiplied by exp(decay * softplus(step + step_bias)). What it holds for
+    the token's key then moves towards the token's value, by the share sigmoid(beta).
+    The query reads the result.
+    """
 
     key_heads: int
     value_heads: int
@@ -68,12 +75,19 @@ class DeltaRule:
 
 @dataclass(frozen=True, eq=False)
 class Experts:
+    """One layer's mixture of gated MLPs, of which each row uses the `active` ones with the largest logits."""
+
     gate_ups: tuple[Matrix, ...]
     downs: tuple[Matrix, ...]
     active: int
     renormalise: bool  # the softmax is over the active experts, not over all
     shared: bool  # the last expert serves every row, weighted by the sigmoid of its logit
     read_count: Tensor  # [1] of int32; rises by the number of routed experts that a call reads
+
+    @property
+    def routed(self) -> int:
+        """How many experts a row chooses among, which is all but the shared one."""
+        return len(self.downs) - 1 if self.shared else len(self.downs)
 
 
 @dataclass(frozen=True)
@@ -103,6 +117,12 @@ class Sampling(NamedTuple):
 
 
 class Kernels(ABC):
+    """The operations of a forward pass, on one device. `ReferenceKernels` defines their results.
+
+    A matrix, a cache or a set of states is in the layout of the back end that made it.
+    A layer's operation returns nothing: it writes to `out`, which the caller allocates on `device`.
+    """
+
     device = "cpu"
     dtype = torch.float32  # of activations. Logits and small parameters, such as norms, are always f32.
     asynchronous = False  # calls return before their work is done; only `sample` and `synchronize` wait

@@ -10,6 +10,10 @@ SLAB_BYTES = 256 << 20
 CACHE_LINE = 64
 
 
+def round_up(size: int, multiple: int) -> int:
+    return size + -size % multiple
+
+
 def map_bytes(size: int) -> Tensor:
     """Zeroed bytes that take up memory only once they are touched."""
     mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -32,5 +36,6 @@ class Arena:
     def take(self, size: int) -> Tensor:
         if size > len(self._left):
             self._left = map_bytes(max(size, SLAB_BYTES))
-        taken, self._left = self._left[:size], self._left[size + -size % CACHE_LINE :]
+        taken = self._left[:size]
+        self._left = self._left[round_up(size, CACHE_LINE) :]
         return taken

@@ -21,6 +21,8 @@ from .interface import (
     Sampling,
 )
 
+UNIT_VECTOR_EPS = 1e-6
+
 
 def rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
     return x if norm is None else functional.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
@@ -33,6 +35,10 @@ def rotate(x: Tensor, angles: Tensor) -> Tensor:
     return torch.cat((first * cos - second * sin, second * cos + first * sin, x[..., angles.shape[-1] :]), -1)
 
 
+def unit_vectors(x: Tensor) -> Tensor:
+    return x * (x.square().sum(-1, keepdim=True) + UNIT_VECTOR_EPS).rsqrt()
+
+
 def kept_weights(logits: Tensor, sampling: Sampling) -> Tensor:
     """The unnormalised distribution that a row is drawn from."""
     weights = ((logits - logits.max()).double() / sampling.temperature).exp()
@@ -40,11 +46,14 @@ def kept_weights(logits: Tensor, sampling: Sampling) -> Tensor:
     if sampling.top_k:
         ranked = ranked[ranked >= ranked[: sampling.top_k][-1]]
     if sampling.top_p < 1:
-        ranked = ranked[: int((ranked.cumsum(0) < sampling.top_p * ranked.sum()).sum()) + 1]
+        short_of_top_p = ranked.cumsum(0) < sampling.top_p * ranked.sum()
+        ranked = ranked[: int(short_of_top_p.sum()) + 1]
     return weights * (weights >= max(float(ranked[-1]), sampling.min_p))
 
 
 class ReferenceKernels(Kernels):
+    """Computes in f32 on the CPU, and needs nothing compiled. It cannot quantise."""
+
     instruction_set = "reference"
 
     def __init__(self) -> None:
@@ -83,24 +92,28 @@ class ReferenceKernels(Kernels):
         scale: float = 1.0,
         add: bool = False,
     ) -> None:
-        y = functional.linear(
-            rms_norm(x if rows is None else x[rows], norm), matrix.storage.float(), matrix.bias
-        )
+        if rows is not None:
+            x = x[rows]
+        y = functional.linear(rms_norm(x, norm), matrix.storage.float(), matrix.bias)
         if matrix.gate:
             gate, up = y.chunk(2, dim=-1)
-            y = up * (
-                functional.silu(gate) if matrix.gate == "silu" else functional.gelu(gate, approximate="tanh")
-            )
+            if matrix.gate == "silu":
+                y = up * functional.silu(gate)
+            else:
+                y = up * functional.gelu(gate, approximate="tanh")
         out.copy_(out + y * scale if add else y * scale)
 
     def attend(self, qkv: Tensor, attention: Attention, cache: Tensor, batch: Batch, out: Tensor) -> None:
         heads = qkv.unflatten(1, (-1, attention.head_dim))
-        counts = (attention.heads, attention.kv_heads, attention.kv_heads, attention.heads * attention.gated)
+        gate_heads = attention.heads if attention.gated else 0
+        counts = (attention.heads, attention.kv_heads, attention.kv_heads, gate_heads)
         queries, keys, values, gates = heads.split(counts, dim=1)
-        slots, largest = cache.flatten(0, 1), torch.finfo(cache.dtype).max
+        slots = cache.flatten(0, 1)
+        largest = torch.finfo(cache.dtype).max
         starts = batch.starts.tolist()
         for index, length in enumerate(batch.lengths.tolist()):
-            rows, seen = slice(starts[index], starts[index + 1]), torch.arange(length)
+            rows = slice(starts[index], starts[index + 1])
+            seen = torch.arange(length)  # the positions of all its tokens
             new = seen[length - (rows.stop - rows.start) :]
             where = batch.page_table[index, seen // PAGE_SIZE] * PAGE_SIZE + seen % PAGE_SIZE
             query = rotate(rms_norm(queries[rows], attention.query_norm), attention.rope[new])
@@ -117,51 +130,50 @@ class ReferenceKernels(Kernels):
             out *= gates.flatten(1).sigmoid()
 
     def recur(self, projected: Tensor, rule: DeltaRule, states: Tensor, batch: Batch, out: Tensor) -> None:
-        (taps, channels), heads, keys = rule.conv.shape, rule.value_heads, rule.key_heads * rule.key_dim
-        inputs, gates, strengths, steps = projected.split(
-            (channels, heads * rule.value_dim, heads, heads), dim=1
-        )
-        fades = (rule.decay * functional.softplus(steps + rule.step_bias)).exp()
-        for slot, (start, end) in zip(
-            batch.load_slots.tolist(), pairwise(batch.starts.tolist()), strict=True
-        ):
+        taps, channels = rule.conv.shape
+        heads = rule.value_heads
+        group = heads // rule.key_heads
+        key_width = rule.key_heads * rule.key_dim
+        value_width = heads * rule.value_dim
+        inputs, gates, beta_logits, steps = projected.split((channels, value_width, heads, heads), dim=1)
+        decays = (rule.decay * functional.softplus(steps + rule.step_bias)).exp()
+        spans = pairwise(batch.starts.tolist())
+        for slot, (start, end) in zip(batch.load_slots.tolist(), spans, strict=True):
             loaded = states[slot].clone() if slot >= 0 else torch.zeros(states.shape[1])
             history = loaded[: (taps - 1) * channels].view(-1, channels)
             state = loaded[history.numel() :].view(heads, rule.key_dim, rule.value_dim)
             for row in range(start, end):
-                window = torch.cat((history, inputs[row, None]))
-                history, mixed = window[1:], functional.silu((window * rule.conv).sum(0))
-                pair = (
-                    mixed[: 2 * keys]
-                    .view(2, rule.key_heads, 1, -1)
-                    .repeat_interleave(heads // rule.key_heads, 1)
-                )
-                query, key = pair * (pair.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
-                state = state * fades[row, :, None, None]
-                correction = (mixed[2 * keys :].view(heads, 1, -1) - key @ state) * strengths[
-                    row, :, None, None
-                ].sigmoid()
+                window = torch.cat((history, inputs[row, None]))  # [taps, channels]
+                history = window[1:]
+                mixed = functional.silu((window * rule.conv).sum(0))
+                query_and_key = mixed[: 2 * key_width].view(2, rule.key_heads, 1, rule.key_dim)
+                query, key = unit_vectors(query_and_key.repeat_interleave(group, 1))  # [heads, 1, key_dim]
+                value = mixed[2 * key_width :].view(heads, 1, rule.value_dim)
+
+                beta = beta_logits[row, :, None, None].sigmoid()
+                state = state * decays[row, :, None, None]
+                correction = (value - key @ state) * beta
                 state = state + key.mT @ correction
-                out[row] = rms_norm(query @ state / rule.key_dim**0.5, rule.norm).flatten() * functional.silu(
-                    gates[row]
-                )
+                recalled = query @ state / rule.key_dim**0.5
+                out[row] = rms_norm(recalled, rule.norm).flatten() * functional.silu(gates[row])
                 if batch.save_slots[row] >= 0:
                     states[int(batch.save_slots[row])] = torch.cat((history.flatten(), state.flatten()))
 
     def mix(
         self, x: Tensor, logits: Tensor, experts: Experts, out: Tensor, norm: Norm, scale: float = 1.0
     ) -> None:
-        routed = len(experts.downs) - experts.shared
+        routed = experts.routed
         chances, chosen = logits[:, :routed].softmax(-1).topk(experts.active)
-        weights = torch.zeros_like(logits).scatter(
-            1, chosen, chances / chances.sum(-1, keepdim=True) if experts.renormalise else chances
-        )
+        if experts.renormalise:
+            chances = chances / chances.sum(-1, keepdim=True)
+        weights = torch.zeros_like(logits).scatter(1, chosen, chances)
         weights[:, routed:] = logits[:, routed:].sigmoid()
         experts.read_count.add_(len(chosen.unique()))
         normed = rms_norm(x, norm)
         for gate_up, down, weight in zip(experts.gate_ups, experts.downs, weights.T, strict=True):
             [rows] = weight.nonzero(as_tuple=True)
-            inner, result = torch.empty(len(rows), down.inputs), torch.empty(len(rows), down.outputs)
+            inner = torch.empty(len(rows), down.inputs)
+            result = torch.empty(len(rows), down.outputs)
             self.linear(normed, gate_up, inner, rows=rows)
             self.linear(inner, down, result, scale=scale)
             out[rows] += result * weight[rows, None]
