@@ -20,24 +20,35 @@ from .sequences import find_sequence
 
 MOST_SPLITS = tl.constexpr(32)
 PROGRAMS_PER_PROCESSOR = 4
-DECODE_SPARE_ROWS = 32  # a batch still decodes with this many rows beyond two a sequence: drafts, mostly
+# A batch decodes if it has no more rows than these allow. Rows beyond one a sequence are mostly drafts.
+DECODE_ROWS_PER_SEQUENCE = 2
+DECODE_SPARE_ROWS = 32
+LEAST_DOT_SIZE = 16  # tl.dot takes no shorter sum
+NARROW_HEAD_DIM = 64  # up to this, prefill uses fewer warps
+WIDE_HEAD_DIM = 128  # above this, tiles must shrink to fit
+DEEP_PIPELINE_SHARED_BYTES = 128 << 10  # with more shared memory than this, prefill fetches further ahead
 
 
 class Tile(NamedTuple):
     rows: int
     keys: int
     warps: int
-    stages: int  # the page numbers take half of them, and the keys and values that they lead to the rest
+    stages: int  # of the pipeline: half fetch page numbers, and the rest fetch those pages' keys and values
 
 
 def decode_tile(dim: int) -> Tile:
-    return Tile(16, 64 if dim <= 128 else 32, 4, 5)
+    if dim > WIDE_HEAD_DIM:
+        return Tile(rows=16, keys=32, warps=4, stages=5)
+    return Tile(rows=16, keys=64, warps=4, stages=5)
 
 
 def prefill_tile(gpu: Gpu, dim: int) -> Tile:
-    if dim > 128:
-        return Tile(64, 32, 4, 5 if gpu.shared_bytes > 128 << 10 else 3)
-    return Tile(128, 64, 8 if dim > 64 else 4, 5 if gpu.shared_bytes > 128 << 10 else 3)
+    stages = 5 if gpu.shared_bytes > DEEP_PIPELINE_SHARED_BYTES else 3
+    if dim > WIDE_HEAD_DIM:
+        return Tile(rows=64, keys=32, warps=4, stages=stages)
+    if dim > NARROW_HEAD_DIM:
+        return Tile(rows=128, keys=64, warps=8, stages=stages)
+    return Tile(rows=128, keys=64, warps=4, stages=stages)
 
 
 @triton.jit
@@ -73,10 +84,12 @@ def absorb(
                 visible &= age < WINDOW
             scores = tl.where(visible, scores, -float("inf"))
         raised = tl.maximum(largest, tl.max(scores, 1) * scale)
-        weights, fade = tl.exp2(scores * scale - raised[:, None]), tl.exp2(largest - raised)
+        weights = tl.exp2(scores * scale - raised[:, None])
+        rescale = tl.exp2(largest - raised)  # the sums so far were relative to the old maximum
         values = load_heads(slots + PAGE * DIM, dims, DIM)
-        weighted = tl.dot(weights.to(values.dtype), values, weighted * fade[:, None])
-        largest, total = raised, total * fade + tl.sum(weights, 1)
+        weighted = tl.dot(weights.to(values.dtype), values, weighted * rescale[:, None])
+        total = total * rescale + tl.sum(weights, 1)
+        largest = raised
     return largest, total, weighted
 
 
@@ -110,7 +123,7 @@ def attention_kernel(
     GROUP: tl.constexpr = HEADS // KV_HEADS
     TOKENS: tl.constexpr = TILE_ROWS // GROUP
     tile = tl.num_programs(1) - 1 - tl.program_id(1)  # late tokens see the most keys, so they start first
-    sequence = find_sequence(starts, sequences, tile, TOKENS, 1)
+    sequence = find_sequence(starts, sequences, tile, TOKENS=TOKENS, SPARE=1)
     start, stop = tl.load(starts + sequence), tl.load(starts + sequence + 1)
     to_position = tl.load(lengths + sequence) - stop
     first_row = start + (tile - start // TOKENS - sequence) * TOKENS
@@ -118,10 +131,12 @@ def attention_kernel(
         return
     last_row = tl.minimum(first_row + TOKENS, stop) - 1
 
-    lanes, dims = tl.arange(0, TILE_ROWS), tl.arange(0, DIM_BLOCK)[None, :]
+    lanes = tl.arange(0, TILE_ROWS)
+    dims = tl.arange(0, DIM_BLOCK)[None, :]
     rows = tl.minimum(first_row + lanes // GROUP, last_row)
     heads = tl.program_id(0) * GROUP + lanes % GROUP
-    row_heads, positions = rows.to(tl.int64) * HEADS + heads, rows + to_position
+    row_heads = rows.to(tl.int64) * HEADS + heads
+    positions = rows + to_position
     query = load_heads(queries + row_heads[:, None] * DIM + dims, dims, DIM)
     pages = page_table + sequence * table_width
 
@@ -171,7 +186,8 @@ def merge_kernel(
     DIM_BLOCK: tl.constexpr,
 ) -> None:
     row_head = tl.program_id(0).to(tl.int64) * HEADS + tl.program_id(1)
-    numbers, dims = tl.arange(0, MOST_SPLITS)[:, None], tl.arange(0, DIM_BLOCK)[None, :]
+    numbers = tl.arange(0, MOST_SPLITS)[:, None]
+    dims = tl.arange(0, DIM_BLOCK)[None, :]
     at = row_head * splits + numbers
     logs = tl.load(log_totals + at, numbers < splits, -float("inf"))
     attended = tl.load(parts + at * DIM + dims, (numbers < splits) & (dims < DIM), 0.0)
@@ -196,26 +212,58 @@ def attend_cached(
     batch: Batch,
     out: Tensor,
 ) -> None:
-    rows, sequences = len(queries), len(batch.lengths)
+    rows = len(queries)
+    sequences = len(batch.lengths)
     heads, kv_heads, dim = attention.heads, attention.kv_heads, attention.head_dim
-    group, dim_block = heads // kv_heads, max(16, block_for(dim))
-    tile, splits, parts, log_totals = prefill_tile(gpu, dim), 1, out, None
-    if rows <= 2 * sequences + DECODE_SPARE_ROWS:
+    group = heads // kv_heads
+    dim_block = max(LEAST_DOT_SIZE, block_for(dim))
+
+    if rows <= DECODE_ROWS_PER_SEQUENCE * sequences + DECODE_SPARE_ROWS:
         tile = decode_tile(dim)
-        splits = min(
-            MOST_SPLITS.value, ceil_div(PROGRAMS_PER_PROCESSOR * gpu.processors, sequences * kv_heads)
-        )
+        wanted_programs = PROGRAMS_PER_PROCESSOR * gpu.processors
+        splits = min(MOST_SPLITS.value, ceil_div(wanted_programs, sequences * kv_heads))
         parts = out.new_empty(rows, heads, splits, dim, dtype=torch.float32)
         log_totals = parts.new_empty(rows, heads, splits)
+    else:
+        tile = prefill_tile(gpu, dim)
+        splits = 1
+        parts = out
+        log_totals = None
+
     tile_rows = max(tile.rows, block_for(group))
-    attention_kernel[kv_heads, rows // (tile_rows // group) + sequences, splits](
-        *(queries, cache, batch.starts, batch.lengths, batch.page_table, gates, parts, log_totals),
-        *(sequences, batch.page_table.stride(0), attention.scale * math.log2(math.e)),
-        *(heads, kv_heads, dim, dim_block, attention.window, tile_rows, tile.keys),
+    tile_tokens = tile_rows // group
+    most_tiles = rows // tile_tokens + sequences  # each sequence may end in a tile that is not full
+    attention_kernel[kv_heads, most_tiles, splits](
+        queries,
+        cache,
+        batch.starts,
+        batch.lengths,
+        batch.page_table,
+        gates,
+        parts,
+        log_totals,
+        sequences=sequences,
+        table_width=batch.page_table.stride(0),
+        scale=attention.scale * math.log2(math.e),  # the kernel's softmax is in base 2
+        HEADS=heads,
+        KV_HEADS=kv_heads,
+        DIM=dim,
+        DIM_BLOCK=dim_block,
+        WINDOW=attention.window,
+        TILE_ROWS=tile_rows,
+        TILE_KEYS=tile.keys,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
     if log_totals is not None:
         merge_kernel[rows, heads](
-            parts, log_totals, batch.starts, out, sequences, splits, heads, dim, dim_block
+            parts,
+            log_totals,
+            batch.starts,
+            out,
+            sequences=sequences,
+            splits=splits,
+            HEADS=heads,
+            DIM=dim,
+            DIM_BLOCK=dim_block,
         )

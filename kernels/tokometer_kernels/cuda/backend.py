@@ -31,8 +31,9 @@ from .weights import embed, store
 
 
 class CudaKernels(Kernels):
-    """Activations, the KV cache and unquantised weights are all `dtype`. Sums are taken in f32.
+    """Queues each operation on one GPU, and returns before it has run.
 
+    Activations, the KV cache and unquantised weights are all `dtype`. Sums are taken in f32.
     Tensors must be contiguous. Indices are not checked, since that would make the host wait.
     """
 
@@ -54,7 +55,8 @@ class CudaKernels(Kernels):
         gate: Gate | None = None,
         quantize: Quantization | None = None,
     ) -> Matrix:
-        (outputs, inputs), stored = weight.shape, store(weight, quantize, self.dtype, self.device)
+        outputs, inputs = weight.shape
+        stored = store(weight, quantize, self.dtype, self.device)
         name = quantize or ("bf16" if self.dtype == torch.bfloat16 else "f16")
         nbytes = stored.values.nbytes + (0 if stored.scales is None else stored.scales.nbytes)
         bias = None if bias is None else bias.to(self.device, torch.float32, copy=True)
@@ -85,8 +87,9 @@ class CudaKernels(Kernels):
         if not len(out):
             return
         if norm or rows is not None:
-            x, source = x.new_empty(len(out), matrix.inputs), x
-            normalise(source, norm, x, rows)
+            normed = x.new_empty(len(out), matrix.inputs)
+            normalise(x, norm, normed, rows)
+            x = normed
         multiply(self.gpu, x, matrix, out, scale, add)
 
     def attend(self, qkv: Tensor, attention: Attention, cache: Tensor, batch: Batch, out: Tensor) -> None:
@@ -99,7 +102,7 @@ class CudaKernels(Kernels):
         self, x: Tensor, logits: Tensor, experts: Experts, out: Tensor, norm: Norm, scale: float = 1.0
     ) -> None:
         if experts not in self._banks:
-            routed = len(experts.downs) - experts.shared
+            routed = experts.routed
             self._banks[experts] = bank_of(experts.gate_ups[:routed]), bank_of(experts.downs[:routed])
         normed = torch.empty_like(x)
         normalise(x, norm, normed)

@@ -12,8 +12,11 @@ from torch import Tensor
 from ..interface import Batch, DeltaRule
 from .gpu import block_for, ceil_div
 
-CONVOLVE_ROWS, CONVOLVE_CHANNELS = 16, 128
+CONVOLVE_ROWS = 16
+CONVOLVE_CHANNELS = 128
 STATE_PER_WARP = 1024  # 32 registers a thread
+RECURRENCE_WARPS = 1  # so that a token's sums need no barrier
+GATED_NORM_WARPS = 8
 
 
 @triton.jit
@@ -33,10 +36,8 @@ def convolve_kernel(
     TILE_CHANNELS: tl.constexpr,
 ) -> None:
     tl.static_assert(TAPS <= TILE_ROWS, "only the first tile may read the slot, since any tile may write it")
-    sequence, channels = (
-        tl.program_id(0),
-        tl.program_id(1) * TILE_CHANNELS + tl.arange(0, TILE_CHANNELS)[None, :],
-    )
+    sequence = tl.program_id(0)
+    channels = tl.program_id(1) * TILE_CHANNELS + tl.arange(0, TILE_CHANNELS)[None, :]
     start, stop = tl.load(starts + sequence), tl.load(starts + sequence + 1)
     slot = tl.load(load_slots + sequence).to(tl.int64)
     for first in range(start, stop, TILE_ROWS):
@@ -62,15 +63,16 @@ def convolve_kernel(
 
 @triton.jit
 def unit_vector(at: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    EPS: tl.constexpr = 1e-6
     x = tl.load(at, inside, 0.0)
-    return x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) + 1e-6)
+    return x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) + EPS)
 
 
 @triton.jit
 def recurrence_kernel(
     projected: tl.tensor,
     mixed: tl.tensor,
-    decay: tl.tensor,
+    decay_rates: tl.tensor,
     step_bias: tl.tensor,
     states: tl.tensor,
     starts: tl.tensor,
@@ -88,32 +90,43 @@ def recurrence_kernel(
 ) -> None:
     """One warp keeps a few rows of a head's state in registers while it walks a sequence's tokens."""
     KEYS: tl.constexpr = KEY_HEADS * KEY_DIM
-    sequence, head, dims = tl.program_id(0), tl.program_id(1), tl.arange(0, KEY_BLOCK)[None, :]
+    STAGES: tl.constexpr = 3  # of the pipeline that fetches the coming tokens
+    sequence = tl.program_id(0)
+    head = tl.program_id(1)
+    dims = tl.arange(0, KEY_BLOCK)[None, :]
     values = tl.program_id(2) * TILE_VALUES + tl.arange(0, TILE_VALUES)[:, None]
-    is_key, is_value = dims < KEY_DIM, values < VALUE_DIM
-    key_offsets, value_offsets = head // (HEADS // KEY_HEADS) * KEY_DIM + dims, head * VALUE_DIM + values
+    is_key = dims < KEY_DIM
+    is_value = values < VALUE_DIM
+    key_offsets = head // (HEADS // KEY_HEADS) * KEY_DIM + dims
+    value_offsets = head * VALUE_DIM + values
     in_slot = states + (SLOT - HEADS * VALUE_DIM * KEY_DIM) + value_offsets * KEY_DIM + dims
 
     slot = tl.load(load_slots + sequence).to(tl.int64)
     state = tl.load(in_slot + slot * SLOT, is_key & is_value & (slot >= 0), 0.0)
-    head_decay, head_bias = tl.load(decay + head), tl.load(step_bias + head)
+    decay_rate = tl.load(decay_rates + head)
+    head_bias = tl.load(step_bias + head)
     start, stop = tl.load(starts + sequence).to(tl.int64), tl.load(starts + sequence + 1).to(tl.int64)
     # The compiler fetches ahead only what is 32 bits wide, so the loop does it for these two.
-    strengths, steps = projected + WIDTH - 2 * HEADS + head, projected + WIDTH - HEADS + head
-    upcoming = tl.load(strengths + start * WIDTH, start < stop), tl.load(steps + start * WIDTH, start < stop)
-    for row in tl.range(start, stop, num_stages=3):
+    betas = projected + WIDTH - 2 * HEADS + head
+    steps = projected + WIDTH - HEADS + head
+    upcoming = tl.load(betas + start * WIDTH, start < stop), tl.load(steps + start * WIDTH, start < stop)
+    for row in tl.range(start, stop, num_stages=STAGES):
         inputs = mixed + row * (2 * KEYS + HEADS * VALUE_DIM)
         query = unit_vector(inputs + key_offsets, is_key)
         key = unit_vector(inputs + KEYS + key_offsets, is_key)
         value = tl.load(inputs + 2 * KEYS + value_offsets, is_value, 0.0)
-        strength, step = upcoming[0].to(tl.float32), upcoming[1].to(tl.float32) + head_bias
+        beta_logit = upcoming[0].to(tl.float32)
+        step = upcoming[1].to(tl.float32) + head_bias
         following = tl.minimum(row + 1, stop - 1) * WIDTH
-        upcoming = tl.load(strengths + following), tl.load(steps + following)
+        upcoming = tl.load(betas + following), tl.load(steps + following)
         save = tl.load(save_slots + row).to(tl.int64)
 
         softplus = tl.maximum(step, 0.0) + tl.log(1 + tl.exp(-tl.abs(step)))
-        state *= tl.exp(head_decay * softplus)
-        state += key * ((value - tl.sum(state * key, 1, keep_dims=True)) * tl.sigmoid(strength))
+        decay = tl.exp(decay_rate * softplus)
+        state *= decay
+        error = value - tl.sum(state * key, 1, keep_dims=True)
+        beta = tl.sigmoid(beta_logit)
+        state += key * (error * beta)
         answer = tl.sum(state * query, 1, keep_dims=True) * KEY_DIM**-0.5
         tl.store(recalled + row * (HEADS * VALUE_DIM) + value_offsets, answer, is_value)
         tl.store(in_slot + save * SLOT, state, is_key & is_value & (save >= 0))
@@ -136,8 +149,10 @@ def gated_norm_kernel(
     DIM_BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    heads, dims = tl.arange(0, HEADS_BLOCK)[:, None], tl.arange(0, DIM_BLOCK)[None, :]
-    columns, inside = heads * DIM + dims, (heads < HEADS) & (dims < DIM)
+    heads = tl.arange(0, HEADS_BLOCK)[:, None]
+    dims = tl.arange(0, DIM_BLOCK)[None, :]
+    columns = heads * DIM + dims
+    inside = (heads < HEADS) & (dims < DIM)
     live = inside & (row < tl.load(starts + sequences))  # rows of padding get zeros
     x = tl.load(recalled + row * (HEADS * DIM) + columns, live, 0.0)
     gate = tl.load(projected + row * WIDTH + CHANNELS + columns, live, 0.0).to(tl.float32)
@@ -146,22 +161,66 @@ def gated_norm_kernel(
 
 
 def recur(projected: Tensor, rule: DeltaRule, states: Tensor, batch: Batch, out: Tensor) -> None:
-    (rows, width), (taps, channels), sequences = projected.shape, rule.conv.shape, len(batch.load_slots)
-    heads, value_dim, slots = rule.value_heads, rule.value_dim, (batch.load_slots, batch.save_slots)
-    mixed, recalled = states.new_empty(rows, channels), torch.empty_like(out, dtype=torch.float32)
+    rows, width = projected.shape
+    taps, channels = rule.conv.shape
+    sequences = len(batch.load_slots)
+    slot_floats = states.shape[1]
+
+    mixed = states.new_empty(rows, channels)
     convolve_kernel[sequences, ceil_div(channels, CONVOLVE_CHANNELS)](
-        *(projected, rule.conv, states, batch.starts, *slots, mixed),
-        *(width, states.shape[1], taps, channels, CONVOLVE_ROWS, CONVOLVE_CHANNELS),
+        projected,
+        rule.conv,
+        states,
+        batch.starts,
+        batch.load_slots,
+        batch.save_slots,
+        mixed,
+        WIDTH=width,
+        SLOT=slot_floats,
+        TAPS=taps,
+        CHANNELS=channels,
+        TILE_ROWS=CONVOLVE_ROWS,
+        TILE_CHANNELS=CONVOLVE_CHANNELS,
     )
+
+    recalled = torch.empty_like(out, dtype=torch.float32)
     key_block = block_for(rule.key_dim)
-    tile_values = min(block_for(value_dim), ceil_div(STATE_PER_WARP, key_block))
-    recurrence_kernel[sequences, heads, ceil_div(value_dim, tile_values)](
-        *(projected, mixed, rule.decay, rule.step_bias, states, batch.starts, *slots, recalled),
-        *(width, states.shape[1], rule.key_heads, heads, rule.key_dim, value_dim, key_block, tile_values),
-        num_warps=1,
+    value_block = block_for(rule.value_dim)
+    tile_values = min(value_block, ceil_div(STATE_PER_WARP, key_block))
+    recurrence_kernel[sequences, rule.value_heads, ceil_div(rule.value_dim, tile_values)](
+        projected,
+        mixed,
+        rule.decay,
+        rule.step_bias,
+        states,
+        batch.starts,
+        batch.load_slots,
+        batch.save_slots,
+        recalled,
+        WIDTH=width,
+        SLOT=slot_floats,
+        KEY_HEADS=rule.key_heads,
+        HEADS=rule.value_heads,
+        KEY_DIM=rule.key_dim,
+        VALUE_DIM=rule.value_dim,
+        KEY_BLOCK=key_block,
+        TILE_VALUES=tile_values,
+        num_warps=RECURRENCE_WARPS,
     )
+
     gated_norm_kernel[(rows,)](
-        *(recalled, projected, rule.norm.weight, batch.starts, out, sequences, float(rule.norm.eps)),
-        *(width, channels, heads, value_dim, block_for(heads), block_for(value_dim)),
-        num_warps=8,
+        recalled,
+        projected,
+        rule.norm.weight,
+        batch.starts,
+        out,
+        sequences=sequences,
+        eps=float(rule.norm.eps),
+        WIDTH=width,
+        CHANNELS=channels,
+        HEADS=rule.value_heads,
+        DIM=rule.value_dim,
+        HEADS_BLOCK=block_for(rule.value_heads),
+        DIM_BLOCK=value_block,
+        num_warps=GATED_NORM_WARPS,
     )

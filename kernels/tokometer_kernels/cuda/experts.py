@@ -12,11 +12,12 @@ import triton.language as tl
 from torch import Tensor
 
 from ..interface import Experts, Matrix
-from .gpu import Gpu, block_for, ceil_div
+from .gpu import WARP_THREADS, Gpu, block_for, ceil_div
 from .linear import multiply, multiply_tile, tile_for
 from .rowwise import finish
 from .weights import STEP
 
+ROUTE_WARPS = 1
 COMBINE_BLOCK = 512
 
 
@@ -59,7 +60,8 @@ def route_kernel(
     RENORMALISE: tl.constexpr,
     EXPERTS_BLOCK: tl.constexpr,
 ) -> None:
-    row, experts = tl.program_id(0), tl.arange(0, EXPERTS_BLOCK)
+    row = tl.program_id(0)
+    experts = tl.arange(0, EXPERTS_BLOCK)
     scores = tl.load(logits + row * LOGITS + experts, experts < EXPERTS, -float("inf")).to(tl.float32)
     chances = tl.exp(scores - tl.max(scores))
     # A row of NaN must still choose distinct experts that exist. Its weights carry the NaN on.
@@ -67,8 +69,10 @@ def route_kernel(
     choices = tl.full((EXPERTS_BLOCK,), -1, tl.int32)
     for choice in range(ACTIVE):
         best = experts == tl.argmax(left, 0)
-        choices, left = tl.where(best, choice, choices), tl.where(best, -1.0, left)
-    chosen, pairs = choices >= 0, row * ACTIVE + choices
+        choices = tl.where(best, choice, choices)
+        left = tl.where(best, -1.0, left)
+    chosen = choices >= 0
+    pairs = row * ACTIVE + choices
     total = tl.sum(tl.where(chosen, chances, 0.0) if RENORMALISE else chances)
     tl.store(weights + pairs, chances / total, chosen)
     places = tl.atomic_add(counts + experts, 1, chosen, sem="relaxed")
@@ -96,7 +100,8 @@ def grouped_kernel(
     TILE_OUTPUTS: tl.constexpr,
 ) -> None:
     """The experts' pairs are cut into tiles, one expert after another. Programs past the last tile leave."""
-    tile, experts = tl.program_id(1), tl.arange(0, EXPERTS_BLOCK)
+    tile = tl.program_id(1)
+    experts = tl.arange(0, EXPERTS_BLOCK)
     tiles = tl.cdiv(tl.load(counts + experts, experts < EXPERTS, 0), TILE_ROWS)
     earlier = tl.cumsum(tiles, 0) <= tile
     expert = tl.sum(earlier.to(tl.int32))
@@ -132,8 +137,10 @@ def combine_kernel(
     ACTIVE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside, total = columns < WIDTH, tl.zeros((BLOCK,), tl.float32)
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    total = tl.zeros((BLOCK,), tl.float32)
     for choice in tl.static_range(ACTIVE):
         pair = row * ACTIVE + choice
         total += tl.load(weights + pair) * tl.load(results + pair * WIDTH + columns, inside).to(tl.float32)
@@ -145,30 +152,55 @@ def combine_kernel(
 
 
 def route(logits: Tensor, experts: Experts) -> Routes:
-    rows, routed = len(logits), len(experts.downs) - experts.shared
+    rows = len(logits)
+    routed = experts.routed
     routes = Routes(
-        logits.new_zeros(routed, dtype=torch.int32),
-        logits.new_empty(routed, rows, dtype=torch.int32),
-        logits.new_empty(rows, experts.active, dtype=torch.float32),
+        counts=logits.new_zeros(routed, dtype=torch.int32),
+        members=logits.new_empty(routed, rows, dtype=torch.int32),
+        weights=logits.new_empty(rows, experts.active, dtype=torch.float32),
     )
     route_kernel[(rows,)](
-        *(logits, *routes, experts.read_count),
-        *(logits.shape[1], routed, experts.active, experts.renormalise, max(32, block_for(routed))),
-        num_warps=1,
+        logits,
+        routes.counts,
+        routes.members,
+        routes.weights,
+        experts.read_count,
+        LOGITS=logits.shape[1],
+        EXPERTS=routed,
+        ACTIVE=experts.active,
+        RENORMALISE=experts.renormalise,
+        EXPERTS_BLOCK=max(WARP_THREADS, block_for(routed)),
+        num_warps=ROUTE_WARPS,
     )
     return routes
 
 
 def grouped_product(gpu: Gpu, x: Tensor, bank: Bank, routes: Routes, pairs_per_input: int) -> Tensor:
     """[pairs, outputs]: each pair's row of x times its expert's matrix."""
-    matrix, (routed, rows), pairs = bank.first, routes.members.shape, routes.weights.numel()
-    (values, scales, bits), tile = matrix.storage, tile_for(gpu, ceil_div(pairs, routed))
+    matrix = bank.first
+    values, scales, bits = matrix.storage
+    routed, rows = routes.members.shape
+    pairs = routes.weights.numel()
+    tile = tile_for(gpu, rows=ceil_div(pairs, routed))
     out = x.new_empty(pairs, matrix.outputs)
-    most_tiles = min(pairs, routed + pairs // tile.rows)
+    most_tiles = min(pairs, routed + pairs // tile.rows)  # each expert may end in a tile that is not full
     grouped_kernel[ceil_div(matrix.outputs, tile.outputs), most_tiles](
-        *(x, values, scales, bank.offsets, routes.counts, routes.members, out, rows),
-        *(matrix.outputs, matrix.inputs, bits, pairs_per_input),
-        *(routed, block_for(routed), tile.rows, tile.outputs),
+        x,
+        values,
+        scales,
+        bank.offsets,
+        routes.counts,
+        routes.members,
+        out,
+        rows=rows,
+        OUTPUTS=matrix.outputs,
+        INPUTS=matrix.inputs,
+        BITS=bits,
+        PAIRS_PER_INPUT=pairs_per_input,
+        EXPERTS=routed,
+        EXPERTS_BLOCK=block_for(routed),
+        TILE_ROWS=tile.rows,
+        TILE_OUTPUTS=tile.outputs,
         num_warps=tile.warps,
         num_stages=tile.stages(gpu, bits),
     )
@@ -178,15 +210,32 @@ def grouped_product(gpu: Gpu, x: Tensor, bank: Bank, routes: Routes, pairs_per_i
 def mix(
     gpu: Gpu, x: Tensor, logits: Tensor, experts: Experts, banks: tuple[Bank, Bank], out: Tensor, scale: float
 ) -> None:
-    (rows, width), (gate_ups, downs), routes = x.shape, banks, route(logits, experts)
+    rows, width = x.shape
+    gate_ups, downs = banks
+    routes = route(logits, experts)
+
     inner = x.new_empty(rows * experts.active, downs.first.inputs)
-    finish(grouped_product(gpu, x, gate_ups, routes, experts.active)[:, None], gate_ups.first, inner)
-    results, shared = grouped_product(gpu, inner, downs, routes, 1), None
+    projected = grouped_product(gpu, x, gate_ups, routes, pairs_per_input=experts.active)
+    finish(projected[:, None], gate_ups.first, inner)
+    del projected  # the next product may have its memory
+    results = grouped_product(gpu, inner, downs, routes, pairs_per_input=1)
+
+    shared = None
     if experts.shared:
-        inner, shared = x.new_empty(rows, experts.downs[-1].inputs), x.new_empty(rows, width)
+        inner = x.new_empty(rows, experts.downs[-1].inputs)
+        shared = x.new_empty(rows, width)
         multiply(gpu, x, experts.gate_ups[-1], inner)
         multiply(gpu, inner, experts.downs[-1], shared)
+
     combine_kernel[rows, ceil_div(width, COMBINE_BLOCK)](
-        *(results, routes.weights, shared, logits, out, float(scale)),
-        *(width, logits.shape[1], experts.active, COMBINE_BLOCK),
+        results,
+        routes.weights,
+        shared,
+        logits,
+        out,
+        scale=float(scale),
+        WIDTH=width,
+        LOGITS=logits.shape[1],
+        ACTIVE=experts.active,
+        BLOCK=COMBINE_BLOCK,
     )

@@ -14,6 +14,12 @@ from .weights import STEP, load_pair, load_step
 
 PROGRAMS_PER_PROCESSOR = 4  # enough loads in flight to fill the memory bus
 LEAST_STEPS = 2  # of a split
+MOST_STAGES = 4
+FEW_ROWS = 16  # up to this, one small tile holds them all
+MANY_ROWS = 256  # above this, tiles are large and the inputs are not split
+TALL_TILE_SHARED_BYTES = 192 << 10  # with more shared memory than this, a large tile has twice the rows
+ACTIVATION_BYTES = 2
+STEP_SCALE_BYTES = 4  # an output's two 16-bit scales
 
 
 class Tile(NamedTuple):
@@ -24,17 +30,21 @@ class Tile(NamedTuple):
 
     def stages(self, gpu: Gpu, bits: int) -> int:
         """How many steps' operands are in shared memory at once."""
-        operands = STEP.value * (2 * self.rows + self.outputs * bits // 8) + 4 * self.outputs
-        widened = 2 * STEP.value * self.outputs if bits == 4 else 0
-        return min(4, (gpu.shared_bytes - widened) // operands)
+        activations = STEP.value * self.rows * ACTIVATION_BYTES
+        weights = STEP.value * (self.outputs * bits // 8)
+        scales = self.outputs * STEP_SCALE_BYTES
+        widened = STEP.value * self.outputs * ACTIVATION_BYTES if bits == 4 else 0
+        return min(MOST_STAGES, (gpu.shared_bytes - widened) // (activations + weights + scales))
 
 
 def tile_for(gpu: Gpu, rows: int) -> Tile:
-    if rows <= 16:
-        return Tile(16, 64, 4, 8)
-    if rows <= 256:
-        return Tile(64, 64, 4, 4)
-    return Tile(128 if gpu.shared_bytes > 192 << 10 else 64, 128, 8, 1)
+    if rows <= FEW_ROWS:
+        return Tile(rows=16, outputs=64, warps=4, most_splits=8)
+    if rows <= MANY_ROWS:
+        return Tile(rows=64, outputs=64, warps=4, most_splits=4)
+    if gpu.shared_bytes > TALL_TILE_SHARED_BYTES:
+        return Tile(rows=128, outputs=128, warps=8, most_splits=1)
+    return Tile(rows=64, outputs=128, warps=8, most_splits=1)
 
 
 @triton.jit
@@ -78,7 +88,8 @@ def quantised_kernel(
 ) -> None:
     STEPS: tl.constexpr = (INPUTS + STEP - 1) // STEP
     rows = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)
-    outputs, split = tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS), tl.program_id(2)
+    outputs = tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
+    split = tl.program_id(2)
     first, end = split * STEPS // SPLITS, (split + 1) * STEPS // SPLITS
     total = multiply_tile(
         x, tl.minimum(rows, count - 1), values, scales, outputs, first, end, OUTPUTS, INPUTS, BITS
@@ -89,7 +100,8 @@ def quantised_kernel(
 
 def quantised_product(gpu: Gpu, x: Tensor, matrix: Matrix) -> Tensor:
     """[rows, splits, outputs]. Few rows make few tiles, so the inputs are split among more programs."""
-    (values, scales, bits), rows = matrix.storage, len(x)
+    values, scales, bits = matrix.storage
+    rows = len(x)
     tile = tile_for(gpu, rows)
     columns = ceil_div(matrix.outputs, tile.outputs)
     splits = min(
@@ -99,8 +111,17 @@ def quantised_product(gpu: Gpu, x: Tensor, matrix: Matrix) -> Tensor:
     )
     parts = x.new_empty(rows, splits, matrix.outputs, dtype=torch.float32 if splits > 1 else x.dtype)
     quantised_kernel[ceil_div(rows, tile.rows), columns, splits](
-        *(x, values, scales, parts, rows),
-        *(matrix.outputs, matrix.inputs, bits, splits, tile.rows, tile.outputs),
+        x,
+        values,
+        scales,
+        parts,
+        count=rows,
+        OUTPUTS=matrix.outputs,
+        INPUTS=matrix.inputs,
+        BITS=bits,
+        SPLITS=splits,
+        TILE_ROWS=tile.rows,
+        TILE_OUTPUTS=tile.outputs,
         num_warps=tile.warps,
         num_stages=tile.stages(gpu, bits),
     )
@@ -115,4 +136,4 @@ def multiply(gpu: Gpu, x: Tensor, matrix: Matrix, out: Tensor, scale: float = 1.
     elif matrix.gate or matrix.bias is not None or out.dtype != x.dtype:
         finish(torch.mm(x, values.T)[:, None], matrix, out, scale, add)
     else:  # cuBLAS adds the residual as it writes, which saves a pass
-        out.addmm_(x, values.T, beta=int(add), alpha=scale)
+        out.addmm_(x, values.T, beta=1 if add else 0, alpha=scale)

@@ -9,6 +9,7 @@ from .gpu import block_for
 from .sequences import find_sequence
 
 PAGE = tl.constexpr(PAGE_SIZE)
+ROPE_WARPS = 8
 
 
 @triton.jit
@@ -36,7 +37,8 @@ def rotated(
         shrink = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / DIM + eps)
         x *= shrink * tl.load(norm + dims, dims < DIM, 0.0)
     if HALF > 0:
-        turning, partners = dims < 2 * HALF, (dims + HALF) % (2 * HALF)
+        turning = dims < 2 * HALF
+        partners = (dims + HALF) % (2 * HALF)
         partner = tl.load(heads + partners, inside & turning, 0.0).to(tl.float32)
         if norm is not None:
             partner *= shrink * tl.load(norm + partners)
@@ -70,12 +72,15 @@ def rope_kernel(
     KV_HEADS_BLOCK: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
 ) -> None:
-    row, dims = tl.program_id(0).to(tl.int64), tl.arange(0, DIM_BLOCK)[None, :]
-    heads, kv_heads = tl.arange(0, HEADS_BLOCK)[:, None], tl.arange(0, KV_HEADS_BLOCK)[:, None]
-    is_query, is_key = (heads < HEADS) & (dims < DIM), (kv_heads < KV_HEADS) & (dims < DIM)
+    row = tl.program_id(0).to(tl.int64)
+    dims = tl.arange(0, DIM_BLOCK)[None, :]
+    heads = tl.arange(0, HEADS_BLOCK)[:, None]
+    kv_heads = tl.arange(0, KV_HEADS_BLOCK)[:, None]
+    is_query = (heads < HEADS) & (dims < DIM)
+    is_key = (kv_heads < KV_HEADS) & (dims < DIM)
     query_offsets = (row * HEADS + heads) * DIM + dims
 
-    sequence = find_sequence(starts, sequences, tl.program_id(0), 1, 0)
+    sequence = find_sequence(starts, sequences, tl.program_id(0), TOKENS=1, SPARE=0)
     from_end = tl.load(starts + sequence + 1) - tl.program_id(0)
     position = tl.load(lengths + sequence) - from_end
     if from_end <= 0:  # rows of padding stay alike, so that they all choose the same experts
@@ -97,13 +102,30 @@ def rope_kernel(
 
 def rotate_and_cache(qkv: Tensor, attention: Attention, cache: Tensor, batch: Batch, out: Tensor) -> Tensor:
     """Returns the queries. Rows past the last sequence are padding, and get zeros in `out`."""
-    queries, norms = qkv.new_empty(out.shape), (attention.query_norm, attention.key_norm)
-    shape = attention.heads, attention.kv_heads, attention.head_dim
+    queries = qkv.new_empty(out.shape)
+    query_norm, key_norm = attention.query_norm, attention.key_norm
     rope_kernel[(len(qkv),)](
-        *(qkv, attention.rope, *(norm and norm.weight for norm in norms)),
-        *(batch.starts, batch.lengths, batch.page_table, queries, cache, out),
-        *(len(batch.lengths), batch.page_table.stride(0), float(norms[0].eps) if norms[0] else 0.0),
-        *(qkv.shape[1], *shape, attention.rope.shape[1] // 2, *map(block_for, shape)),
-        num_warps=8,
+        qkv,
+        attention.rope,
+        query_norm.weight if query_norm else None,
+        key_norm.weight if key_norm else None,
+        batch.starts,
+        batch.lengths,
+        batch.page_table,
+        queries,
+        cache,
+        out,
+        sequences=len(batch.lengths),
+        table_width=batch.page_table.stride(0),
+        eps=float(query_norm.eps) if query_norm else 0.0,
+        WIDTH=qkv.shape[1],
+        HEADS=attention.heads,
+        KV_HEADS=attention.kv_heads,
+        DIM=attention.head_dim,
+        HALF=attention.rope.shape[1] // 2,
+        HEADS_BLOCK=block_for(attention.heads),
+        KV_HEADS_BLOCK=block_for(attention.kv_heads),
+        DIM_BLOCK=block_for(attention.head_dim),
+        num_warps=ROPE_WARPS,
     )
     return queries

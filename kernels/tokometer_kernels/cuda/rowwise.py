@@ -5,8 +5,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ..interface import Matrix, Norm
-from .gpu import block_for, ceil_div
+from .gpu import ROW_ELEMENTS_PER_WARP, block_for, ceil_div
 
+MOST_NORMALISE_WARPS = 16
 FINISH_BLOCK = 1024
 
 
@@ -21,8 +22,10 @@ def normalise_kernel(
     BLOCK: tl.constexpr,
     ADD: tl.constexpr,
 ) -> None:
-    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    source, inside = row, columns < WIDTH
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    source = row
     if rows is not None:
         source = tl.load(rows + row).to(tl.int64)
     y = tl.load(x + source * WIDTH + columns, inside, 0.0).to(tl.float32)
@@ -37,10 +40,18 @@ def normalise(
     x: Tensor, norm: Norm | None, out: Tensor, rows: Tensor | None = None, add: bool = False
 ) -> None:
     """out = norm(x[rows]), or out += that."""
-    (count, width), block = out.shape, block_for(out.shape[1])
-    weight, eps = (norm.weight, float(norm.eps)) if norm else (None, 0.0)
+    count, width = out.shape
+    block = block_for(width)
     normalise_kernel[(count,)](
-        x, rows, weight, out, eps, width, block, add, num_warps=min(16, ceil_div(block, 512))
+        x,
+        rows,
+        norm.weight if norm else None,
+        out,
+        eps=float(norm.eps) if norm else 0.0,
+        WIDTH=width,
+        BLOCK=block,
+        ADD=add,
+        num_warps=min(MOST_NORMALISE_WARPS, ceil_div(block, ROW_ELEMENTS_PER_WARP)),
     )
 
 
@@ -74,12 +85,13 @@ def finish_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     WIDTH: tl.constexpr = OUTPUTS if GATE is None else OUTPUTS // 2
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
     parts += row * (SPLITS * OUTPUTS)
     y = add_up(parts, bias, columns, inside, OUTPUTS, SPLITS)
     if GATE is not None:
-        # GELU's (1 + tanh(z)) / 2 is sigmoid(2z).
+        # GELU's (1 + tanh(z)) / 2 is sigmoid(2z), where z = sqrt(2 / pi) * (y + 0.044715 * y**3).
         opening = y if GATE == "silu" else 1.5957691216 * (y + 0.044715 * y * y * y)
         y *= tl.sigmoid(opening) * add_up(parts, bias, WIDTH + columns, inside, OUTPUTS, SPLITS)
     y *= scale
@@ -92,5 +104,13 @@ def finish(parts: Tensor, matrix: Matrix, out: Tensor, scale: float = 1.0, add: 
     """out = scale * gate(the sum of a [rows, splits, outputs] product + bias), or out += that."""
     rows, splits, outputs = parts.shape
     finish_kernel[rows, ceil_div(out.shape[1], FINISH_BLOCK)](
-        parts, matrix.bias, out, float(scale), outputs, splits, matrix.gate, add, FINISH_BLOCK
+        parts,
+        matrix.bias,
+        out,
+        scale=float(scale),
+        OUTPUTS=outputs,
+        SPLITS=splits,
+        GATE=matrix.gate,
+        ADD=add,
+        BLOCK=FINISH_BLOCK,
     )

@@ -12,7 +12,8 @@ def find_sequence(
 ) -> tl.tensor:
     """The last sequence i whose first tile, starts[i] // TOKENS + SPARE * i, is not after `tile`.
 
-    It compares them all at once, where a binary search would wait for one load after another.
+    A tile holds TOKENS rows. SPARE is 1 if a sequence's last tile may be short, and otherwise 0.
+    It compares all sequences at once, where a binary search would wait for one load after another.
     """
     found = 0
     for first in range(1, sequences, SEARCH_BLOCK):

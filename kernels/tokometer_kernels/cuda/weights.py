@@ -20,6 +20,8 @@ STEP = tl.constexpr(128)
 PACK_WEIGHTS = 1 << 24  # widened to f32 at a time, which bounds the memory that loading needs
 # Where int4 may put a group's extreme weight. Past -8 it is clipped, and the others get finer steps.
 INT4_EXTREMES = (-7.0, -7.5, -8.0, -8.5, -9.0, -9.5, -10.0)
+INT8_LARGEST = 127
+EMBED_ROWS = 16
 
 
 class Stored(NamedTuple):
@@ -29,15 +31,17 @@ class Stored(NamedTuple):
 
 
 def nearest_levels(groups: Tensor, scales: Tensor, bits: int) -> Tensor:
-    return (groups / scales).nan_to_num_(0).round_().clamp_(-(1 << bits - 1), (1 << bits - 1) - 1)
+    limit = 1 << (bits - 1)
+    return (groups / scales).nan_to_num_(0).round_().clamp_(-limit, limit - 1)
 
 
 def int4_scales(groups: Tensor) -> Tensor:
     """Try several roundings of each group, and keep the least-squares scale of the closest."""
     extreme = groups.gather(-1, groups.abs().argmax(-1, keepdim=True))
-    best, most_explained = torch.zeros_like(extreme), torch.zeros_like(extreme)
+    best = torch.zeros_like(extreme)
+    most_explained = torch.zeros_like(extreme)
     for level in INT4_EXTREMES:
-        levels = nearest_levels(groups, extreme / level, 4)
+        levels = nearest_levels(groups, extreme / level, bits=4)
         product = (levels * groups).sum(-1, keepdim=True)
         scales = product / levels.square().sum(-1, keepdim=True).clamp_(min=1)
         best = torch.where(scales * product > most_explained, scales, best)
@@ -48,17 +52,18 @@ def int4_scales(groups: Tensor) -> Tensor:
 def quantise(weight: Tensor, bits: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     groups = functional.pad(weight.float(), (0, -weight.shape[1] % STEP.value))
     groups = groups.unflatten(1, (-1, 2, GROUP.value))
-    scales = (groups.abs().amax(-1, keepdim=True) / 127 if bits == 8 else int4_scales(groups)).to(dtype)
+    scales = groups.abs().amax(-1, keepdim=True) / INT8_LARGEST if bits == 8 else int4_scales(groups)
+    scales = scales.to(dtype)
     levels = nearest_levels(groups, scales, bits).to(torch.int8)
     if bits == 4:
-        low, high = (levels + 8).byte().unbind(2)
+        low, high = (levels + 8).byte().unbind(2)  # from 0 to 15; `widen_nibbles` takes the 8 off
         levels = low | high << 4
     return levels.flatten(1), scales.flatten(1).view(torch.int32).T
 
 
 def store(weight: Tensor, quantize: Quantization | None, dtype: torch.dtype, device: str) -> Stored:
     if not quantize:
-        return Stored(weight.to(device, dtype, copy=True).contiguous(), None, 16)
+        return Stored(weight.to(device, dtype, copy=True).contiguous(), scales=None, bits=16)
     bits = 8 if quantize == "int8" else 4
     parts = weight.split(ceil_div(PACK_WEIGHTS, weight.shape[1]))
     values, scales = zip(*(quantise(part.to(device), bits, dtype) for part in parts), strict=True)
@@ -77,7 +82,8 @@ def load_step(
     DTYPE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """A step's two groups of weights for these outputs, each [outputs, GROUP]."""
-    rows, columns = outputs.to(tl.int64)[:, None], tl.arange(0, GROUP)[None, :]
+    rows = outputs.to(tl.int64)[:, None]
+    columns = tl.arange(0, GROUP)[None, :]
     if BITS == 16:
         first, second = load_pair(values + rows * INPUTS, step, INPUTS)
     else:
@@ -85,12 +91,11 @@ def load_step(
         at = values + rows * ((INPUTS + STEP - 1) // STEP * BYTES) + (step * BYTES + columns)
         levels = tl.load(at)
         if BITS == 8:
-            low, high = levels.to(DTYPE), tl.load(at + GROUP).to(DTYPE)
+            low = levels.to(DTYPE)
+            high = tl.load(at + GROUP).to(DTYPE)
         else:
-            low, high = (
-                widen_nibbles(levels.to(tl.uint16) & 15, DTYPE),
-                widen_nibbles(levels.to(tl.uint16) >> 4, DTYPE),
-            )
+            low = widen_nibbles(levels.to(tl.uint16) & 15, DTYPE)
+            high = widen_nibbles(levels.to(tl.uint16) >> 4, DTYPE)
         both = tl.load(scales + step * OUTPUTS + outputs)[:, None]
         first = low * both.to(tl.int16).to(DTYPE, bitcast=True)
         second = high * (both >> 16).to(tl.int16).to(DTYPE, bitcast=True)
@@ -130,7 +135,8 @@ def embed_kernel(
     BITS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
 ) -> None:
-    rows, step = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS), tl.program_id(1)
+    rows = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)
+    step = tl.program_id(1)
     chosen = tl.load(tokens + rows, rows < count, 0)
     groups = load_step(values, scales, chosen, step, OUTPUTS, INPUTS, BITS, out.dtype.element_ty)
     for half in tl.static_range(2):
@@ -140,7 +146,17 @@ def embed_kernel(
 
 
 def embed(table: Matrix, tokens: Tensor, out: Tensor, scale: float) -> None:
-    (values, scales, bits), count, tile_rows = table.storage, len(tokens), 16
-    embed_kernel[ceil_div(count, tile_rows), ceil_div(table.inputs, STEP.value)](
-        values, scales, tokens, out, count, float(scale), table.outputs, table.inputs, bits, tile_rows
+    values, scales, bits = table.storage
+    count = len(tokens)
+    embed_kernel[ceil_div(count, EMBED_ROWS), ceil_div(table.inputs, STEP.value)](
+        values,
+        scales,
+        tokens,
+        out,
+        count=count,
+        scale=float(scale),
+        OUTPUTS=table.outputs,
+        INPUTS=table.inputs,
+        BITS=bits,
+        TILE_ROWS=EMBED_ROWS,
     )
