@@ -9,6 +9,13 @@ import torch
 from .interface import Kernels
 from .reference import ReferenceKernels
 
+try:
+    from . import cpu
+except ImportError as error:  # the other back ends work without the extension
+    CPU_IMPORT_ERROR: str | None = str(error)
+else:
+    CPU_IMPORT_ERROR = None
+
 log = logging.getLogger("tokometer.kernels")
 
 
@@ -42,6 +49,7 @@ def cuda_kernels(weights: torch.dtype) -> Kernels:
         reason = "no NVIDIA GPU is visible" if torch.version.cuda else "this PyTorch was built without it"
         raise ValueError(f"CUDA cannot be used: {reason}")
     try:
+        # These import Triton, which is slow to load and which a machine with no GPU may lack.
         from .cuda.backend import CudaKernels
         from .cuda.gpu import find_gpu
 
@@ -61,10 +69,10 @@ def cpu_kernels(threads: int, instruction_set: str | None) -> Kernels:
     if instruction_set == "reference":
         log.warning("Using the PyTorch reference kernels, which are many times slower than the compiled ones")
         return ReferenceKernels()
-    try:
-        from . import cpu
-    except ImportError as error:
-        log.warning("The compiled kernels did not load (%s); reinstall Tokometer to build them", error)
+    if CPU_IMPORT_ERROR is not None:
+        log.warning(
+            "The compiled kernels did not load (%s); reinstall Tokometer to build them", CPU_IMPORT_ERROR
+        )
         return cpu_kernels(threads, "reference")
     if instruction_set and instruction_set not in cpu.instruction_sets():
         choices = ", ".join([*cpu.instruction_sets(), "reference"])
