@@ -114,7 +114,7 @@ constexpr int kConvChannels = 256;  // convolved as one item
 
 struct Delta {
   // [rows][width]: queries, keys and values, which are the channels; then the output's gates; then a
-  // strength and a step for each value head.
+  // beta and a step for each value head.
   const float* projected;
   int width;
   int channels;

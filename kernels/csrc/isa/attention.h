@@ -164,8 +164,8 @@ class QueryTile {
       store(scores + key, weights);
       totals += weights;
     }
-    fades_[row] = exp(result.peak - peak);
-    result.total = result.total * fades_[row] + sum_lanes(totals);
+    rescales_[row] = exp(result.peak - peak);
+    result.total = result.total * rescales_[row] + sum_lanes(totals);
     result.peak = peak;
   }
 
@@ -174,7 +174,7 @@ class QueryTile {
     const int width = op_.width;
     const auto summed = [&](int row, int v) { return results_[row].values + column + v * kLanes; };
     Floats sums[Rows][Vectors];
-    for_tile<Rows, Vectors>([&](int row, int v) { sums[row][v] = load(summed(row, v)) * fades_[row]; });
+    for_tile<Rows, Vectors>([&](int row, int v) { sums[row][v] = load(summed(row, v)) * rescales_[row]; });
     for (int first = 0; first < keys; first += kPage) {
       const uint16_t* values = keys_[first / kPage] + kPage * width + column;
       const uint16_t* next_keys = keys_[first / kPage + kBlockPages] + column;
@@ -195,7 +195,7 @@ class QueryTile {
   alignas(64) float queries_[Rows][kMaxHeadWidth];
   alignas(64) float scores_[Rows][kBlockKeys];
   const uint16_t* keys_[2 * kBlockPages];  // this block's pages, then the next block's
-  float fades_[Rows];
+  float rescales_[Rows];
   int positions_[Rows];
 };
 

@@ -1,6 +1,6 @@
 // The gated delta rule and the causal convolution before it.
 //
-// A head's state is a [key_dim][value_dim] matrix, kept in strips one vector wide. Each token fades
+// A head's state is a [key_dim][value_dim] matrix, kept in strips one vector wide. Each token decays
 // it, corrects what it holds for the token's key, and reads it with the token's query.
 #pragma once
 
@@ -63,14 +63,14 @@ inline void delta_step(const Delta& op, int row, int head, const float* before, 
   const int key_dim = op.key_dim, value_dim = op.value_dim, keys = op.key_heads * key_dim;
   const float* mixed = op.mixed + size_t(row) * op.channels;
   const float* gates = op.projected + size_t(row) * op.width + op.channels;
-  const float* rates = gates + op.value_heads * value_dim + head;  // the strength, and later the step
+  const float* rates = gates + op.value_heads * value_dim + head;  // beta, and later the step
   const float* own_query = mixed + head / (op.value_heads / op.key_heads) * key_dim;
   float query[kMaxHeadWidth], key[kMaxHeadWidth], read[kMaxHeadWidth];
   normalise(own_query, key_dim, 1 / __builtin_sqrtf(key_dim), query);
   normalise(own_query + keys, key_dim, 1, key);
-  const float strength = 1 / (1 + __builtin_expf(-rates[0]));
+  const float beta = 1 / (1 + __builtin_expf(-rates[0]));
   const float step = rates[op.value_heads] + op.step_bias[head];
-  const float fade =
+  const float decay =
       __builtin_expf(op.decay[head] * (step > 20 ? step : __builtin_log1pf(__builtin_expf(step))));
 
   for (int column = 0; column < value_dim; column += kLanes) {
@@ -81,9 +81,9 @@ inline void delta_step(const Delta& op, int row, int head, const float* before, 
       return load(old_strip + i * kLanes) * key[i];
     });
     const Floats value = load_first(mixed + 2 * keys + head * value_dim + column, value_dim - column);
-    const Floats correction = (value - held * fade) * strength;
+    const Floats correction = (value - held * decay) * beta;
     store(read + column, sum_over(key_dim, [&](int i) {
-            const Floats state = fma(correction, splat(key[i]), load(old_strip + i * kLanes) * fade);
+            const Floats state = fma(correction, splat(key[i]), load(old_strip + i * kLanes) * decay);
             store(new_strip + i * kLanes, state);
             return state * query[i];
           }));
