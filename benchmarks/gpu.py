@@ -27,7 +27,7 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path[:0] = [str(ROOT / folder) for folder in ("server", "exporter", "kernels")]
 sys.modules["tests"] = module_from_spec(ModuleSpec("tests", None, is_package=True))
 sys.modules["tests"].__path__ = [str(ROOT / "tests")]
-os.environ["TRITON_INTERPRET"] = str(int("--rehearse" in sys.argv))  # read when Triton is imported
+os.environ["TRITON_INTERPRET"] = "1" if "--rehearse" in sys.argv else "0"  # read when Triton is imported
 
 # ruff: noqa: E402
 import torch
@@ -36,6 +36,7 @@ import triton
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tests.cuda import checks, models
+from tests.cuda.interpreter import interpreting
 from tests.support.engines import Bench, order
 from tokometer.engine.peaks import Peaks, measure_peaks
 from tokometer.engine.sequence import pages_for
@@ -65,6 +66,12 @@ TINY = {
     "num_key_value_heads": 1,
 }
 LARGEST_8B_DIVERGENCE = 0.05  # both sides round to bf16, through 32 layers
+DECODE_TARGET = 0.75  # the least share of the memory bandwidth
+PREFILL_TARGET = 0.6  # the least share of the matrix-product rate
+THROUGHPUT_TARGET = 3  # the least multiple of the tokens that transformers makes
+ATTENTION_TARGET = 1.25  # the largest multiple of flash attention's time
+SPARE_BYTES = 16 << 30  # for measuring the peaks
+VERDICTS = {True: "yes", False: "NO", None: ""}
 
 
 @dataclass(frozen=True)
@@ -129,11 +136,13 @@ def small_checks(kernels: Any, rehearse: bool) -> Iterator[Row]:
         yield check_row("tiny models against transformers, KL", cases, models.LARGEST_DIVERGENCE)
 
 
-class Trial:
-    """The engine and transformers, on the same weights."""
+class ModelBenchmark:
+    """Checks and times the engine beside transformers, on one model whose random weights they share."""
 
     def __init__(self, kernels: Any, workload: Workload) -> None:
-        self._kernels, self._workload, self._random = kernels, workload, random.Random(0)
+        self._kernels = kernels
+        self._workload = workload
+        self._random = random.Random(0)
         config = transformers.LlamaConfig(**workload.shape, bos_token_id=None, eos_token_id=None)
         with torch.device(kernels.device):
             self._reference = transformers.AutoModelForCausalLM.from_config(
@@ -141,7 +150,8 @@ class Trial:
             ).eval()
 
     def load(self, quantize: Any = None) -> Any:
-        config, weights = decoder_config(self._reference.config), ModuleWeights(self._reference)
+        config = decoder_config(self._reference.config)
+        weights = ModuleWeights(self._reference)
         return Loader(config, weights, self._kernels, quantize).decoder()
 
     def engine(self, model: Any, graphs: bool = True) -> Bench:
@@ -197,23 +207,38 @@ class Trial:
 
     def attention_seconds(self, attention: Attention) -> tuple[float, float]:
         """One layer's causal prefill: ours over shuffled pages, and PyTorch's flash attention."""
-        kernels, length, calls = self._kernels, self._workload.prefill, self._workload.calls
+        kernels = self._kernels
+        length = self._workload.prefill
+        calls = self._workload.calls
         normal = partial(torch.randn, dtype=kernels.dtype, device=kernels.device)
         queries = normal(1, length, attention.heads, attention.head_dim)
         keys, values = normal(2, 1, length, attention.kv_heads, attention.head_dim).transpose(2, 3)
-        cache, out = (
-            kernels.new_cache(attention, pages_for(length)).normal_(),
-            torch.empty_like(queries[0]).flatten(1),
-        )
-        table, unused = torch.randperm(len(cache)).int()[None], checks.int32([])
+        cache = kernels.new_cache(attention, pages_for(length)).normal_()
+        out = torch.empty_like(queries[0]).flatten(1)
+        unused = checks.int32([])
         batch = Batch(
-            unused, checks.int32([0, length]), checks.int32([length]), table, unused, unused, unused
+            tokens=unused,
+            starts=checks.int32([0, length]),
+            lengths=checks.int32([length]),
+            page_table=torch.randperm(len(cache)).int()[None],
+            sample_rows=unused,
+            load_slots=unused,
+            save_slots=unused,
         )
-        arguments = queries[0].flatten(1), None, attention, cache, checks.moved(kernels, batch), out
+        ours = partial(
+            attend_cached,
+            kernels.gpu,
+            queries=queries[0].flatten(1),
+            gates=None,
+            attention=attention,
+            cache=cache,
+            batch=checks.moved(kernels, batch),
+            out=out,
+        )
         flash = partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
         with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-            theirs = self.best_seconds(partial(flash, queries.transpose(1, 2), keys, values), calls)
-        return self.best_seconds(partial(attend_cached, kernels.gpu, *arguments), calls), theirs
+            flash_seconds = self.best_seconds(partial(flash, queries.transpose(1, 2), keys, values), calls)
+        return self.best_seconds(ours, calls), flash_seconds
 
     def best_seconds(self, action: Callable[[], object], calls: int = 1) -> float:
         seconds = []
@@ -228,35 +253,44 @@ class Trial:
 
 
 def decode_row(name: str, speeds: tuple[float, float], peaks: Peaks, target: float | None = None) -> Row:
-    share = speeds[1] / peaks.bytes_per_second
-    row = Row(f"decode, one stream, {name}", f"{speeds[0]:,.1f} tok/s, {share:.1%} of the bandwidth")
+    tokens, bytes_read = speeds
+    share = bytes_read / peaks.bytes_per_second
+    row = Row(f"decode, one stream, {name}", f"{tokens:,.1f} tok/s, {share:.1%} of the bandwidth")
     return row._replace(target=f"at least {target:.0%}", met=share >= target) if target else row
 
 
-def timings(trial: Trial, model: Any, work: Workload, peaks: Peaks) -> Iterator[Row]:
-    bench = trial.engine(model)
-    yield decode_row("bf16", trial.median(trial.decode, bench), peaks, 0.75)
+def timings(benchmark: ModelBenchmark, model: Any, work: Workload, peaks: Peaks) -> Iterator[Row]:
+    bench = benchmark.engine(model)
+    yield decode_row("bf16", benchmark.median(benchmark.decode, bench), peaks, DECODE_TARGET)
 
-    tokens, operations = trial.median(trial.prefill, bench)
+    tokens, operations = benchmark.median(benchmark.prefill, bench)
     share = operations / peaks.operations_per_second
-    measured = f"{tokens:,.0f} tok/s, {share:.1%} of the product rate"
-    yield Row(f"prefill, {work.prefill:,} tokens", measured, "at least 60%", share >= 0.6)
-
-    ours, theirs = trial.throughputs(bench)
-    measured = f"{ours:,.0f} tok/s, {ours / theirs:.2f}x generate's {theirs:,.0f}"
     yield Row(
-        f"{work.streams} streams, {work.prompt} in, {work.output} out",
-        measured,
-        "at least 3x",
-        ours >= 3 * theirs,
+        name=f"prefill, {work.prefill:,} tokens",
+        measured=f"{tokens:,.0f} tok/s, {share:.1%} of the product rate",
+        target=f"at least {PREFILL_TARGET:.0%}",
+        met=share >= PREFILL_TARGET,
     )
 
-    ours, theirs = trial.attention_seconds(model.blocks[0].rule)
-    measured = f"{1e3 * ours:.3f} ms, {ours / theirs:.2f}x flash attention's {1e3 * theirs:.3f}"
-    yield Row(f"prefill attention, {work.prefill:,} tokens", measured, "at most 1.25x", ours <= 1.25 * theirs)
+    ours, theirs = benchmark.throughputs(bench)
+    yield Row(
+        name=f"{work.streams} streams, {work.prompt} in, {work.output} out",
+        measured=f"{ours:,.0f} tok/s, {ours / theirs:.2f}x generate's {theirs:,.0f}",
+        target=f"at least {THROUGHPUT_TARGET}x",
+        met=ours >= THROUGHPUT_TARGET * theirs,
+    )
+
+    ours, theirs = benchmark.attention_seconds(model.blocks[0].rule)
+    yield Row(
+        name=f"prefill attention, {work.prefill:,} tokens",
+        measured=f"{1e3 * ours:.3f} ms, {ours / theirs:.2f}x flash attention's {1e3 * theirs:.3f}",
+        target=f"at most {ATTENTION_TARGET}x",
+        met=ours <= ATTENTION_TARGET * theirs,
+    )
 
     del bench
-    yield decode_row("bf16, no graphs", trial.median(trial.decode, trial.engine(model, graphs=False)), peaks)
+    speeds = benchmark.median(benchmark.decode, benchmark.engine(model, graphs=False))
+    yield decode_row("bf16, no graphs", speeds, peaks)
 
 
 def run(kernels: Any, rehearse: bool, rows: list[Row]) -> bool:
@@ -265,27 +299,25 @@ def run(kernels: Any, rehearse: bool, rows: list[Row]) -> bool:
     if rehearse:
         work = replace(work, shape=TINY, prefill=36, streams=2, prompt=1, output=2, repeats=1, calls=1)
     rows += small_checks(kernels, rehearse)
-    peaks, trial = measure_peaks(kernels, torch.bfloat16, None, 16 << 30), Trial(kernels, work)
-    model = trial.load()
-    cases = {f"graphs {graphs}": partial(trial.divergence, model, graphs) for graphs in (True, False)}
+    peaks = measure_peaks(kernels, torch.bfloat16, None, SPARE_BYTES)
+    benchmark = ModelBenchmark(kernels, work)
+    model = benchmark.load()
+    cases = {f"graphs {graphs}": partial(benchmark.divergence, model, graphs) for graphs in (True, False)}
     rows.append(check_row("the timed model against transformers, KL", cases, LARGEST_8B_DIVERGENCE))
     passed = all(row.met for row in rows)
 
     rows.append(Row("memory bandwidth", f"{peaks.bytes_per_second / 1e9:,.0f} GB/s"))
     rows.append(Row("matrix-product rate", f"{peaks.operations_per_second / 1e12:,.0f} TFLOP/s"))
-    rows += timings(trial, model, work, peaks)
+    rows += timings(benchmark, model, work, peaks)
     del model, cases
     for quantize in ("int8", "int4"):
-        rows.append(
-            decode_row(quantize, trial.median(trial.decode, trial.engine(trial.load(quantize))), peaks)
-        )
+        speeds = benchmark.median(benchmark.decode, benchmark.engine(benchmark.load(quantize)))
+        rows.append(decode_row(quantize, speeds, peaks))
     return passed
 
 
 def back_end(rehearse: bool) -> AbstractContextManager[Any]:
     if rehearse:
-        from tests.cuda.interpreter import interpreting
-
         return interpreting()
     try:
         return nullcontext(select_kernels(1, device="cuda"))
@@ -296,7 +328,9 @@ def back_end(rehearse: bool) -> AbstractContextManager[Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--rehearse", action="store_true", help="run a small part in Triton's interpreter")
-    rehearse, started, rows = parser.parse_args().rehearse, time.monotonic(), list[Row]()
+    rehearse = parser.parse_args().rehearse
+    started = time.monotonic()
+    rows: list[Row] = []
     transformers.logging.disable_progress_bar()
     with back_end(rehearse) as kernels:
         where = "A rehearsal, whose timings mean nothing" if rehearse else torch.cuda.get_device_name()
@@ -309,8 +343,8 @@ def main() -> None:
             print(f"{where}; {versions}; {time.monotonic() - started:.0f} s\n")
             print("| | measured | target | met |\n| --- | --- | --- | --- |")
             for row in rows:
-                print(f"| {' | '.join(row[:3])} | { {True: 'yes', False: 'NO', None: ''}[row.met] } |")
-    sys.exit(not passed)
+                print(f"| {' | '.join(row[:3])} | {VERDICTS[row.met]} |")
+    sys.exit(0 if passed else 1)
 
 
 if __name__ == "__main__":
