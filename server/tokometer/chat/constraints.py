@@ -7,12 +7,13 @@ from llguidance import LLMatcher
 
 from ..errors import RequestError
 from ..generation import Tool
-from .formats import THINK_CLOSE, THINK_OPEN, ToolFormat
+from .formats import ARGS_TAG, THINK_CLOSE, THINK_OPEN, ToolFormat
+from .grammar_check import compile_error
 from .reply import ReplyShape
-from .trial import objection
 from .vocabulary import Vocabulary
 
 MAX_SCHEMA_BYTES = 256 << 10
+SPACE_AFTER_REASONING = r"/\s{0,4}/"
 XML_VALUE_END = "\n</parameter>\n"
 # Unbounded white space lets a small model pad for ever. oneOf is taken as anyOf, which llguidance can follow.
 JSON_OPTIONS = (("whitespace_pattern", r"[ \n\t]{1,32}"), ("coerce_one_of", True))
@@ -29,6 +30,8 @@ def arguments_schema(tool: Tool) -> dict[str, Any]:
 
 
 class GrammarWriter:
+    """Writes one grammar. Each private method returns a Lark expression, and may add rules that it needs."""
+
     def __init__(self, vocabulary: Vocabulary, free_text: bool) -> None:
         """With `free_text` the model may answer in words, and only strict tools are held to their schemas."""
         self._vocabulary = vocabulary
@@ -37,21 +40,20 @@ class GrammarWriter:
 
     def write(self, shape: ReplyShape, schema: dict[str, Any] | None, callable_tools: list[Tool]) -> str:
         """A reply that is the schema's JSON or calls of these tools, after any reasoning."""
-        bodies = [self._rule(json_rule(schema))] if schema is not None else []
+        answers = [self._rule(json_rule(schema))] if schema is not None else []
         if callable_tools and (format := shape.tool_format):
             calls = self._calls(format, callable_tools, shape.single_call)
             if self._free_text:
                 text = self._text_without_calls(format)
+                # A bare call counts only at the start of a reply, so no text may come before it.
                 calls = f"{text} | {calls}" if format.bare else f"{text}? ({calls})?"
-            bodies.append(calls)
-        start = f"({' | '.join(bodies)})"
+            answers.append(calls)
+        start = f"({' | '.join(answers)})"
         if shape.may_reason:
-            thought = rf"{self._until(THINK_CLOSE)} /\s{{0,4}}/"
-            start = (
-                f"{thought} {start}"
-                if shape.starts_reasoning
-                else f"({self._tag(THINK_OPEN)} {thought})? {start}"
-            )
+            reasoning = f"{self._until(THINK_CLOSE)} {SPACE_AFTER_REASONING}"
+            if not shape.starts_reasoning:
+                reasoning = f"({self._tag(THINK_OPEN)} {reasoning})?"
+            start = f"{reasoning} {start}"
         return "\n".join([f"start: {start}", *self._rules])
 
     def _rule(self, body: str, options: str = "") -> str:
@@ -60,10 +62,12 @@ class GrammarWriter:
         return name
 
     def _tag(self, text: str) -> str:
+        """The tag's own token if it has one, or else its spelling."""
         token = self._vocabulary.added_token(text)
         return json.dumps(text) if token is None else f"<[{token}]>"
 
     def _until(self, tag: str) -> str:
+        """Any text, up to and including the tag."""
         if self._vocabulary.added_token(tag) is None:
             return self._rule(rf"/(.|\n)*/ {json.dumps(tag)}", "[lazy]")
         return rf"/(.|\n)*/ {self._tag(tag)}"
@@ -88,23 +92,25 @@ class GrammarWriter:
         return f'{self._tag(format.open)} " "? "[" {calls} "]"' if format.body == "list" else calls
 
     def _call(self, format: ToolFormat, tool: Tool) -> str:
-        held = tool.strict or not self._free_text
-        schema = arguments_schema(tool) if held else {"type": "object"}
+        enforced = tool.strict or not self._free_text
+        schema: dict[str, Any] = arguments_schema(tool) if enforced else {"type": "object"}
         if format.body == "xml":
-            parameters = (
-                " ".join(self._xml_parameter(schema, key) for key in schema.get("properties", {}))
-                if held
-                else rf"(/<parameter=[^>\n]+>\n/ {self._until(XML_VALUE_END)})*"
-            )
+            if enforced:
+                properties = schema.get("properties", {})
+                parameters = " ".join(self._xml_parameter(schema, key) for key in properties)
+            else:
+                parameters = rf"(/<parameter=[^>\n]+>\n/ {self._until(XML_VALUE_END)})*"
             return json.dumps(f"<function={tool.name}>\n") + f' {parameters} "</function>"'
         arguments = self._rule(json_rule(schema))
         if format.body == "named":
-            return f"{json.dumps(tool.name)} {self._tag('[ARGS]')} {arguments}"
+            return f"{json.dumps(tool.name)} {self._tag(ARGS_TAG)} {arguments}"
         head = f'{{"name": {json.dumps(tool.name, ensure_ascii=False)}, "{format.arguments_key}": '
         return f'{json.dumps(head)} {arguments} "}}"'
 
     def _xml_parameter(self, arguments: dict[str, Any], key: str) -> str:
-        schema, close = arguments["properties"][key], json.dumps(XML_VALUE_END)
+        """A string is written as it is, without quotes. Any other value is written as JSON."""
+        schema = arguments["properties"][key]
+        close = json.dumps(XML_VALUE_END)
         if schema.get("type") == "string" and "enum" in schema:
             value = f"({' | '.join(json.dumps(str(option)) for option in schema['enum'])}) {close}"
         elif schema.get("type") == "string":
@@ -113,7 +119,8 @@ class GrammarWriter:
             definitions = {name: arguments[name] for name in ("$defs", "definitions") if name in arguments}
             value = f"{self._rule(json_rule(schema | definitions))} {close}"
         opening = json.dumps(f"<parameter={key}>\n")
-        return f"({opening} {value})" + ("" if key in arguments.get("required", ()) else "?")
+        parameter = f"({opening} {value})"
+        return parameter if key in arguments.get("required", ()) else f"{parameter}?"
 
 
 def reply_grammar(
@@ -124,16 +131,17 @@ def reply_grammar(
     field: str,
     free_text: bool = False,
 ) -> str:
-    if (size := len(json.dumps([schema, [tool.parameters for tool in tools]]))) > MAX_SCHEMA_BYTES:
+    """A grammar that is known to compile. Otherwise this raises a RequestError that names `field`."""
+    size = len(json.dumps([schema, [tool.parameters for tool in tools]]))
+    if size > MAX_SCHEMA_BYTES:
         raise RequestError(
             f"{field}: the schema has {size} bytes; the limit is {MAX_SCHEMA_BYTES}", field, "limit_exceeded"
         )
     try:
-        grammar = LLMatcher.grammar_from_lark(
-            GrammarWriter(vocabulary, free_text).write(shape, schema, tools)
-        )
+        lark = GrammarWriter(vocabulary, free_text).write(shape, schema, tools)
+        grammar = LLMatcher.grammar_from_lark(lark)
     except (AttributeError, TypeError) as error:
         raise RequestError(f"{field}: the schema is malformed ({error})", field, "invalid_schema") from error
-    if reason := objection(grammar):
+    if reason := compile_error(grammar):
         raise RequestError(f"{field}: the schema cannot be enforced: {reason}", field, "invalid_schema")
     return grammar

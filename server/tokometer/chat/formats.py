@@ -8,10 +8,15 @@ from typing import Any, Literal
 from transformers.utils.chat_parsing import parse_response
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+ARGS_TAG = "[ARGS]"
+# transformers needs a text that marks where a reply starts in the prompt, but is given no prompt here.
+NO_ANCHOR = "\0"
 
 
 @dataclass(frozen=True)
 class ToolFormat:
+    """How one family writes its calls. Both the parser and the grammar are built from this."""
+
     name: str
     sign: str  # a chat template that holds this text asks for this format
     open: str
@@ -25,8 +30,13 @@ class ToolFormat:
 
     @property
     def markers(self) -> frozenset[str]:
-        """Those that may be special tokens."""
-        return frozenset({self.open, self.close or self.open, *(["[ARGS]"] if self.body == "named" else [])})
+        """The format's tags, each of which may be a special token."""
+        tags = {self.open}
+        if self.close:
+            tags.add(self.close)
+        if self.body == "named":
+            tags.add(ARGS_TAG)
+        return frozenset(tags)
 
     @property
     def open_pattern(self) -> str:
@@ -38,7 +48,7 @@ class ToolFormat:
 TOOL_FORMATS = (
     ToolFormat("qwen-xml", "<function=", "<tool_call>", "</tool_call>", body="xml", padding="\n"),
     ToolFormat("hermes", "<tool_call>", "<tool_call>", "</tool_call>", padding="\n"),
-    ToolFormat("mistral-named", "[ARGS]", "[TOOL_CALLS]", body="named"),
+    ToolFormat("mistral-named", ARGS_TAG, "[TOOL_CALLS]", body="named"),
     ToolFormat("mistral", "[TOOL_CALLS]", "[TOOL_CALLS]", body="list"),
     ToolFormat("granite-3", "<|tool_call|>", "<|tool_call|>", body="list"),
     ToolFormat("llama-3", "<|start_header_id|>", "<|python_tag|>", arguments_key="parameters", bare=True),
@@ -55,22 +65,37 @@ def xml_calls(body: str, tools: list[Any]) -> list[tuple[Any, Any]]:
         "transform": {"function": {"name": "{name}", "arguments": "{content}"}},
         "repeats": True,
     }
-    found = parse_response(body, {"start_anchor": "\0", "fields": {"calls": call}}, prefix="", tools=tools)
+    template = {"start_anchor": NO_ANCHOR, "fields": {"calls": call}}
+    found = parse_response(body, template, prefix="", tools=tools)
     return [(each["function"]["name"], each["function"]["arguments"]) for each in found.get("calls", [])]
+
+
+def skip_separator(text: str, format: ToolFormat) -> str:
+    """Between two calls, models write white space, a comma, a semicolon or the opening tag again."""
+    return text.lstrip(" \t\r\n;,").removeprefix(format.open).lstrip()
+
+
+def split_json(text: str) -> tuple[Any, str]:
+    """The JSON value that the text starts with, and the text after it."""
+    text = text.lstrip()
+    value, end = json.JSONDecoder(strict=False).raw_decode(text)
+    return value, text[end:]
 
 
 def json_calls(body: str, format: ToolFormat) -> list[tuple[Any, Any]]:
     calls: list[tuple[Any, Any]] = []
-    while body := body.lstrip(" \t\r\n;,").removeprefix(format.open).lstrip():
-        name, _, rest = body.partition("[ARGS]") if format.body == "named" else (None, None, body)
-        value, end = json.JSONDecoder(strict=False).raw_decode(rest.lstrip())
-        body = rest.lstrip()[end:]
-        if name is not None:
-            calls.append((name.strip(), value))
-            continue
-        for call in value if isinstance(value, list) else [value]:
-            # Models mix up the two keys, whichever their template shows.
-            calls.append((call["name"], call.get("arguments", call.get("parameters", {}))))
+    rest = skip_separator(body, format)
+    while rest:
+        if format.body == "named":
+            name, _, rest = rest.partition(ARGS_TAG)
+            arguments, rest = split_json(rest)
+            calls.append((name.strip(), arguments))
+        else:
+            value, rest = split_json(rest)
+            for call in value if isinstance(value, list) else [value]:
+                # Models mix up the two keys, whichever their template shows.
+                calls.append((call["name"], call.get("arguments", call.get("parameters", {}))))
+        rest = skip_separator(rest, format)
     return calls
 
 
@@ -78,12 +103,14 @@ def read_calls(body: str, format: ToolFormat, tools: list[Any]) -> list[tuple[st
     """The name and JSON arguments of each call, or nothing if any is malformed."""
     calls = []
     try:
-        for name, given in xml_calls(body, tools) if format.body == "xml" else json_calls(body, format):
+        found = xml_calls(body, tools) if format.body == "xml" else json_calls(body, format)
+        for name, given in found:
             arguments = json.loads(given) if isinstance(given, str) else given
             if not isinstance(name, str) or not name.isprintable() or not isinstance(arguments, dict):
                 return []
             text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-            calls.append((name, text.encode(errors="backslashreplace").decode()))  # half a surrogate pair
+            text = text.encode(errors="backslashreplace").decode()  # escapes half a surrogate pair again
+            calls.append((name, text))
     except (ValueError, KeyError, TypeError, RecursionError):
         return []
     return calls

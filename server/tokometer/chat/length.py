@@ -5,7 +5,7 @@ from typing import Any
 from ..errors import RequestError
 
 PIECE_CHARACTERS = 32 << 10
-SHORT_CHARACTERS = 256 << 10
+SHORT_CHARACTERS = 256 << 10  # a text up to this long is not checked
 ALWAYS_COUNTED_TOKENS = 128 << 10  # so that a client is told by how much a prompt overruns a small context
 
 
@@ -19,13 +19,16 @@ def too_long(ctx: int, tokens: str, field: str) -> RequestError:
 
 
 def check_rough_length(tokenizer: Any, text: str, ctx: int, field: str) -> None:
-    """Cuts add a few tokens to the count, which the margin of a whole context makes harmless."""
+    """Count a long text's tokens piece by piece, and stop as soon as there are far too many.
+
+    Each cut may add a token or so to the count. The limit is a whole context too high, which covers that.
+    """
     if len(text) <= SHORT_CHARACTERS:
         return
-    limit, count = max(2 * ctx, ALWAYS_COUNTED_TOKENS), 0
+    limit = max(2 * ctx, ALWAYS_COUNTED_TOKENS)
+    count = 0
     for start in range(0, len(text), PIECE_CHARACTERS):
-        count += len(
-            tokenizer.encode(text[start : start + PIECE_CHARACTERS], add_special_tokens=False, verbose=False)
-        )
+        piece = text[start : start + PIECE_CHARACTERS]
+        count += len(tokenizer.encode(piece, add_special_tokens=False, verbose=False))
         if count > limit:
             raise too_long(ctx, f"over {limit}", field)

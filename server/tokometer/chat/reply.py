@@ -7,8 +7,14 @@ from typing import Any
 
 from transformers.utils.chat_parsing import ResponseParser
 
+from tokometer_exporter.work import Finish
+
 from ..generation import Event, Reasoning, Text, ToolCall
-from .formats import THINK_CLOSE, THINK_OPEN, ToolFormat, read_calls
+from .formats import NO_ANCHOR, THINK_CLOSE, THINK_OPEN, ToolFormat, read_calls
+
+# Nine letters and digits are the only form of id that Mistral's templates take back.
+CALL_ID_LENGTH = 9
+CALL_ID_ALPHABET = string.ascii_letters + string.digits
 
 
 @dataclass(frozen=True)
@@ -17,16 +23,18 @@ class ReplyShape:
 
     may_reason: bool = False
     starts_reasoning: bool = False  # the prompt has already opened it
-    tool_format: ToolFormat | None = None
+    tool_format: ToolFormat | None = None  # None: no call is looked for
     tools: list[dict[str, Any]] = field(default_factory=list)
-    single_call: bool = False
+    single_call: bool = False  # the reply ends with its first call
 
     @property
     def markers(self) -> frozenset[str]:
+        """The tags that the parser must see, even where they are special tokens."""
         reasoning = frozenset({THINK_OPEN, THINK_CLOSE} if self.may_reason else ())
         return reasoning | self.tool_format.markers if self.tool_format else reasoning
 
     def response_template(self) -> dict[str, Any]:
+        """The reply's regions, for transformers' ResponseParser. Text outside any tags is the answer."""
         fields: dict[str, Any] = {"answer": {}}
         if self.may_reason:
             fields["reasoning"] = {"open_pattern": rf"\A\s*{THINK_OPEN}", "close": THINK_CLOSE}
@@ -36,73 +44,96 @@ class ReplyShape:
                 "open_pattern": f"(?P<open>{format.open_pattern})",
                 "content_args": {"strip": False},
                 "transform": ["{open}", "{content}"],
-            } | ({"close": format.close} if format.close else {})
-        return {"start_anchor": "\0", "fields": fields}
+            }
+            if format.close:
+                fields["calls"]["close"] = format.close
+        return {"start_anchor": NO_ANCHOR, "fields": fields}
 
 
 def new_call_id() -> str:
-    """Nine letters and digits, the only form that Mistral's templates take back."""
-    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+    return "".join(secrets.choice(CALL_ID_ALPHABET) for _ in range(CALL_ID_LENGTH))
 
 
 class ReplyParser:
-    """White space next to reasoning or a call is layout, and is dropped. All other text is kept."""
+    """Turns one reply's text into events. Feed it each piece in order, and then call `finish` once.
+
+    transformers' parser finds the regions, and holds back whatever may be the start of a tag. This class
+    decides what each region becomes:
+
+    - Reasoning and the answer are passed on as they come. Reasoning counts only at the reply's start.
+    - Calls are held until their region closes. If they are malformed or cut short, they become text.
+    - White space next to reasoning, before a call, or at the end of a reply with calls is layout, and is
+      dropped. All other text is kept.
+    """
 
     def __init__(self, shape: ReplyShape) -> None:
         self._shape = shape
         self._parser = ResponseParser(shape.response_template(), prefix="")
-        self._space = ""  # held until more text shows that it is not layout
-        self._after_tag = False
-        self._finish: str | None = None
-        self.reasoning = False
-        self.calls = 0
+        self._held_space = ""  # trailing white space, until more text shows that it is not layout
+        self._after_think_tag = False  # only white space has followed the tag so far
+        self._finish: Finish | None = None  # why the reply ended, once it has
+        self.in_reasoning = False
+        self.call_count = 0
         if shape.starts_reasoning:
             self.feed(THINK_OPEN + "\n")
 
     @property
     def complete(self) -> bool:
-        return self._shape.single_call and self.calls > 0
+        """The reply has made the one call that it may. Further text is ignored."""
+        return self._shape.single_call and self.call_count > 0
 
     def feed(self, text: str) -> list[Event]:
         return self._translate(self._parser.feed(text))
 
-    def finish(self, finish: str) -> list[Event]:
+    def finish(self, finish: Finish) -> list[Event]:
+        """Close the region that is still open, and give up all that was held back."""
         self._finish = finish
-        events = self._translate(self._parser.finalize()[1])
-        return events + ([Text(self._space)] if self._space and not self.calls else [])
+        _, region_events = self._parser.finalize()
+        events = self._translate(region_events)
+        if self._held_space and not self.call_count:
+            events.append(Text(self._held_space))
+        return events
 
-    def _translate(self, regions: list[dict[str, Any]]) -> list[Event]:
+    def _translate(self, region_events: list[dict[str, Any]]) -> list[Event]:
         events: list[Event] = []
-        for region in regions:
+        for region in region_events:
             if self.complete:
                 break
             match region["field"], region["type"]:
                 case "answer" | "reasoning", "region_chunk":
                     events += self._text(region["text"])
-                case "reasoning", kind:
-                    self.reasoning, self._space, self._after_tag = kind == "region_open", "", True
+                case "reasoning", "region_open" | "region_close":
+                    self.in_reasoning = region["type"] == "region_open"
+                    self._held_space = ""
+                    self._after_think_tag = True
                 case "calls", "region_close":
-                    events += self._calls(*region["value"])
+                    opening, body = region["value"]
+                    events += self._calls(opening, body)
         return events
 
     def _text(self, piece: str) -> list[Event]:
-        text = piece.lstrip() if self._after_tag else self._space + piece
+        text = piece.lstrip() if self._after_think_tag else self._held_space + piece
+        if text:
+            self._after_think_tag = False
         visible = text.rstrip()
-        self._space, self._after_tag = text[len(visible) :], self._after_tag and not text
-        return [Reasoning(visible) if self.reasoning else Text(visible)] if visible else []
+        self._held_space = text[len(visible) :]
+        if not visible:
+            return []
+        return [Reasoning(visible) if self.in_reasoning else Text(visible)]
 
     def _calls(self, opening: str, body: str) -> list[Event]:
+        """`opening` is what opened the region: the format's tag, or the first brace of a bare call."""
         format = self._shape.tool_format
         assert format
         cut_short = self._finish not in (None, "stop")
-        calls = (
-            []
-            if cut_short
-            else read_calls(opening.removeprefix(format.open) + body, format, self._shape.tools)
-        )
+        untagged = opening.removeprefix(format.open) + body
+        calls = [] if cut_short else read_calls(untagged, format, self._shape.tools)
         if not calls:
-            return self._text(opening + body + (format.close or "" if self._finish is None else ""))
-        calls = calls[:1] if self._shape.single_call else calls
-        self.calls += len(calls)
-        self._space = ""
+            closed_by_tag = self._finish is None  # and not by the reply's end
+            closing = format.close if format.close and closed_by_tag else ""
+            return self._text(opening + body + closing)
+        if self._shape.single_call:
+            calls = calls[:1]
+        self.call_count += len(calls)
+        self._held_space = ""
         return [ToolCall(new_call_id(), name, arguments) for name, arguments in calls]

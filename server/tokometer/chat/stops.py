@@ -10,6 +10,7 @@ class StopScanner:
         self.found: str | None = None
 
     def feed(self, piece: str) -> str:
+        """The text that can be passed on now. Once `found` is set, the reply has ended: feed no more."""
         text = self._held + piece
         # The one that ends first wins, as it would if the text came a character at a time.
         hits = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
@@ -27,6 +28,7 @@ class StopScanner:
 
     @staticmethod
     def _partial_start(text: str, stop: str) -> int:
+        """Where the longest ending of the text that could grow into `stop` begins, or the text's length."""
         start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
         while start >= 0 and not stop.startswith(text[start:]):
             start = text.find(stop[0], start + 1)

@@ -11,6 +11,12 @@ from .vocabulary import Vocabulary
 
 
 class Transcriber:
+    """Each token passes four stages: its bytes, whole UTF-8 characters, the stop strings, and the parser.
+
+    A stage may hold text back, so a token can give no event or several. Feed tokens until the engine
+    ends the sequence or `stopped` is true, and then call `finish` once for the rest.
+    """
+
     def __init__(
         self,
         vocabulary: Vocabulary,
@@ -26,7 +32,7 @@ class Transcriber:
         self._characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._stops = StopScanner(stops)
         self._parser = ReplyParser(shape) if self._markers else None
-        self._padded = new_text and vocabulary.pads_start
+        self._drop_first_space = new_text and vocabulary.pads_start
         self.reasoning_tokens = 0
 
     @property
@@ -36,22 +42,25 @@ class Transcriber:
 
     def feed(self, token: int) -> list[Event]:
         piece = b"" if token in self._stop_tokens else self._vocabulary.visible_piece(token, self._markers)
-        if self._padded and piece:
-            piece, self._padded = piece.removeprefix(b" "), False
-        events = self._parse(self._stops.feed(self._characters.decode(piece)))
-        self.reasoning_tokens += bool(self._parser and self._parser.reasoning)
+        if self._drop_first_space and piece:
+            piece = piece.removeprefix(b" ")
+            self._drop_first_space = False
+        text = self._characters.decode(piece)
+        events = self._parse(self._stops.feed(text))
+        if self._parser and self._parser.in_reasoning:
+            self.reasoning_tokens += 1
         return events
 
     def finish(self, finish: Finish) -> tuple[list[Event], End]:
-        rest = (
-            ""
-            if self.stopped
-            else self._stops.feed(self._characters.decode(b"", final=True)) + self._stops.flush()
-        )
+        rest = ""
+        if not self.stopped:
+            cut_character = self._characters.decode(b"", final=True)
+            rest = self._stops.feed(cut_character) + self._stops.flush()
         events = self._parse(rest)
         if self._parser:
             events += self._parser.finish(finish)
-            finish = "tool_calls" if finish == "stop" and self._parser.calls else finish
+            if finish == "stop" and self._parser.call_count:
+                finish = "tool_calls"
         return events, End(finish, self._stops.found)
 
     def _parse(self, text: str) -> list[Event]:

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from typing import Any
 
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+SENTENCEPIECE_SPACE = "\u2581"
 
 
 def byte_level_alphabet() -> dict[str, int]:
@@ -15,15 +16,25 @@ def byte_level_alphabet() -> dict[str, int]:
     return {chr(byte): byte for byte in printable} | {chr(256 + i): byte for i, byte in enumerate(others)}
 
 
+def decoder_steps(backend: Any) -> dict[str, Any]:
+    """The settings of each step of a tokenizer's decoder, by the step's type."""
+    if not backend.decoder:
+        return {}
+    decoder = json.loads(backend.decoder.__getstate__())
+    return {step["type"]: step for step in decoder.get("decoders", [decoder])}
+
+
 class Vocabulary:
+    """Decodes one token at a time, to bytes, since a token may hold only part of a character.
+
+    It reads byte-level BPE and SentencePiece vocabularies. An id that has no token gives no bytes.
+    """
+
     def __init__(self, tokenizer: Any) -> None:
         self._backend = tokenizer.backend_tokenizer
         self._added = {number: token.content for number, token in tokenizer.added_tokens_decoder.items()}
         self._special = {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
-        decoder = (
-            json.loads(self._backend.decoder.__getstate__()) if self._backend.decoder else {"type": None}
-        )
-        steps = {step["type"]: step for step in decoder.get("decoders", [decoder])}
+        steps = decoder_steps(self._backend)
         self._alphabet = byte_level_alphabet() if "ByteLevel" in steps else None
         # SentencePiece puts a space before the first word, which is no part of the text.
         self.pads_start = (
@@ -38,7 +49,7 @@ class Vocabulary:
             return bytes(self._alphabet.get(character, ord("?")) for character in name)
         if byte := BYTE_TOKEN.fullmatch(name):
             return bytes.fromhex(byte[1])
-        return name.replace("\u2581", " ").encode()
+        return name.replace(SENTENCEPIECE_SPACE, " ").encode()
 
     def visible_piece(self, token: int, markers: Collection[str]) -> bytes:
         """Special tokens are no text, but for the markers that a parser is looking for."""
