@@ -36,24 +36,31 @@ class Message:
 
 @dataclass(frozen=True)
 class Chat:
+    """A conversation, with all that decides how it is rendered and which calls the reply may make."""
+
     messages: list[Message]
     tools: list[Tool] = field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] = "auto"
     required_tool: str | None = None  # narrows "required" to one
     parallel_tool_calls: bool = True
     thinking: bool | None = None  # None leaves it to the template
-    thinking_budget: int | None = None
+    thinking_budget: int | None = None  # in tokens
     template_variables: dict[str, Any] = field(default_factory=dict)
     continue_last: bool = False  # go on with the last message, and start no new one
 
 
 @dataclass(frozen=True)
 class Generation:
+    """What a client asks for, in no API's terms. An adapter makes it, and nothing in it depends on the model.
+
+    It gets `n` choices for each prompt, and a chat is one prompt.
+    """
+
     source: Chat | list[Prompt]
     model: str | None = None
     stream: bool = False
     sampling: dict[str, Any] = field(default_factory=dict)  # the fields of SamplingParams that the client set
-    max_tokens: int | None = None
+    max_tokens: int | None = None  # None: until the context is full; 0: only read the prompt
     stop: list[str] = field(default_factory=list)
     ignore_eos: bool = False
     n: int = 1
@@ -66,6 +73,8 @@ class Generation:
 
 @dataclass(frozen=True, slots=True)
 class ScoredToken:
+    """A token's log-probability, and those of the likeliest tokens in its place."""
+
     piece: bytes
     logprob: float | None  # None for a prompt's first token
     alternatives: list[tuple[bytes, float]]
@@ -83,6 +92,8 @@ class Reasoning:
 
 @dataclass(frozen=True, slots=True)
 class End:
+    """The last event of a choice."""
+
     finish: Finish
     stop_string: str | None = None
 
