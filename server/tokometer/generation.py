@@ -34,6 +34,14 @@ class Message:
     name: str | None = None
 
 
+def ends_with_partial_reply(messages: list[Message]) -> bool:
+    """Anthropic's API and Ollama's take a last message of assistant text as a reply to be continued."""
+    if not messages:
+        return False
+    last = messages[-1]
+    return last.role == "assistant" and bool(last.content) and not last.tool_calls
+
+
 @dataclass(frozen=True)
 class Chat:
     """A conversation, with all that decides how it is rendered and which calls the reply may make."""

@@ -21,6 +21,11 @@ KEY_LINE = re.compile(
 QUOTES = frozenset("\"'")
 
 
+def is_mistyped(key: str) -> bool:
+    """Only separators, as in `name ==`, or a quote that has no partner."""
+    return not key.strip("=:") or key[0] in QUOTES or key[-1] in QUOTES
+
+
 def read_key_file(path: Path) -> list[tuple[str, str]]:
     """Lines of `name = key`. No error repeats a line, which may hold a key."""
     try:
@@ -35,7 +40,7 @@ def read_key_file(path: Path) -> list[tuple[str, str]]:
         if not line or line.startswith("#"):
             continue
         match = KEY_LINE.fullmatch(line)
-        if not match or not match["key"].strip("=:") or QUOTES & {match["key"][0], match["key"][-1]}:
+        if not match or is_mistyped(match["key"]):
             raise StartupError(
                 f"{path}, line {number}: expected `name = key`, in ASCII and without spaces in either"
             )
@@ -92,28 +97,44 @@ def offered_secrets(headers: Headers) -> list[bytes]:
     return [digest(secret.strip()) for secret in offered if secret]
 
 
+def named_keys(settings: AccessSettings) -> list[tuple[str, str]]:
+    keys = []
+    if settings.api_key is not None:
+        keys.append((DEFAULT_KEY_NAME, given_secret(settings.api_key, "--api-key")))
+    if settings.api_key_file:
+        keys += read_key_file(settings.api_key_file)
+    return keys
+
+
 class Access:
+    """Judges a request by its headers alone. Each check raises a RequestError if it refuses the request.
+
+    The checks are independent, so a route calls each one that it needs. A check for a key or a token
+    passes everyone if the server has none. Bad settings raise a StartupError.
+    """
+
     def __init__(self, settings: AccessSettings, on_loopback: bool) -> None:
-        key, token = settings.api_key, settings.monitoring_token
-        keys = [] if key is None else [(DEFAULT_KEY_NAME, given_secret(key, "--api-key"))]
-        keys += read_key_file(settings.api_key_file) if settings.api_key_file else []
+        keys = named_keys(settings)
         self._keys = {digest(key): name for name, key in keys}
         if len(self._keys) < len(keys):
             raise StartupError("the same API key is given twice")
+        token = settings.monitoring_token
         self._monitoring = None if token is None else digest(given_secret(token, "--monitoring-token"))
         self._hosts = {listed_host(host) for host in settings.allow_host}
+        # A server that listens beyond loopback cannot know its names, unless some are listed.
         self._any_host = "*" in settings.allow_host or not (on_loopback or self._hosts)
         self.origins = [listed_origin(origin) for origin in settings.allow_origin]
         self.key_names = list(dict.fromkeys(self._keys.values()))
 
     def check_browser(self, headers: Headers) -> None:
         """Keeps web pages out: from other origins, and from names that were rebound to this machine."""
-        host, origin = headers.get("host", "localhost").lower(), headers.get("origin")
+        host = headers.get("host", "localhost").lower()
         name = host_name(host)
         if not (self._any_host or is_loopback(name) or name in self._hosts):
             raise RequestError(
                 "This Host is not allowed; list it with --allow-host", None, "host_not_allowed", 403
             )
+        origin = headers.get("origin")
         allowed = [f"http://{host}", f"https://{host}", *self.origins]
         if origin is not None and origin.lower() not in allowed and "*" not in self.origins:
             raise RequestError(
@@ -131,7 +152,7 @@ class Access:
         return names[0] if names else None
 
     def check_monitor(self, headers: Headers) -> None:
-        if (token := self._monitoring) and not any(
-            hmac.compare_digest(token, s) for s in offered_secrets(headers)
-        ):
+        if self._monitoring is None:
+            return
+        if not any(hmac.compare_digest(self._monitoring, secret) for secret in offered_secrets(headers)):
             raise RequestError("The monitoring token is missing or wrong", None, "invalid_token", 401)

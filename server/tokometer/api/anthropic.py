@@ -8,12 +8,12 @@ from pydantic import BeforeValidator, Field
 from tokometer_exporter.timings import timings
 
 from ..errors import RequestError
-from ..generation import Chat, Generation, Message, Reasoning, Text, ToolCall
+from ..generation import Chat, Generation, Message, Reasoning, Text, ToolCall, ends_with_partial_reply
 from .adapter import Events, Json, to_json
-from .blocks import Block, BlockAdapter
 from .fields import MAX_MESSAGES, MAX_TOOLS, Content, Count, Function, SamplingFields, Schema, Stops, text_of
 from .openai_chat import ChatRole, Effort
 from .openai_common import ResponseFormat
+from .segments import Segment, SegmentAdapter
 
 
 def as_blocks(content: Any) -> Any:
@@ -37,26 +37,33 @@ class ContentBlock(Schema):
     content: Content = ""
     is_error: bool = False
 
+    def tool_result(self) -> Message:
+        text = f"Error: {self.content}" if self.is_error else self.content
+        return Message("tool", text, tool_call_id=self.tool_use_id)
 
-Blocks = Annotated[list[ContentBlock], BeforeValidator(as_blocks)]
+
+ContentBlocks = Annotated[list[ContentBlock], BeforeValidator(as_blocks)]
 
 
 class Turn(Schema):
+    """One turn of a chat. Each tool result in it becomes a message of its own, ahead of the rest."""
+
     role: ChatRole
-    content: Blocks = Field(default_factory=list)
+    content: ContentBlocks = Field(default_factory=list)
 
     def messages(self) -> list[Message]:
-        def of(kind: str) -> list[ContentBlock]:
-            return [block for block in self.content if block.type == kind]
-
-        results = [
-            Message("tool", "Error: " * block.is_error + block.content, tool_call_id=block.tool_use_id)
-            for block in of("tool_result")
+        results = [block.tool_result() for block in self._blocks_of("tool_result")]
+        text = "\n".join(block.text for block in self._blocks_of("text"))
+        if results and not text:
+            return results
+        reasoning = "\n".join(block.thinking for block in self._blocks_of("thinking"))
+        calls = [
+            ToolCall(block.id, block.name, to_json(block.input)) for block in self._blocks_of("tool_use")
         ]
-        text = "\n".join(block.text for block in of("text"))
-        calls = [ToolCall(block.id, block.name, to_json(block.input)) for block in of("tool_use")]
-        rest = Message(self.role, text, "\n".join(block.thinking for block in of("thinking")), calls)
-        return results if results and not text else [*results, rest]
+        return [*results, Message(self.role, text, reasoning, calls)]
+
+    def _blocks_of(self, kind: str) -> list[ContentBlock]:
+        return [block for block in self.content if block.type == kind]
 
 
 class AnthropicTool(Function):
@@ -87,7 +94,7 @@ class MessagesRequest(SamplingFields):
 
     model: str | None = None
     messages: Annotated[list[Turn], Field(min_length=1, max_length=MAX_MESSAGES)]
-    system: Blocks = Field(default_factory=list)
+    system: ContentBlocks = Field(default_factory=list)
     max_tokens: Annotated[int, Field(ge=0)] | None = None  # 0 only fills the prefix cache
     stream: bool = False
     stop_sequences: Stops = Field(default_factory=list)
@@ -100,7 +107,8 @@ class MessagesRequest(SamplingFields):
     def chat(self) -> Chat:
         system = "\n".join(block.text for block in self.system)
         messages = [message for turn in self.messages for message in turn.messages()]
-        choice, last, effort = self.tool_choice, messages[-1], self.output_config.effort
+        choice = self.tool_choice
+        effort = self.output_config.effort
         return Chat(
             [Message("system", system), *messages] if system else messages,
             [tool.tool() for tool in self.tools],
@@ -110,13 +118,13 @@ class MessagesRequest(SamplingFields):
             thinking=self.thinking.type != "disabled",
             thinking_budget=self.thinking.budget_tokens,
             template_variables={"reasoning_effort": effort} if effort else {},
-            continue_last=last.role == "assistant" and bool(last.content) and not last.tool_calls,
+            continue_last=ends_with_partial_reply(messages),
         )
 
 
-def content_block(block: Block, empty: bool = False) -> Json:
-    text = "" if empty else block.text
-    match block.first:
+def content_block(segment: Segment, empty: bool = False) -> Json:
+    text = "" if empty else segment.text
+    match segment.first:
         case Text():
             return {"type": "text", "text": text}
         case Reasoning():
@@ -125,7 +133,7 @@ def content_block(block: Block, empty: bool = False) -> Json:
             return {"type": "tool_use", "id": call_id, "name": name, "input": json.loads(text or "{}")}
 
 
-class AnthropicMessage(BlockAdapter):
+class AnthropicMessage(SegmentAdapter):
     id_prefix = "msg_"
     _started = False
 
@@ -140,8 +148,10 @@ class AnthropicMessage(BlockAdapter):
             500: "api_error",
             503: "overloaded_error",
         }
-        # This shape has no code, so clients know by these words when to compact a conversation.
-        message = "prompt is too long: " * (error.code == "context_length_exceeded") + error.message
+        message = error.message
+        if error.code == "context_length_exceeded":
+            # This shape has no code, so clients know by these words when to compact a conversation.
+            message = f"prompt is too long: {message}"
         return {
             "type": "error",
             "error": {"type": kinds.get(error.status, "invalid_request_error"), "message": message},
@@ -163,10 +173,12 @@ class AnthropicMessage(BlockAdapter):
         )
 
     def response(self) -> Json:
-        message = (
-            self._message() | {"content": [content_block(block) for block in self.blocks]} | self._stop()
-        )
-        return message | {"timings": timings(self.job.account.work)}
+        return {
+            **self._message(),
+            "content": [content_block(segment) for segment in self.segments],
+            **self._stop(),
+            "timings": timings(self.job.account.work),
+        }
 
     def stream(self, events: Events, last: bool) -> str:
         return self._start() + super().stream(events, last)
@@ -177,22 +189,24 @@ class AnthropicMessage(BlockAdapter):
     def failure(self, error: RequestError) -> str:
         return self.write([self.error_body(error)])
 
-    def block_opened(self, block: Block) -> list[Json]:
+    def segment_opened(self, segment: Segment) -> list[Json]:
         return [
             {
                 "type": "content_block_start",
-                "index": block.index,
-                "content_block": content_block(block, empty=True),
+                "index": segment.index,
+                "content_block": content_block(segment, empty=True),
             }
         ]
 
-    def block_grew(self, block: Block, piece: str) -> list[Json]:
+    def segment_grew(self, segment: Segment, piece: str) -> list[Json]:
         deltas = {Text: ("text_delta", "text"), Reasoning: ("thinking_delta", "thinking")}
-        kind, field = deltas.get(type(block.first), ("input_json_delta", "partial_json"))
-        return [{"type": "content_block_delta", "index": block.index, "delta": {"type": kind, field: piece}}]
+        kind, field = deltas.get(type(segment.first), ("input_json_delta", "partial_json"))
+        return [
+            {"type": "content_block_delta", "index": segment.index, "delta": {"type": kind, field: piece}}
+        ]
 
-    def block_closed(self, block: Block) -> list[Json]:
-        return [{"type": "content_block_stop", "index": block.index}]
+    def segment_closed(self, segment: Segment) -> list[Json]:
+        return [{"type": "content_block_stop", "index": segment.index}]
 
     def closing(self) -> list[Json]:
         return [
@@ -204,7 +218,8 @@ class AnthropicMessage(BlockAdapter):
         """Held back until there is more to say, because its usage is not known before admission."""
         if self._started:
             return ""
-        self._started, message = True, self._message()
+        self._started = True
+        message = self._message()
         message["usage"]["output_tokens"] = 0
         return self.write([{"type": "message_start", "message": message}])
 
@@ -214,12 +229,10 @@ class AnthropicMessage(BlockAdapter):
 
     def _stop(self) -> Json:
         assert self.end
-        reason = {"length": "max_tokens", "tool_calls": "tool_use"}.get(self.end.finish)
-        stop_string = None if reason else self.end.stop_string
-        return {
-            "stop_reason": reason or ("stop_sequence" if stop_string else "end_turn"),
-            "stop_sequence": stop_string,
-        }
+        if reason := {"length": "max_tokens", "tool_calls": "tool_use"}.get(self.end.finish):
+            return {"stop_reason": reason, "stop_sequence": None}
+        stop_string = self.end.stop_string
+        return {"stop_reason": "stop_sequence" if stop_string else "end_turn", "stop_sequence": stop_string}
 
     def _usage(self) -> Json:
         work = self.job.account.work

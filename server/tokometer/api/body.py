@@ -34,7 +34,8 @@ def too_deep() -> RequestError:
 async def read_body(request: Request, settings: Settings) -> bytes:
     limit = settings.max_body_bytes
     too_large = BodyError(f"The body is over {limit} bytes (--max-body-bytes)", None, "body_too_large", 413)
-    body, chunks = bytearray(), request.stream()
+    body = bytearray()
+    chunks = request.stream()
     try:
         while (chunk := await asyncio.wait_for(anext(chunks, None), settings.client_timeout)) is not None:
             body += chunk
@@ -51,8 +52,11 @@ async def read_body(request: Request, settings: Settings) -> bytes:
     return bytes(body)
 
 
-def mended(value: Any, depth: int = 1) -> Any:
-    """Replace halves of surrogate pairs, which a cut string leaves and no tokenizer takes."""
+def check_and_replace_surrogates(value: Any, depth: int = 1) -> Any:
+    """Replace halves of surrogate pairs, which a cut string leaves and no tokenizer takes.
+
+    The same walk refuses numbers that are not finite, and nesting that is too deep.
+    """
     if isinstance(value, str):
         return value if value.isascii() else SURROGATE.sub("\ufffd", value)
     if isinstance(value, float) and not math.isfinite(value):
@@ -62,8 +66,16 @@ def mended(value: Any, depth: int = 1) -> Any:
     if depth > MAX_DEPTH:
         raise too_deep()
     if isinstance(value, list):
-        return [mended(item, depth + 1) for item in value]
-    return {mended(key): mended(item, depth + 1) for key, item in value.items()}
+        return [check_and_replace_surrogates(item, depth + 1) for item in value]
+    return {
+        check_and_replace_surrogates(key): check_and_replace_surrogates(item, depth + 1)
+        for key, item in value.items()
+    }
+
+
+def has_too_many_values(text: str) -> bool:
+    """Counts the commas outside strings. The first count is quick, and settles nearly every body."""
+    return text.count(",") > MAX_VALUES and JSON_STRING.sub("", text).count(",") > MAX_VALUES
 
 
 def parse_json(body: bytes) -> dict[str, Any]:
@@ -73,7 +85,7 @@ def parse_json(body: bytes) -> dict[str, Any]:
     try:
         text = body.decode(encoding, "surrogatepass")
         # Python parses without letting other threads run, so the work is bounded first.
-        if text.count(",") > MAX_VALUES and JSON_STRING.sub("", text).count(",") > MAX_VALUES:
+        if has_too_many_values(text):
             raise RequestError(f"The JSON holds more than {MAX_VALUES} values", None, "limit_exceeded")
         value = json.loads(text, strict=False)
     except UnicodeDecodeError as error:
@@ -84,5 +96,5 @@ def parse_json(body: bytes) -> dict[str, Any]:
         raise too_deep() from None
     if not isinstance(value, dict):
         raise invalid("it must be an object")
-    result: dict[str, Any] = mended(value)
+    result: dict[str, Any] = check_and_replace_surrogates(value)
     return result

@@ -18,30 +18,38 @@ from ..generation import Tool
 
 MAX_MESSAGES = 10_000
 MAX_CHOICES = 128  # n times the number of prompts
-MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
 MAX_TOOLS = 512
 MAX_ALTERNATIVES = 20
 TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "summary_text", "reasoning_text")
+# The most characters of a client's own text that an error repeats.
+SHOWN_TYPE_LENGTH = 40
+SHOWN_KEY_LENGTH = 80
 
 
 def unsupported(reason: str, field: str = "") -> PydanticCustomError:
     return PydanticCustomError("unsupported", "{reason}", {"reason": reason, "field": field})
 
 
+def part_text(part: Any) -> str:
+    text = part
+    if isinstance(part, dict):
+        kind = part.get("type") or "text"
+        if kind not in TEXT_PARTS:
+            shown = str(kind)[:SHOWN_TYPE_LENGTH]
+            raise unsupported(f"the model is text-only, and cannot read a part of type {shown!r}")
+        text = part.get("text", part.get("refusal"))
+    if not isinstance(text, str):
+        raise ValueError("a text part needs a string as its text")
+    return text
+
+
 def text_of(content: Any) -> Any:
     """Content as one string, if it came as a list of parts."""
     if not isinstance(content, list):
         return content
-    texts = []
-    for part in content:
-        kind = part.get("type") or "text" if isinstance(part, dict) else "text"
-        if kind not in TEXT_PARTS:
-            raise unsupported(f"the model is text-only, and cannot read a part of type {str(kind)[:40]!r}")
-        text = part.get("text", part.get("refusal")) if isinstance(part, dict) else part
-        if not isinstance(text, str):
-            raise ValueError("a text part needs a string as its text")
-        texts.append(text)
-    return "\n".join(texts)
+    return "\n".join(part_text(part) for part in content)
 
 
 def as_list(value: Any) -> Any:
@@ -52,7 +60,7 @@ Content = Annotated[str, BeforeValidator(text_of)]
 Count = Annotated[int, Field(ge=1)]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-Share = Annotated[float, Field(ge=0, le=1)]
+Probability = Annotated[float, Field(ge=0, le=1)]
 Stops = Annotated[
     list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]],
     Field(max_length=MAX_STOPS),
@@ -61,8 +69,22 @@ Stops = Annotated[
 ]
 
 
+def field_path(steps: list[str | int]) -> str:
+    """Such as messages[0].content."""
+    path = ""
+    for step in steps:
+        if isinstance(step, int):
+            path += f"[{step}]"
+        elif step:
+            path += f".{step[:SHOWN_KEY_LENGTH]}"
+    return path.removeprefix(".")
+
+
 class Schema(BaseModel):
-    """A null, like an unknown field, counts as absent."""
+    """The base of every request's fields. A null, like an unknown field, counts as absent.
+
+    A client that sends something else in place of an object sees the subclass's name in the error.
+    """
 
     model_config = ConfigDict(allow_inf_nan=False)
     # Options that would change the output and that we lack, each with the values that change nothing.
@@ -81,14 +103,13 @@ class Schema(BaseModel):
 
     @classmethod
     def read(cls, body: dict[str, Any]) -> Self:
+        """Validate a body, or raise a RequestError that names its first wrong field."""
         try:
             return cls.model_validate(body)
         except ValidationError as error:
             first = error.errors(include_url=False, include_input=False)[0]
-        steps = [*first["loc"], first.get("ctx", {}).get("field", "")]
-        path = "".join(
-            f"[{step}]" if isinstance(step, int) else f".{step[:80]}" for step in steps if step != ""
-        )[1:]
+        refused_option = first.get("ctx", {}).get("field", "")  # set by `unsupported`
+        path = field_path([*first["loc"], refused_option])
         codes = {
             "missing": "missing_required_parameter",
             "unsupported": "unsupported_value",
@@ -100,9 +121,9 @@ class Schema(BaseModel):
 
 class SamplingFields(Schema):
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None
-    top_p: Share | None = None
+    top_p: Probability | None = None
     top_k: Annotated[int, Field(ge=-1, lt=2**31), AfterValidator(lambda k: max(k, 0))] | None = None
-    min_p: Share | None = None
+    min_p: Probability | None = None
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     repeat_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None  # llama.cpp's and Ollama's name
     presence_penalty: Penalty | None = None
@@ -111,6 +132,7 @@ class SamplingFields(Schema):
     seed: Annotated[int, AfterValidator(lambda seed: None if seed == -1 else seed)] | None = None
 
     def sampling(self, **more: Any) -> dict[str, Any]:
+        """Those fields of SamplingParams that the client set, here or in `more`."""
         given = {name: getattr(self, name) for name in SamplingFields.model_fields} | more
         alias = given.pop("repeat_penalty")
         given["repetition_penalty"] = self.repetition_penalty or alias

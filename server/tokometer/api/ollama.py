@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from tokometer_exporter.timings import timings
 
 from ..errors import RequestError
-from ..generation import Chat, Generation, Message, Prompt, Reply
+from ..generation import Chat, Generation, Message, Prompt, Reply, ends_with_partial_reply
 from .adapter import Adapter, Events, Json, collect, logprob_entry, to_json
 from .fields import (
     MAX_MESSAGES,
@@ -27,11 +27,12 @@ from .openai_chat import ChatMessage
 
 
 def timestamp(seconds: float | None = None) -> str:
-    return (
-        (datetime.fromtimestamp(seconds, UTC) if seconds else datetime.now(UTC))
-        .isoformat()
-        .replace("+00:00", "Z")
-    )
+    moment = datetime.fromtimestamp(seconds, UTC) if seconds else datetime.now(UTC)
+    return moment.isoformat().replace("+00:00", "Z")
+
+
+def nanoseconds(seconds: float) -> int:
+    return round(seconds * 1e9)
 
 
 def no_images(images: Any) -> None:
@@ -40,7 +41,14 @@ def no_images(images: Any) -> None:
 
 
 def as_schema(format: Any) -> Any:
-    return {"type": "object"} if format == "json" else None if format == "" else format
+    if format == "json":
+        return {"type": "object"}
+    return None if format == "" else format
+
+
+def as_switch(think: Any) -> Any:
+    """A level of effort only switches reasoning on."""
+    return True if think in ("low", "medium", "high", "max") else think
 
 
 Images = Annotated[None, BeforeValidator(no_images)]
@@ -70,10 +78,7 @@ class OllamaRequest(Schema):
     stream: bool = True
     options: Options = Field(default_factory=Options)
     format: Annotated[dict[str, Any] | None, BeforeValidator(as_schema)] = None
-    think: Annotated[
-        bool | None,
-        BeforeValidator(lambda level: True if level in ("low", "medium", "high", "max") else level),
-    ] = None
+    think: Annotated[bool | None, BeforeValidator(as_switch)] = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
 
@@ -112,6 +117,8 @@ class GenerateRequest(OllamaRequest):
 
 
 class OllamaAdapter(Adapter):
+    """A stream is lines of JSON, each in the form of a whole response. The last one has the totals."""
+
     id_prefix = "ollama-"
     stream_type = "application/x-ndjson"
     only_loads = False  # an empty request asks Ollama to load the model
@@ -121,7 +128,8 @@ class OllamaAdapter(Adapter):
         return {"error": error.message}
 
     @abstractmethod
-    def content(self, reply: Reply) -> Json: ...
+    def content(self, reply: Reply) -> Json:
+        """The fields that carry a reply, or the piece of one that a line holds."""
 
     def answer_at_once(self) -> Json | None:
         return self._line(Reply()) | {"done": True, "done_reason": "load"} if self.only_loads else None
@@ -153,9 +161,9 @@ class OllamaAdapter(Adapter):
 
     def _totals(self, finish: str) -> Json:
         work = self.job.account.work
-        queue, prefill, decode = (
-            round(s * 1e9) for s in (work.queue_seconds, work.prefill_seconds, work.decode_seconds)
-        )
+        queue = nanoseconds(work.queue_seconds)
+        prefill = nanoseconds(work.prefill_seconds)
+        decode = nanoseconds(work.decode_seconds)
         reason: Literal["stop", "length"] = "length" if finish == "length" else "stop"
         return {
             "done": True,
@@ -175,14 +183,11 @@ class OllamaChat(OllamaAdapter):
         request = ChatRequest.read(body)
         self.only_loads = not request.messages
         messages = [message.message() for message in request.messages]
-        unfinished = any(
-            last.role == "assistant" and last.content and not last.tool_calls for last in messages[-1:]
-        )
         chat = Chat(
             messages,
             [tool.function.tool() for tool in request.tools],
             thinking=request.think,
-            continue_last=unfinished,
+            continue_last=ends_with_partial_reply(messages),
         )
         return request.generation(chat, "messages")
 
@@ -192,9 +197,8 @@ class OllamaChat(OllamaAdapter):
             for call in reply.tool_calls
         ]
         optional = {"thinking": reply.reasoning, "tool_calls": calls}
-        return {
-            "message": {"role": "assistant", "content": reply.text} | {k: v for k, v in optional.items() if v}
-        }
+        present = {name: value for name, value in optional.items() if value}
+        return {"message": {"role": "assistant", "content": reply.text, **present}}
 
 
 class OllamaGenerate(OllamaAdapter):

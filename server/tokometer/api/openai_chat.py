@@ -57,11 +57,9 @@ def spelled_out(choice: Any) -> Any:
     """A bare mode, or a function's name at either depth, as ToolChoice's fields."""
     if isinstance(choice, str):
         return {"type": choice}
-    return (
-        choice | choice["function"]
-        if isinstance(choice, dict) and isinstance(choice.get("function"), dict)
-        else choice
-    )
+    if isinstance(choice, dict) and isinstance(choice.get("function"), dict):
+        return choice | choice["function"]
+    return choice
 
 
 class ToolChoiceFields(Schema):
@@ -69,18 +67,17 @@ class ToolChoiceFields(Schema):
     name: str = ""
 
     def options(self) -> dict[str, Any]:
-        return (
-            {"tool_choice": "required", "required_tool": self.name}
-            if self.type == "function"
-            else {"tool_choice": self.type}
-        )
+        """As fields of a Chat."""
+        if self.type == "function":
+            return {"tool_choice": "required", "required_tool": self.name}
+        return {"tool_choice": self.type}
 
 
 ToolChoice = Annotated[ToolChoiceFields, BeforeValidator(spelled_out)]
 
 
 def effort_options(effort: Effort | None, variables: dict[str, Any]) -> dict[str, Any]:
-    """The template's own switch wins over the effort."""
+    """Fields of a Chat. The template's own switch, if it is among the variables, wins over the effort."""
     given = {name: value for name, value in variables.items() if value is not None}
     switch = given.get("enable_thinking", given.get("thinking"))
     by_effort = effort not in ("none", "minimal") if effort else None
@@ -156,17 +153,13 @@ class ChatCompletion(OpenAiAdapter):
         return "".join(data(self.chunk([{"index": choice.index, **first}])) for choice in self.job.choices)
 
     def choice(self, index: int, reply: Reply, streaming: bool) -> Json:
-        calls: list[Json] = []
-        for call in reply.tool_calls:
-            calls.append(
-                {
-                    "id": call.id,
-                    "type": "function",
-                    "function": {"name": call.name, "arguments": call.arguments},
-                }
-            )
-            if streaming:
-                calls[-1]["index"] = self._calls_sent[index]
+        calls: list[Json] = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in reply.tool_calls
+        ]
+        if streaming:  # a choice's calls are numbered across its chunks
+            for call in calls:
+                call["index"] = self._calls_sent[index]
                 self._calls_sent[index] += 1
         parts = {"content": reply.text, "reasoning_content": reply.reasoning, "tool_calls": calls}
         message = {name: part for name, part in parts.items() if part}

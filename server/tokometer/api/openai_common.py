@@ -12,6 +12,11 @@ from ..generation import Chat, Generation, Prompt, Reply, ScoredToken
 from .adapter import Adapter, Events, Json, collect, to_json
 from .fields import MAX_CHOICES, SamplingFields, Schema, Stops
 
+MAX_BIASED_TOKENS = 4096
+STREAM_END = "data: [DONE]\n\n"
+
+Bias = Annotated[float, Field(ge=-100, le=100)]
+
 
 class StreamOptions(Schema):
     include_usage: bool = False
@@ -28,12 +33,15 @@ class ResponseFormat(Schema):
     schema_: dict[str, Any] | None = Field(default=None, alias="schema")
 
     def wanted(self, field: str) -> dict[str, Any] | None:
+        """The schema that the reply must fit, or None for free text."""
         schema = self.json_schema.schema_ if self.json_schema else self.schema_
         if self.type == "json_schema" and schema is None:
             raise RequestError(
                 f"{field}: the type json_schema needs a schema", field, "missing_required_parameter"
             )
-        return None if self.type == "text" else schema or {"type": "object"}
+        if self.type == "text":
+            return None
+        return schema or {"type": "object"}
 
 
 class OpenAiRequest(SamplingFields):
@@ -63,7 +71,7 @@ class OpenAiRequest(SamplingFields):
     stop: Stops = Field(default_factory=list)
     ignore_eos: bool = False
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
-    logit_bias: Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], Field(max_length=4096)] = {}
+    logit_bias: Annotated[dict[int, Bias], Field(max_length=MAX_BIASED_TOKENS)] = {}
     response_format: ResponseFormat = Field(default_factory=ResponseFormat)
 
     def generation(self, source: Chat | list[Prompt], logprobs: int | None, **more: Any) -> Generation:
@@ -84,7 +92,24 @@ def data(payload: Json) -> str:
     return f"data: {to_json(payload)}\n\n"
 
 
+def chunk_pieces(events: Events) -> list[tuple[int, Reply]]:
+    """One piece for each event, with its choice's index. A token's score joins the piece before it."""
+    pieces: list[tuple[int, Reply]] = []
+    for index, event in events:
+        same_choice = bool(pieces) and pieces[-1][0] == index
+        if not (same_choice and isinstance(event, ScoredToken)):
+            pieces.append((index, Reply()))
+        _, piece = pieces[-1]
+        piece.add(event)
+    return pieces
+
+
 class OpenAiAdapter(Adapter):
+    """A whole response and each chunk of a stream are the same envelope around a list of choices.
+
+    A subclass names the two kinds of object, and says what a choice holds.
+    """
+
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
     include_usage = False
@@ -94,33 +119,32 @@ class OpenAiAdapter(Adapter):
         """The fields that carry a reply, or the piece of one that a chunk holds."""
 
     def whole(self, events: Events) -> Json:
-        choices = [self._choice(index, reply, False) for index, reply in enumerate(collect(self.job, events))]
+        choices = [
+            self._choice(index, reply, streaming=False)
+            for index, reply in enumerate(collect(self.job, events))
+        ]
         return self._envelope(self.whole_object, choices) | {
             "usage": self._usage(),
             "timings": timings(self.job.account.work),
         }
 
     def stream(self, events: Events, last: bool) -> str:
-        pieces: list[tuple[int, Reply]] = []
-        for index, event in events:
-            # A token's score goes with its text.
-            if not (isinstance(event, ScoredToken) and pieces and pieces[-1][0] == index):
-                pieces.append((index, Reply()))
-            pieces[-1][1].add(event)
-        chunks = [self.chunk([self._choice(index, reply, True)]) for index, reply in pieces]
+        chunks = [
+            self.chunk([self._choice(index, piece, streaming=True)]) for index, piece in chunk_pieces(events)
+        ]
         if not last:
             return "".join(map(data, chunks))
         if self.include_usage:
             chunks.append(self.chunk([]) | {"usage": self._usage()})
         chunks[-1]["timings"] = timings(self.job.account.work)
-        return "".join(map(data, chunks)) + "data: [DONE]\n\n"
+        return "".join(map(data, chunks)) + STREAM_END
 
     def heartbeat(self) -> str:
         index = next(choice.index for choice in self.job.choices if not choice.finish)
-        return data(self.chunk([self._choice(index, Reply(), True)]))
+        return data(self.chunk([self._choice(index, Reply(), streaming=True)]))
 
     def failure(self, error: RequestError) -> str:
-        return data(self.error_body(error)) + "data: [DONE]\n\n"
+        return data(self.error_body(error)) + STREAM_END
 
     def chunk(self, choices: list[Json]) -> Json:
         return self._envelope(self.chunk_object, choices)

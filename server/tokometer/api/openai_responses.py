@@ -10,7 +10,6 @@ from tokometer_exporter.timings import timings
 from ..errors import RequestError
 from ..generation import Chat, Generation, Message, Reasoning, Text, ToolCall
 from .adapter import Json
-from .blocks import Block, BlockAdapter
 from .fields import (
     MAX_MESSAGES,
     MAX_TOOLS,
@@ -33,7 +32,9 @@ from .openai_chat import (
     with_verbosity,
 )
 from .openai_common import ResponseFormat
+from .segments import Segment, SegmentAdapter
 
+# The request's fields that a response repeats.
 ECHOED = ("instructions", "max_output_tokens", "metadata", "temperature", "top_p", "reasoning", "text")
 # `write` ends each event with its number. JSON escapes newlines, so no text can look like this.
 EVENT_END = re.compile(rb'"sequence_number":(\d+)\}\n\n\Z')
@@ -69,13 +70,11 @@ class ResponsesTool(Function):
     type: FunctionType = "function"
 
 
-def type_first(tool: Any) -> Any:
-    """A built-in tool has no name, and should be refused for its type."""
-    return (
-        {"name": "unnamed"} | tool
-        if isinstance(tool, dict) and tool.get("type", "function") != "function"
-        else tool
-    )
+def name_built_in(tool: Any) -> Any:
+    """Give a built-in tool a name, so that it is refused for its type and not for the lack of one."""
+    if isinstance(tool, dict) and tool.get("type", "function") != "function":
+        return {"name": "unnamed"} | tool
+    return tool
 
 
 class TextOptions(Schema):
@@ -105,7 +104,7 @@ class ResponsesRequest(SamplingFields):
     stream: bool = False
     max_output_tokens: Count | None = None
     tools: Annotated[
-        list[Annotated[ResponsesTool, BeforeValidator(type_first)]], Field(max_length=MAX_TOOLS)
+        list[Annotated[ResponsesTool, BeforeValidator(name_built_in)]], Field(max_length=MAX_TOOLS)
     ] = []
     tool_choice: ToolChoice = Field(default_factory=ToolChoiceFields)
     parallel_tool_calls: bool = True
@@ -130,18 +129,20 @@ class ResponsesRequest(SamplingFields):
                 reply.tool_calls.append(ToolCall(item.call_id, item.name, item.arguments))
             elif item.type == "reasoning":
                 reply.reasoning += item.content or item.summary
+            elif reply.content:
+                reply.content += "\n" + item.content
             else:
-                reply.content += "\n" * bool(reply.content) + item.content
+                reply.content = item.content
         return messages
 
 
-def text_part(block: Block) -> Json:
-    if isinstance(block.first, Reasoning):
-        return {"type": "reasoning_text", "text": block.text}
-    return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}
+def text_part(segment: Segment) -> Json:
+    if isinstance(segment.first, Reasoning):
+        return {"type": "reasoning_text", "text": segment.text}
+    return {"type": "output_text", "text": segment.text, "annotations": [], "logprobs": []}
 
 
-class OpenAiResponse(BlockAdapter):
+class OpenAiResponse(SegmentAdapter):
     id_prefix = "resp_"
     _events_sent = 0
 
@@ -171,16 +172,15 @@ class OpenAiResponse(BlockAdapter):
         )
 
     def response(self) -> Json:
-        cut_short = bool(self.end and self.end.finish == "length")
         response = {
             "id": self.id,
             "object": "response",
             "created_at": self.created,
             "model": self.model,
-            "status": "incomplete" if cut_short else "completed" if self.end else "in_progress",
+            "status": self._status,
             "error": None,
-            "incomplete_details": {"reason": "max_output_tokens"} if cut_short else None,
-            "output": [self._item(block) for block in self.blocks] if self.end else [],
+            "incomplete_details": {"reason": "max_output_tokens"} if self._status == "incomplete" else None,
+            "output": [self._item(segment) for segment in self.segments] if self.end else [],
             "usage": self._usage() if self.end else None,
             "store": False,
             **self._echo,
@@ -208,65 +208,72 @@ class OpenAiResponse(BlockAdapter):
         failed = {"status": "failed", "error": {"code": "server_error", "message": error.message}}
         return self.write([{"type": "response.failed", "response": self.response() | failed}])
 
-    def block_opened(self, block: Block) -> list[Json]:
-        item = self._item(block) | {"status": "in_progress"}
-        if isinstance(block.first, ToolCall):
-            return [self._about(block, "output_item.added", item=item)]
+    def segment_opened(self, segment: Segment) -> list[Json]:
+        item = self._item(segment) | {"status": "in_progress"}
+        if isinstance(segment.first, ToolCall):
+            return [self._payload(segment, "output_item.added", item=item)]
         return [
-            self._about(block, "output_item.added", item=item | {"content": []}),
-            self._about(block, "content_part.added", content_index=0, part=text_part(block)),
+            self._payload(segment, "output_item.added", item=item | {"content": []}),
+            self._payload(segment, "content_part.added", content_index=0, part=text_part(segment)),
         ]
 
-    def block_grew(self, block: Block, piece: str) -> list[Json]:
-        return [self._about_text(block, "delta", delta=piece)]
+    def segment_grew(self, segment: Segment, piece: str) -> list[Json]:
+        return [self._text_payload(segment, "delta", delta=piece)]
 
-    def block_closed(self, block: Block) -> list[Json]:
-        done = self._about(block, "output_item.done", item=self._item(block))
-        if isinstance(block.first, ToolCall):
-            return [self._about_text(block, "done", arguments=block.text, name=block.first.name), done]
-        part_done = self._about(block, "content_part.done", content_index=0, part=text_part(block))
-        return [self._about_text(block, "done", text=block.text), part_done, done]
+    def segment_closed(self, segment: Segment) -> list[Json]:
+        done = self._payload(segment, "output_item.done", item=self._item(segment))
+        if isinstance(segment.first, ToolCall):
+            call_done = self._text_payload(segment, "done", arguments=segment.text, name=segment.first.name)
+            return [call_done, done]
+        part_done = self._payload(segment, "content_part.done", content_index=0, part=text_part(segment))
+        return [self._text_payload(segment, "done", text=segment.text), part_done, done]
 
     def closing(self) -> list[Json]:
         response = self.response()
         return [{"type": f"response.{response['status']}", "response": response}]
 
-    def _item_id(self, block: Block) -> str:
-        prefix = {Text: "msg", Reasoning: "rs", ToolCall: "fc"}[type(block.first)]
-        return f"{prefix}_{self.id.removeprefix(self.id_prefix)}_{block.index}"
+    @property
+    def _status(self) -> str:
+        if not self.end:
+            return "in_progress"
+        return "incomplete" if self.end.finish == "length" else "completed"
 
-    def _item(self, block: Block) -> Json:
-        cut_short = self.end and self.end.finish == "length" and block is self.blocks[-1]
-        item = {"id": self._item_id(block), "status": "incomplete" if cut_short else "completed"}
-        match block.first:
+    def _item_id(self, segment: Segment) -> str:
+        prefix = {Text: "msg", Reasoning: "rs", ToolCall: "fc"}[type(segment.first)]
+        return f"{prefix}_{self.id.removeprefix(self.id_prefix)}_{segment.index}"
+
+    def _item(self, segment: Segment) -> Json:
+        cut_short = self._status == "incomplete" and segment is self.segments[-1]
+        item = {"id": self._item_id(segment), "status": "incomplete" if cut_short else "completed"}
+        match segment.first:
             case Text():
-                return item | {"type": "message", "role": "assistant", "content": [text_part(block)]}
+                return item | {"type": "message", "role": "assistant", "content": [text_part(segment)]}
             case Reasoning():
-                return item | {"type": "reasoning", "summary": [], "content": [text_part(block)]}
+                return item | {"type": "reasoning", "summary": [], "content": [text_part(segment)]}
             case ToolCall(call_id, name):
                 return item | {
                     "type": "function_call",
                     "call_id": call_id,
                     "name": name,
-                    "arguments": block.text,
+                    "arguments": segment.text,
                 }
 
-    def _about(self, block: Block, kind: str, **fields: Any) -> Json:
+    def _payload(self, segment: Segment, kind: str, **fields: Any) -> Json:
         return {
             "type": f"response.{kind}",
-            "item_id": self._item_id(block),
-            "output_index": block.index,
+            "item_id": self._item_id(segment),
+            "output_index": segment.index,
             **fields,
         }
 
-    def _about_text(self, block: Block, stage: str, **fields: Any) -> Json:
-        match block.first:
+    def _text_payload(self, segment: Segment, stage: str, **fields: Any) -> Json:
+        match segment.first:
             case Text():
-                return self._about(block, f"output_text.{stage}", content_index=0, logprobs=[], **fields)
+                return self._payload(segment, f"output_text.{stage}", content_index=0, logprobs=[], **fields)
             case Reasoning():
-                return self._about(block, f"reasoning_text.{stage}", content_index=0, **fields)
+                return self._payload(segment, f"reasoning_text.{stage}", content_index=0, **fields)
             case ToolCall():
-                return self._about(block, f"function_call_arguments.{stage}", **fields)
+                return self._payload(segment, f"function_call_arguments.{stage}", **fields)
 
     def _usage(self) -> Json:
         work = self.job.account.work

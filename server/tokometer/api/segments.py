@@ -1,0 +1,93 @@
+"""Cuts a reply into segments, which Anthropic calls content blocks and OpenAI's Responses output items."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+
+from ..generation import End, Reasoning, Text, ToolCall
+from .adapter import Adapter, Events, Json, named_event
+
+
+@dataclass
+class Segment:
+    """A run of text, a run of reasoning, or one tool call."""
+
+    index: int
+    first: Text | Reasoning | ToolCall  # the event that opened it, whose type is the segment's kind
+    text: str = ""  # a call's arguments too
+
+
+class SegmentAdapter(Adapter):
+    """An adapter for a protocol that has one choice, and sends it as numbered segments.
+
+    A segment is opened, grows, and is closed before the next one opens. A subclass gives the protocol's
+    payloads for each of these steps. A whole response takes the same steps and discards their payloads.
+    """
+
+    shows_reasoning = True  # otherwise its segment stays empty
+
+    def __init__(self, body: Json, request_id: str) -> None:
+        super().__init__(body, request_id)
+        self.segments: list[Segment] = []
+        self.end: End | None = None
+
+    @abstractmethod
+    def segment_opened(self, segment: Segment) -> list[Json]: ...
+
+    @abstractmethod
+    def segment_grew(self, segment: Segment, piece: str) -> list[Json]: ...
+
+    @abstractmethod
+    def segment_closed(self, segment: Segment) -> list[Json]: ...
+
+    @abstractmethod
+    def closing(self) -> list[Json]:
+        """The payloads that end a stream, after its last segment is closed."""
+
+    @abstractmethod
+    def response(self) -> Json:
+        """The response as it stands."""
+
+    def write(self, payloads: list[Json]) -> str:
+        return "".join(map(named_event, payloads))
+
+    def whole(self, events: Events) -> Json:
+        self._advance(events)
+        return self.response()
+
+    def stream(self, events: Events, last: bool) -> str:
+        payloads = self._advance(events)
+        return self.write(payloads + self.closing() if last else payloads)
+
+    def _advance(self, events: Events) -> list[Json]:
+        payloads: list[Json] = []
+        for _, event in events:
+            if isinstance(event, End):
+                self.end = event
+                payloads += self._close_last()
+            elif isinstance(event, Text | Reasoning | ToolCall):
+                if not self._continues_last(event):
+                    payloads += self._close_last()
+                    payloads += self._open(event)
+                payloads += self._grow_last(event)
+        return payloads
+
+    def _continues_last(self, event: Text | Reasoning | ToolCall) -> bool:
+        if isinstance(event, ToolCall) or not self.segments:
+            return False
+        return type(self.segments[-1].first) is type(event)
+
+    def _open(self, event: Text | Reasoning | ToolCall) -> list[Json]:
+        segment = Segment(len(self.segments), event)
+        self.segments.append(segment)
+        return self.segment_opened(segment)
+
+    def _grow_last(self, event: Text | Reasoning | ToolCall) -> list[Json]:
+        piece = event.arguments if isinstance(event, ToolCall) else event.text
+        if isinstance(event, Reasoning) and not self.shows_reasoning:
+            piece = ""
+        segment = self.segments[-1]
+        segment.text += piece
+        return self.segment_grew(segment, piece)
+
+    def _close_last(self) -> list[Json]:
+        return self.segment_closed(self.segments[-1]) if self.segments else []
