@@ -8,7 +8,8 @@ import pytest
 from click.testing import CliRunner
 
 from tests.support.server import Server, serving, wait_for
-from tokometer.client.stats import Poll, Table, stats
+from tokometer.client.stats import stats
+from tokometer.client.stats_table import Poll, Table
 from tokometer_exporter.books import Step
 from tokometer_exporter.ledger import Ledger
 from tokometer_exporter.stats import stats as stats_view

@@ -10,6 +10,9 @@ import httpx
 
 from .stream import chunks
 
+with suppress(ImportError):
+    import readline  # noqa: F401 (importing it gives input() a history and editing keys)
+
 # A model could otherwise drive the terminal with escape sequences.
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -23,24 +26,26 @@ def describe(timings: dict[str, Any]) -> str:
 
 def show_reply(http: httpx.Client, body: dict[str, Any]) -> str:
     """Print a reply as it comes, and return its text. Ctrl-C stops it."""
-    text, reasoning, timings = "", False, None
+    text = ""
+    has_reasoned = False
+    timings = None
     with suppress(KeyboardInterrupt), closing(chunks(http, "/v1/chat/completions", body)) as stream:
         for chunk in stream:
             timings = chunk.get("timings")
             for delta in (choice["delta"] for choice in chunk["choices"]):
                 if thought := delta.get("reasoning_content"):
-                    reasoning = True
+                    has_reasoned = True
                     click.secho(CONTROL.sub("", thought), dim=True, nl=False)
                 if piece := delta.get("content"):
-                    click.echo("\n\n" * (reasoning and not text) + CONTROL.sub("", piece), nl=False)
+                    if has_reasoned and not text:
+                        click.echo("\n")  # a blank line between the reasoning and the answer
+                    click.echo(CONTROL.sub("", piece), nl=False)
                     text += piece
     click.secho(f"\n{describe(timings)}\n" if timings else "\n", dim=True)
     return text
 
 
 def converse(http: httpx.Client, model: str, system: str | None) -> None:
-    with suppress(ImportError):
-        import readline  # noqa: F401 (importing it gives input() a history and editing keys)
     start = [{"role": "system", "content": system}] if system else []
     messages = start
     click.secho(f"{model}. /clear starts again, Ctrl-C stops a reply, Ctrl-D leaves.", dim=True)

@@ -13,7 +13,7 @@ import click
 
 
 def await_url(log: Iterator[str]) -> str:
-    """Pass on what the server says while it starts."""
+    """The server's URL, once it is ready. Until then, pass on what it says."""
     url = ""
     for line in log:
         message: str = json.loads(line)["message"] if line.startswith("{") else line.rstrip()

@@ -7,13 +7,18 @@ from typing import Any
 import click
 import httpx
 
+CONNECT_SECONDS = 10
+
 
 def connect(url: str, api_key: str | None) -> httpx.Client:
     base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
     headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
     try:
         return httpx.Client(
-            base_url=base, headers=headers, timeout=httpx.Timeout(None, connect=10), trust_env=False
+            base_url=base,
+            headers=headers,
+            timeout=httpx.Timeout(None, connect=CONNECT_SECONDS),
+            trust_env=False,
         )
     except httpx.InvalidURL as error:
         raise click.ClickException(f"{url} is not a URL: {error}") from error
@@ -38,6 +43,7 @@ def first_model(http: httpx.Client) -> str:
 
 
 def chunks(http: httpx.Client, path: str, body: dict[str, Any]) -> Generator[dict[str, Any]]:
+    """The chunks of a stream. A refusal, an error event or a lost connection raises a ClickException."""
     try:
         with http.stream("POST", path, json=body | {"stream": True}) as response:
             if response.is_error:
