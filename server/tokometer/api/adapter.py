@@ -4,8 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
-from tokometer_exporter.responses import error_json
-from tokometer_exporter.responses import to_json as to_json
+from tokometer_exporter.responses import error_json, to_json
 
 from ..errors import RequestError
 from ..generation import Event, Generation, Reply, ScoredToken

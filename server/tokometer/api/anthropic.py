@@ -5,11 +5,12 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
+from tokometer_exporter.responses import to_json
 from tokometer_exporter.timings import timings
 
 from ..errors import RequestError
 from ..generation import Chat, Generation, Message, Reasoning, Text, ToolCall, ends_with_partial_reply
-from .adapter import Events, Json, to_json
+from .adapter import Events, Json
 from .fields import MAX_MESSAGES, MAX_TOOLS, Content, Count, Function, SamplingFields, Schema, Stops, text_of
 from .openai_chat import ChatRole, Effort
 from .openai_common import ResponseFormat

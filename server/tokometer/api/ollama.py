@@ -7,11 +7,12 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from tokometer_exporter.responses import to_json
 from tokometer_exporter.timings import timings
 
 from ..errors import RequestError
 from ..generation import Chat, Generation, Message, Prompt, Reply, ends_with_partial_reply
-from .adapter import Adapter, Events, Json, collect, logprob_entry, to_json
+from .adapter import Adapter, Events, Json, collect, logprob_entry
 from .fields import (
     MAX_MESSAGES,
     MAX_TOOLS,

@@ -6,8 +6,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from tokometer_exporter.responses import to_json
+
 from ..generation import Chat, Generation, Message, Reply, Role, ToolCall
-from .adapter import Json, logprob_entry, to_json
+from .adapter import Json, logprob_entry
 from .fields import MAX_MESSAGES, MAX_TOOLS, Alternatives, Content, FunctionTool, Schema, unsupported
 from .openai_common import OpenAiAdapter, OpenAiRequest, data
 

@@ -5,11 +5,12 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
+from tokometer_exporter.responses import to_json
 from tokometer_exporter.timings import timings
 
 from ..errors import RequestError
 from ..generation import Chat, Generation, Prompt, Reply, ScoredToken
-from .adapter import Adapter, Events, Json, collect, to_json
+from .adapter import Adapter, Events, Json, collect
 from .fields import MAX_CHOICES, SamplingFields, Schema, Stops
 
 MAX_BIASED_TOKENS = 4096
