@@ -10,20 +10,30 @@ from tokometer_kernels.interface import Sampling
 
 from ..models.decoder import Decoder
 from .runner import Runner, carve_batch
+from .sequence import NO_SLOT
 
 LEAST_GRAPH_ROWS = 32  # so that a small batch still has a graph for its drafts
+BUCKET_STEP = 8
+BUCKETS_PER_DOUBLING = 8
 
 
 def buckets(largest: int) -> list[int]:
     """Row counts up to `largest`: 1, 2, 4, then multiples of 8, and past 64 eight to each doubling."""
     sizes = [1]
-    while (size := sizes[-1]) < largest:
-        sizes.append(min(largest, size + min(size, max(8, 1 << size.bit_length() >> 4))))
+    while sizes[-1] < largest:
+        size = sizes[-1]
+        power_of_two = 1 << (size.bit_length() - 1)  # the last that `size` has reached
+        step = size if size < BUCKET_STEP else max(BUCKET_STEP, power_of_two // BUCKETS_PER_DOUBLING)
+        sizes.append(min(largest, size + step))
     return sizes
 
 
 class DeviceRunner(Runner):
-    """The host writes each batch to pinned memory. Every step ends in a wait, so the next may reuse it."""
+    """Pads a small batch to the next bucket of rows and replays that bucket's graph. Launches a large one.
+
+    The host writes each batch to pinned memory, and `run` returns before the device has read it. So the
+    caller must wait for the device before it calls `cost` or runs the next step.
+    """
 
     def __init__(
         self, model: Decoder, pages: int, state_slots: int, max_rows: int, max_sequences: int, graphs: bool
@@ -48,7 +58,8 @@ class DeviceRunner(Runner):
         self._uploaded.zero_()
         for rows in {min(1 << power, self._max_rows) for power in range(self._max_rows.bit_length() + 1)}:
             self._forward(rows, 1, rows)()
-        self._model.kernels.sample(self._buffers.logits[:1], [Sampling(0, 0, 1, 0, 0)])
+        greedy = Sampling(temperature=0, top_k=0, top_p=1, min_p=0, draw=0)
+        self._model.kernels.sample(self._buffers.logits[:1], [greedy])
 
     def _launch(self, rows: int, sequences: int, sampled: int) -> Tensor:
         bucket = bisect_left(self._buckets, rows)
@@ -58,6 +69,7 @@ class DeviceRunner(Runner):
         else:
             forward = self._forward(rows, sequences, sampled)
 
+        # The page table comes last, so its unused rows need no copy.
         used = len(self._written) - self._arrays["page_table"][sequences:].size
         self._uploaded[:used].copy_(self._written[:used], non_blocking=True)
         if self._model.config.experts:
@@ -74,4 +86,4 @@ class DeviceRunner(Runner):
         arrays["tokens"][rows:bucket] = 0
         arrays["sample_rows"][sampled:bucket] = 0
         arrays["starts"][sequences + 1 : bucket + 1] = rows
-        arrays["load_slots"][sequences:bucket] = -1
+        arrays["load_slots"][sequences:bucket] = NO_SLOT

@@ -20,6 +20,7 @@ class FallbackRunner:
         self._caches: dict[Sequence, Any] = {}
 
     def run(self, chunks: list[Chunk], wanted: list[int]) -> Tensor:
+        # A sequence that has ended or been preempted has no computed tokens.
         self._caches = {sequence: cache for sequence, cache in self._caches.items() if sequence.computed}
         return torch.cat([self._logits(chunk, count) for chunk, count in zip(chunks, wanted, strict=True)])
 
@@ -28,18 +29,20 @@ class FallbackRunner:
 
     def cost(self, chunks: list[Chunk], sampled: int) -> tuple[int, int]:
         """An estimate, since the shapes are transformers' own: every weight serves every token."""
-        weights, kv = self._model.weight_bytes, self._model.config.kv_bytes_per_token
-        parameters = weights // torch.float32.itemsize
-        return sum(weights + chunk.end * kv for chunk in chunks), sum(
-            2 * parameters * chunk.rows for chunk in chunks
-        )
+        weight_bytes = self._model.weight_bytes
+        parameters = weight_bytes // torch.float32.itemsize
+        bytes_read = sum(weight_bytes + chunk.end * self._model.config.kv_bytes_per_token for chunk in chunks)
+        operations = sum(2 * parameters * chunk.rows for chunk in chunks)
+        return bytes_read, operations
 
     def _logits(self, chunk: Chunk, wanted: int) -> Tensor:
-        model, sequence = self._model, chunk.sequence
+        model = self._model
+        sequence = chunk.sequence
+        cache = self._caches.pop(sequence, None)
         try:
-            tokens, cache = sequence.tokens[: chunk.end], self._caches.pop(sequence, None)
-            logits, self._caches[sequence] = model.forward(tokens, chunk.start, cache, wanted)
+            logits, cache = model.forward(sequence.tokens[: chunk.end], chunk.start, cache, wanted)
         except Exception:  # whatever the model raises must end this sequence alone, as NaN does
             log.exception("The model's forward pass failed")
             return torch.full((wanted, model.config.vocabulary), torch.nan, device=model.kernels.device)
+        self._caches[sequence] = cache
         return logits

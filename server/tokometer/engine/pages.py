@@ -25,7 +25,8 @@ class PrefixIndex:
 
     def add(self, digest: bytes, page: int) -> None:
         """Of two pages with the same content, the first is kept."""
-        if self._pages.setdefault(digest, page) == page:
+        if digest not in self._pages:
+            self._pages[digest] = page
             self._digests[page] = digest
 
     def forget(self, page: int) -> None:
@@ -33,7 +34,11 @@ class PrefixIndex:
 
 
 class PagePool:
-    """Each page is in use, cached (unused, but still indexed) or blank."""
+    """Counts each page's users. A page is in use, cached (unused, but still indexed) or blank.
+
+    `take` and `share` each add a user, and `release` removes one. Cached pages count as free: when no blank
+    page is left, `take` evicts the one that was released longest ago.
+    """
 
     def __init__(self, total: int, index: PrefixIndex) -> None:
         self.total = total
@@ -59,6 +64,7 @@ class PagePool:
         return self._users[page] > 0
 
     def take(self) -> int:
+        """A page for the caller alone. One must be free."""
         if self._blank:
             page = self._blank.pop()
         else:
@@ -76,6 +82,7 @@ class PagePool:
             self._blank.append(page)
 
     def share(self, page: int) -> None:
+        """Add a user to a page that is in use or cached."""
         self._cached.pop(page, None)
         self._users[page] += 1
 

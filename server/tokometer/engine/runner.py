@@ -10,18 +10,25 @@ from tokometer_kernels.interface import Batch
 
 from ..models.cost import CostModel
 from ..models.decoder import Decoder
-from .sequence import Chunk, pages_for
+from .drafter import LONGEST_DRAFT
+from .sequence import NO_SLOT, Chunk, pages_for
 
-KEPT_SHAPES = 128
+KEPT_SHAPES = 128  # how many recorded forward passes are kept, one for each shape of batch
+ALIGNMENT = 16 // torch.int32.itemsize  # 16 bytes, in a batch's integers
+
+
+def most_rows(prefill_chunk: int, max_batch: int) -> int:
+    """The rows of the largest step: a whole prefill chunk, and a token and a draft for every sequence."""
+    return prefill_chunk + max_batch * (1 + LONGEST_DRAFT)
 
 
 def batch_sizes(rows: int, sequences: int) -> list[int]:
-    """Of each tensor before the page table, rounded up so that the next one is aligned to 16 bytes."""
-    return [size + -size % 4 for size in (rows, sequences + 1, sequences, rows, sequences, rows)]
+    """The size of each tensor before the page table, rounded up so that the next one is aligned."""
+    return [size + -size % ALIGNMENT for size in (rows, sequences + 1, sequences, rows, sequences, rows)]
 
 
 def carve_batch(memory: Tensor, rows: int, sequences: int) -> Batch:
-    """Tensors that share one block of memory, so that one copy moves them all. The page table comes last."""
+    """Tensors that share one buffer, so that one copy moves them all. The page table comes last."""
     sizes = batch_sizes(rows, sequences)
     tokens, starts, lengths, sample_rows, load_slots, save_slots = memory[: sum(sizes)].split(sizes)
     page_table = memory[sum(sizes) :].view(sequences, -1)
@@ -29,6 +36,12 @@ def carve_batch(memory: Tensor, rows: int, sequences: int) -> Batch:
 
 
 class Runner:
+    """Owns a decoder's caches and buffers, and computes one plan's chunks at a time.
+
+    The scheduler has already given each chunk's sequence its pages and slots. The batch is always written to
+    the same memory, so a forward pass is recorded once for each shape and then replayed.
+    """
+
     def __init__(
         self, model: Decoder, pages: int, state_slots: int, max_rows: int, max_sequences: int
     ) -> None:
@@ -48,7 +61,9 @@ class Runner:
     def run(self, chunks: list[Chunk], wanted: list[int]) -> Tensor:
         """The logits of the last wanted[i] rows of each chunk. They are valid until the next run."""
         tokens: list[int] = []
-        starts, lengths, sample_rows = [0], [], list[int]()
+        starts = [0]
+        lengths: list[int] = []
+        sample_rows: list[int] = []
         for index, (chunk, count) in enumerate(zip(chunks, wanted, strict=True)):
             tokens += chunk.tokens + chunk.drafts
             starts.append(len(tokens))
@@ -71,17 +86,16 @@ class Runner:
 
     def cost(self, chunks: list[Chunk], sampled: int) -> tuple[int, int]:
         """The bytes and operations of the run that has just ended."""
-        counter, experts_read = self._experts_read, 0
+        experts_read = 0
         if self._model.config.experts:
-            experts_read = int(counter)
-            counter.zero_()
-        return self._cost.step(
-            [(chunk.start, chunk.start + chunk.rows) for chunk in chunks], sampled, experts_read
-        )
+            experts_read = int(self._experts_read)
+            self._experts_read.zero_()
+        spans = [(chunk.start, chunk.start + chunk.rows) for chunk in chunks]
+        return self._cost.step(spans, sampled, experts_read)
 
     def _write_slots(self, chunks: list[Chunk]) -> None:
         saves = [
-            chunk.sequence.saves.get(chunk.start + row + 1, -1)
+            chunk.sequence.saves.get(chunk.start + row + 1, NO_SLOT)
             for chunk in chunks
             for row in range(chunk.rows)
         ]

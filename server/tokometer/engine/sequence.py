@@ -7,6 +7,8 @@ from tokometer_kernels.interface import PAGE_SIZE
 
 from .pages import page_digest
 
+NO_SLOT = -1  # the kernels load it as a state of zeros, and save nothing to it
+
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)
@@ -14,32 +16,41 @@ def pages_for(tokens: int) -> int:
 
 @dataclass(eq=False, slots=True)
 class Sequence:
+    """One prompt and its output so far. The engine appends tokens, and the scheduler gives it pages.
+
+    Preemption takes the pages and sets `computed` back to 0. It leaves `reached`, so the tokens between the
+    two are those that must be computed again.
+    """
+
     id: int
     tokens: list[int]  # the prompt, then the output
     cache_scope: str = ""
     score_prompt: bool = False  # needs logits for each prompt token, so it cannot skip cached ones
     prompt_length: int = field(init=False)
     computed: int = 0  # tokens whose keys and values are in its pages
-    reached: int = 0  # the most that `computed` has been after a step
+    reached: int = 0  # the most that `computed` has been
     pages: list[int] = field(default_factory=list)
     digests: list[bytes] = field(default_factory=list)  # of its full pages, as far as they were needed
-    # For a model with recurrent layers:
-    slot: int = -1  # holds the state after `computed` tokens
+    # For a model with recurrent layers; StateSlots keeps these:
+    slot: int = NO_SLOT  # holds the state after `computed` tokens
     saves: dict[int, int] = field(default_factory=dict)  # where this step leaves the state after n tokens
     branch: int = 0  # after this many tokens it parts from a prompt whose pages are cached
-    last_checkpoint: bytes | None = None  # the digest of the newest one within its output
+    last_checkpoint: bytes | None = None  # the digest of the newest checkpoint within its output
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
 
     @property
     def decoding(self) -> bool:
+        """Whether all is computed but its last token, and that token is output."""
         return self.prompt_length <= self.computed == len(self.tokens) - 1
 
     def digest(self, page: int) -> bytes:
-        while (known := len(self.digests)) <= page:
-            before = self.digests[-1] if known else blake2b(self.cache_scope.encode()).digest()
-            self.digests.append(page_digest(before, self.tokens[known * PAGE_SIZE : (known + 1) * PAGE_SIZE]))
+        """The digest of its page with this number, counted from 0. The page must be full."""
+        while len(self.digests) <= page:
+            start = len(self.digests) * PAGE_SIZE
+            before = self.digests[-1] if self.digests else blake2b(self.cache_scope.encode()).digest()
+            self.digests.append(page_digest(before, self.tokens[start : start + PAGE_SIZE]))
         return self.digests[page]
 
 
@@ -55,6 +66,7 @@ class Chunk:
 
     @property
     def end(self) -> int:
+        """Where its own tokens end, and its drafts begin."""
         return self.start + len(self.tokens)
 
     @property
