@@ -8,9 +8,10 @@ from triton.runtime import KernelInterface
 from tests.cuda.compiling import GPUS
 from tests.cuda.models import LARGEST_DIVERGENCE, MODELS, SMALL, divergence, load
 from tests.support.checkpoints import random_model, save
-from tests.support.engines import Bench, grammars_of, order
+from tests.support.engines import Bench, order
 from tokometer.engine import startup
 from tokometer.engine.device_runner import buckets
+from tokometer.engine.grammar import Grammars
 from tokometer.models.checkpoint import read_checkpoint
 from tokometer.sampling import ReasoningBudget
 from tokometer.settings import EngineSettings
@@ -86,7 +87,9 @@ def test_a_draft_is_sampled_again_once_its_logits_depend_on_the_token_before(ker
 def test_start_up_warms_up_and_then_follows_penalties_and_a_grammar(kernels, folder):
     checkpoint, reports = read_checkpoint(folder), []
     settings = EngineSettings(max_batch=1, prefill_chunk=2, kv_cache_tokens=256)
-    engine_config = startup.EngineConfig(folder, checkpoint.config, grammars_of(checkpoint), settings)
+    tokenizer_json = checkpoint.tokenizer.backend_tokenizer.to_str()
+    grammars = Grammars(tokenizer_json, checkpoint.config.vocabulary, checkpoint.stop_tokens)
+    engine_config = startup.EngineConfig(folder, checkpoint.config, grammars, settings)
     with (
         patch.object(startup, "select_kernels", return_value=kernels),
         patch.object(kernels, "embed", wraps=kernels.embed) as embed,

@@ -1,11 +1,10 @@
-"""Runs an engine in the test's own process."""
+"""Runs an engine in the test's own process. benchmarks/gpu.py uses this without llguidance."""
 
 from collections import defaultdict
 
 import torch
 
 from tokometer.engine.engine import Engine
-from tokometer.engine.grammar import Grammars
 from tokometer.engine.messages import Submit
 from tokometer.models.checkpoint import read_checkpoint
 from tokometer.models.config import FallbackConfig
@@ -22,12 +21,6 @@ def load(folder, quantize=None, instruction_set=None):
     if isinstance(checkpoint.config, FallbackConfig):
         return checkpoint, FallbackModel(checkpoint.config, folder, kernels)
     return checkpoint, Loader(checkpoint.config, Weights(folder), kernels, quantize).decoder()
-
-
-def grammars_of(checkpoint):
-    return Grammars(
-        checkpoint.tokenizer.backend_tokenizer.to_str(), checkpoint.config.vocabulary, checkpoint.stop_tokens
-    )
 
 
 def order(number, prompt, max_tokens, stop_tokens=frozenset(), **sampling):

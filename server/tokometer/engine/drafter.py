@@ -2,23 +2,32 @@
 
 MATCH = 3  # tokens that must be the same
 LONGEST_DRAFT = 11
-LEAST_CHANCE = 0.25  # no draft token is worth less, however cheap its row
+LEAST_CHANCE = 0.25  # a less likely token is never drafted, however cheap its row
+FIRST_HIT_RATE = 0.5
+HIT_SMOOTHING = 0.15  # the weight of the newest guess in the hit rate
 
 
 class Drafter:
-    """It guesses at every token, drafting or not, so it knows for free how often it is right."""
+    """Proposes the tokens that followed the last time that the sequence's last MATCH tokens came up.
+
+    It checks its guess at every token, drafting or not, so it learns its hit rate at no cost to the model.
+    """
 
     def __init__(self, tokens: list[int]) -> None:
         self._tokens = tokens  # the sequence's own list, which grows
-        self._indexed = MATCH
-        self._followers: dict[tuple[int, ...], int] = {}  # where the token after the last such run stands
-        self._source: int | None = None  # where the guess for the next token stands
-        self._seen = len(tokens)
-        self._hit_rate = 0.5
+        self._indexed = MATCH  # runs that end before this position are in `_followers`
+        self._followers: dict[tuple[int, ...], int] = {}  # for each run of tokens, where it last ended
+        self._source: int | None = None  # the position of the guess for the next token
+        self._scored = len(tokens)  # tokens before this position are in the hit rate
+        self._hit_rate = FIRST_HIT_RATE
 
     def propose(self, limit: int, row_cost: float) -> list[int]:
-        """As many tokens as are each more likely to be accepted than their row is costly."""
-        self._catch_up()
+        """Drafts a token only if its chance of being accepted is greater than the cost of verifying it.
+
+        `row_cost` is that cost, as a fraction of a step.
+        """
+        self._score_guesses()
+        self._find_source()
         draft: list[int] = []
         if self._source is None:
             return draft
@@ -29,14 +38,23 @@ class Drafter:
             chance *= self._hit_rate
         return draft
 
-    def _catch_up(self) -> None:
+    def _score_guesses(self) -> None:
+        """Compare each new token with its guess. A hit moves the source on, and a miss drops it."""
         tokens = self._tokens
-        for token in tokens[self._seen :]:
-            if self._source is not None:
-                hit = tokens[self._source] == token
-                self._hit_rate += 0.15 * (hit - self._hit_rate)
-                self._source = self._source + 1 if hit else None
-        self._seen = len(tokens)
+        for token in tokens[self._scored :]:
+            if self._source is None:
+                break
+            if tokens[self._source] == token:
+                self._hit_rate += HIT_SMOOTHING * (1 - self._hit_rate)
+                self._source += 1
+            else:
+                self._hit_rate -= HIT_SMOOTHING * self._hit_rate
+                self._source = None
+        self._scored = len(tokens)
+
+    def _find_source(self) -> None:
+        """Index the new tokens, and look the last ones up if there is no source to follow."""
+        tokens = self._tokens
         for end in range(self._indexed, len(tokens)):
             self._followers[tuple(tokens[end - MATCH : end])] = end
         self._indexed = max(MATCH, len(tokens))

@@ -2,27 +2,25 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
+from llguidance import LLMatcher, LLTokenizer
 from torch import Tensor
 
 from tokometer_kernels.memory import upload
 
-if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
-
-
-class SequenceError(Exception):
-    """A fault that ends one sequence and leaves the others running."""
+from .sequence import SequenceError
 
 
 class GrammarState:
-    def __init__(self, matcher: "LLMatcher") -> None:
+    """How far one sequence has come in its grammar. Each method raises SequenceError if the grammar fails."""
+
+    def __init__(self, matcher: LLMatcher) -> None:
         self._matcher = matcher
 
     def mask(self, logits: Tensor) -> None:
+        """Rule out, in place, the tokens that may not come next."""
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
         forbidden = np.unpackbits(~bits, count=len(logits), bitorder="little").view(bool)
@@ -39,21 +37,17 @@ class GrammarState:
 
 @dataclass
 class Grammars:
-    """Starts grammars for one tokenizer. llguidance and its tables are loaded when first needed."""
+    """Starts grammars for one tokenizer. llguidance's tables for it are built when first needed."""
 
     tokenizer_json: str
     vocabulary: int
     stop_tokens: frozenset[int]
 
     @cached_property
-    def _tokenizer(self) -> "LLTokenizer":
-        from llguidance import LLTokenizer
-
+    def _tokenizer(self) -> LLTokenizer:
         return LLTokenizer(self.tokenizer_json, n_vocab=self.vocabulary, eos_token=sorted(self.stop_tokens))
 
     def start(self, grammar: str) -> GrammarState:
-        from llguidance import LLMatcher
-
         try:
             return GrammarState(LLMatcher(self._tokenizer, grammar, log_level=0))
         except ValueError as error:

@@ -10,6 +10,10 @@ from .pages import page_digest
 NO_SLOT = -1  # the kernels load it as a state of zeros, and save nothing to it
 
 
+class SequenceError(Exception):
+    """A fault that ends one sequence and leaves the others running."""
+
+
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)
 

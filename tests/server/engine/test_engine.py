@@ -3,8 +3,9 @@ from collections import Counter
 import pytest
 import torch
 
-from tests.support.engines import Bench, grammars_of, load, order
+from tests.support.engines import Bench, load, order
 from tokometer.engine.drafter import Drafter
+from tokometer.engine.grammar import Grammars
 from tokometer.engine.pacer import Pacer
 from tokometer.engine.sampler import Sampler
 from tokometer.sampling import ReasoningBudget, SamplingParams
@@ -103,7 +104,10 @@ def test_a_stop_token_ends_a_sequence(model):
 
 def test_one_sequences_fault_leaves_the_others_alone(loaded):
     checkpoint, model = loaded
-    bench, healthy = Bench(model, pages=12, grammars=grammars_of(checkpoint)), order(0, range(30), 20)
+    tokenizer_json = checkpoint.tokenizer.backend_tokenizer.to_str()
+    grammars = Grammars(tokenizer_json, checkpoint.config.vocabulary, checkpoint.stop_tokens)
+    bench = Bench(model, pages=12, grammars=grammars)
+    healthy = order(0, range(30), 20)
     results = bench.run(
         order(1, [5] * 20 + [299] * 20, 5), healthy, order(2, [1], 5, grammar="start: nonsense")
     )
