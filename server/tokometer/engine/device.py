@@ -17,6 +17,7 @@ def free_memory(device: str) -> int:
 
 
 def with_gpu(facts: ModelFacts) -> ModelFacts:
+    """The facts with the GPU's filled in, if the model runs on one."""
     if facts.device == "cpu":
         return facts
     index = torch.cuda.current_device()

@@ -14,17 +14,20 @@ def cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)
             if not controllers or controller in controllers.split(","):
-                mount, group = root / "sys/fs/cgroup" / controllers, Path(path.lstrip("/"))
+                mount = root / "sys/fs/cgroup" / controllers
+                group = Path(path.lstrip("/"))
                 yield from (mount / part for part in (group, *group.parents))
 
 
 def read_words(folder: Path, *names: str) -> list[str]:
+    """The words in those of these files that exist. Callers name both the v2 file and the v1 one."""
     return [
         word for name in names if (folder / name).exists() for word in (folder / name).read_text().split()
     ]
 
 
 def available_memory(root: Path = Path("/")) -> int:
+    """The bytes that the machine has available, or fewer if a control group allows fewer."""
     available = [psutil.virtual_memory().available]
     for folder in cgroup_folders(root, "memory"):
         with suppress(OSError, ValueError):  # no limit here
@@ -47,7 +50,8 @@ def usable_cores(root: Path = Path("/"), affinity: set[int] | None = None) -> in
     cores = set()
     for cpu in affinity or os.sched_getaffinity(0):
         topology = root / f"sys/devices/system/cpu/cpu{cpu}/topology"
-        cores.add(tuple(read_words(topology, "thread_siblings_list")) or cpu)
+        siblings = tuple(read_words(topology, "thread_siblings_list"))  # the same for each thread of a core
+        cores.add(siblings or cpu)
     limits = [len(cores)]
     for folder in cgroup_folders(root, "cpu"):
         with suppress(OSError, ValueError):  # no quota here

@@ -9,7 +9,7 @@ from tokometer_exporter.books import ModelFacts, Step
 
 from ..sampling import SamplingParams
 
-LENGTH = struct.Struct("<I")
+LENGTH = struct.Struct("<I")  # comes before each pickled message
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +27,8 @@ class Submit:
 
 @dataclass(frozen=True, slots=True)
 class Cancel:
+    """End a sequence now. It is reported as aborted, unless it has already ended."""
+
     sequence: int
 
 
@@ -43,7 +45,7 @@ class Progress:
     sequence: int
     rows: int = 0  # tokens computed, drafts included
     prompt_tokens: int = 0  # computed for the first time
-    recomputed_tokens: int = 0
+    recomputed_tokens: int = 0  # computed again, after a preemption
     tokens: list[int] = field(default_factory=list)
     scores: list[TokenScore] = field(default_factory=list)
     prompt_scores: list[TokenScore] = field(default_factory=list)
@@ -78,21 +80,25 @@ class Allowance:
 
     budget: int | None = None  # for all models together
     taken: int = 0  # by those that are loaded
-    models: int = 1
+    models: int = 1  # how many are served, loaded or not
 
 
 @dataclass(frozen=True)
 class Loading:
-    fraction: float
+    fraction: float  # of the weights that have been read
 
 
 @dataclass(frozen=True)
 class Ready:
+    """The model has loaded, and the engine now takes Submit and Cancel."""
+
     facts: ModelFacts
 
 
 @dataclass(frozen=True)
 class CannotStart:
+    """Sent in place of Ready. The process then exits."""
+
     reason: str
     needed_bytes: int = 0  # set if unloading other models would help
 

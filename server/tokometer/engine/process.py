@@ -14,8 +14,12 @@ from ..heap import trim_heap
 from ..logs import configure_logging
 from .messages import Cancel, CannotStart, Inbox, Loading, Ready, Waiting, encode
 
+RECEIVE_BYTES = 1 << 16
+
 
 class Front:
+    """The engine's end of the socket. Once the front has closed it, both methods raise ConnectionError."""
+
     def __init__(self, descriptor: int) -> None:
         self._socket = socket.socket(fileno=descriptor)
         self._socket.setblocking(True)
@@ -27,11 +31,15 @@ class Front:
     def receive(self, wait: bool) -> list[Any]:
         """All messages that have arrived: at least one, if `wait`."""
         messages: list[Any] = []
-        with suppress(BlockingIOError):
-            while data := self._socket.recv(1 << 16, 0 if wait and not messages else socket.MSG_DONTWAIT):
-                messages += self._inbox.feed(data)
-            raise ConnectionResetError
-        return messages
+        while True:
+            flags = 0 if wait and not messages else socket.MSG_DONTWAIT
+            try:
+                data = self._socket.recv(RECEIVE_BYTES, flags)
+            except BlockingIOError:
+                return messages
+            if not data:
+                raise ConnectionResetError
+            messages += self._inbox.feed(data)
 
 
 def exit_with_the_front() -> None:
@@ -41,6 +49,8 @@ def exit_with_the_front() -> None:
 
 
 def run(front: Front) -> None:
+    """Start the engine that the first message describes, then take messages and step until the front goes."""
+    # PyTorch is slow to import, and the signals and the watch on the front must be set up before it.
     from .startup import start_engine
 
     [engine_config] = front.receive(wait=True)
@@ -50,7 +60,8 @@ def run(front: Front) -> None:
             engine_config, front.send, lambda fraction: front.send(Loading(fraction))
         )
     except (StartupError, ValueError) as error:
-        front.send(CannotStart(str(error), error.needed_bytes if isinstance(error, ShortOfMemory) else 0))
+        needed_bytes = error.needed_bytes if isinstance(error, ShortOfMemory) else 0
+        front.send(CannotStart(str(error), needed_bytes))
         return
     trim_heap()
     gc.freeze()  # a full collection would otherwise walk all of PyTorch between two tokens

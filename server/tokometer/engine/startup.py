@@ -25,7 +25,7 @@ from .grammar import Grammars
 from .hardware import usable_cores
 from .messages import Allowance, Report
 from .peaks import measure_peaks
-from .sizing import share, weight_bytes
+from .sizing import fit_among_models, wanted_context, weight_bytes
 from .turnstile import Turnstile
 
 log = logging.getLogger("tokometer.engine")
@@ -62,11 +62,10 @@ def load_model(
 def start_engine(
     engine_config: EngineConfig, emit: Callable[[Report], None], on_progress: Callable[[float], None]
 ) -> tuple[Engine, ModelFacts]:
-    started, settings, weights = (
-        time.monotonic(),
-        engine_config.settings,
-        Weights(engine_config.folder, on_progress),
-    )
+    """An engine that is warm and ready to step. Raises StartupError if the model cannot be served here."""
+    started = time.monotonic()
+    settings = engine_config.settings
+    weights = Weights(engine_config.folder, on_progress)
     try:
         threads = settings.threads or usable_cores()
         kernels = select_kernels(threads, settings.instruction_set, settings.device, weights.dtype)
@@ -83,7 +82,9 @@ def start_engine(
 def build_engine(
     engine_config: EngineConfig, weights: Weights, kernels: Kernels, emit: Callable[[Report], None]
 ) -> tuple[Engine, ModelFacts]:
-    config, on_gpu = engine_config.config, kernels.device == "cuda"
+    """Size the caches, measure the machine, load the weights and warm up, in that order."""
+    config = engine_config.config
+    on_gpu = kernels.device == "cuda"
     settings = replace(engine_config.settings, device="cuda" if on_gpu else "cpu")
     # PyTorch's own threads would spin on the cores that the compiled kernels need.
     fallback = isinstance(config, FallbackConfig)
@@ -91,26 +92,29 @@ def build_engine(
 
     available = free_memory(kernels.device)
     nbytes = weight_bytes(weights, config, settings.quantize, on_gpu)
-    memory = share(config, settings, nbytes, available, engine_config.allowance)
-    tokens = memory.footprint.pages * PAGE_SIZE
-    config = replace(config, positions=min(config.positions, settings.context or config.positions, tokens))
-    with engine_config.turnstile.turn():
-        peaks = measure_peaks(
-            kernels, torch.float32 if fallback else weights.dtype, settings.quantize, available
-        )
+    reservation = fit_among_models(config, settings, nbytes, available, engine_config.allowance)
+    kv_tokens = reservation.footprint.pages * PAGE_SIZE
+    config = replace(config, positions=min(wanted_context(config, settings), kv_tokens))
+
+    dtype = torch.float32 if fallback else weights.dtype
+    with engine_config.turnstile.turn():  # another engine's steps would lower the peaks
+        peaks = measure_peaks(kernels, dtype, settings.quantize, available)
+
     model = load_model(engine_config, config, weights, kernels)
     if on_gpu:  # what the allocator wastes between the weights is known only now
         nbytes = max(nbytes, available - free_memory(kernels.device))
-        memory = share(config, settings, nbytes, available, engine_config.allowance)
-    pages, slots = memory.footprint.pages, memory.footprint.state_slots
+        reservation = fit_among_models(config, settings, nbytes, available, engine_config.allowance)
+
+    pages = reservation.footprint.pages
+    slots = reservation.footprint.state_slots
     engine = Engine(
         model,
         pages,
         emit,
-        settings.max_batch,
-        settings.prefill_chunk,
-        settings.speculate == "ngram",
-        engine_config.grammars,
+        max_batch=settings.max_batch,
+        prefill_chunk=settings.prefill_chunk,
+        speculate=settings.speculate == "ngram",
+        grammars=engine_config.grammars,
         state_slots=slots,
         graphs=settings.cuda_graphs,
     )
@@ -126,9 +130,9 @@ def build_engine(
         weights=model.weight_format,
         parameters=weights.parameters,
         weight_bytes=model.weight_bytes,
-        reserved_bytes=memory.footprint.nbytes,
-        least_bytes=memory.least_bytes,
-        budget_bytes=memory.budget_bytes,
+        reserved_bytes=reservation.footprint.nbytes,
+        least_bytes=reservation.least_bytes,
+        budget_bytes=reservation.budget_bytes,
         device=kernels.device,
         instruction_set=kernels.instruction_set,
         threads=kernels.threads,

@@ -32,7 +32,8 @@ class Turnstile:
         if not self.descriptors:
             yield
             return
-        if not (self._try(GATE) and self._try(ROOM)):
+        entered = self._try_lock(GATE) and self._try_lock(ROOM)
+        if not entered:
             on_wait(True)
             self._lock(fcntl.LOCK_EX, GATE)
             self._lock(fcntl.LOCK_EX, ROOM)
@@ -43,7 +44,7 @@ class Turnstile:
         finally:
             self._lock(fcntl.LOCK_UN, ROOM)
 
-    def _try(self, byte: int) -> bool:
+    def _try_lock(self, byte: int) -> bool:
         try:
             self._lock(fcntl.LOCK_EX | fcntl.LOCK_NB, byte)
         except (BlockingIOError, PermissionError):

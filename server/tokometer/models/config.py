@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from tokometer_kernels.interface import Gate
 
+BYTES_16_BIT = 2
+BYTES_32_BIT = 4
+
 
 @dataclass(frozen=True)
 class Rope:
@@ -13,6 +16,8 @@ class Rope:
 
 @dataclass(frozen=True)
 class LayerConfig:
+    """What may differ between the layers of one model."""
+
     rope: Rope
     window: int | None = None
     recurrent: bool = False  # the gated delta rule stands in for attention
@@ -30,11 +35,13 @@ class ExpertsConfig:
 
 @dataclass(frozen=True)
 class DeltaConfig:
+    """The shape of a recurrent layer: a short convolution, then the gated delta rule."""
+
     key_heads: int
     value_heads: int
     key_dim: int
     value_dim: int
-    taps: int
+    taps: int  # how many tokens the convolution sees
 
     @property
     def channels(self) -> int:
@@ -43,16 +50,19 @@ class DeltaConfig:
 
     @property
     def state_floats(self) -> int:
+        """One layer's state: a matrix for each value head, and the convolution's earlier inputs."""
         return self.value_heads * self.key_dim * self.value_dim + (self.taps - 1) * self.channels
 
 
 @dataclass(frozen=True)
 class DecoderConfig:
+    """A model that runs on our decoder. The defaults are Llama's, and a family overrides what differs."""
+
     architecture: str
     layers: tuple[LayerConfig, ...]
     vocabulary: int
-    positions: int
-    width: int
+    positions: int  # the longest context
+    width: int  # of the hidden state
     mlp_width: int
     heads: int
     kv_heads: int
@@ -72,16 +82,18 @@ class DecoderConfig:
     delta: DeltaConfig | None = None
 
     @property
+    def recurrent_layers(self) -> int:
+        return len([layer for layer in self.layers if layer.recurrent])
+
+    @property
     def kv_bytes_per_token(self) -> int:
-        layers = sum(not layer.recurrent for layer in self.layers)
-        return layers * self.kv_heads * self.head_dim * 2 * 2  # a key and a value, at 16 bits
+        layers = len(self.layers) - self.recurrent_layers
+        return layers * 2 * self.kv_heads * self.head_dim * BYTES_16_BIT  # a key and a value
 
     @property
     def state_bytes(self) -> int:
         """What one sequence's recurrent state takes, in fp32."""
-        return (
-            sum(layer.recurrent for layer in self.layers) * self.delta.state_floats * 4 if self.delta else 0
-        )
+        return self.recurrent_layers * self.delta.state_floats * BYTES_32_BIT if self.delta else 0
 
     @property
     def moe(self) -> bool:
