@@ -18,14 +18,17 @@ from .families import FAMILIES, model_config
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A model that can be served, as far as can be told without its weights."""
+
     folder: Path
     config: ModelConfig
     tokenizer: Any
     stop_tokens: frozenset[int]
-    sampling: SamplingParams
+    sampling: SamplingParams  # the defaults, which a request may override
 
 
 def read_source_config(folder: Path) -> Any:
+    """transformers' config for the text part of the model."""
     if not (folder / "config.json").exists():
         raise StartupError(f"{folder} has no config.json; GGUF and other single-file formats are not read")
     source = AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -33,9 +36,8 @@ def read_source_config(folder: Path) -> Any:
         raise StartupError("quantised checkpoints are not read; serve the 16-bit one with --quantize")
     text = source.get_text_config()
     causal = text.model_type in FAMILIES or source.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    masked = source.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(
-        source, "is_decoder", False
-    )
+    is_decoder = getattr(source, "is_decoder", False)
+    masked = source.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not is_decoder
     if not causal or source.is_encoder_decoder or masked:
         raise StartupError(f"{source.model_type} is not a causal language model")
     if getattr(source, "tie_word_embeddings", False):  # a multimodal model may say so only on the outside
@@ -53,6 +55,7 @@ def sampling_defaults(generation: GenerationConfig) -> SamplingParams:
 
 
 def read_checkpoint(folder: Path) -> Checkpoint:
+    """Raises StartupError, with what to do about it, if the folder holds no model that can be served."""
     try:
         source = read_source_config(folder)
         config = model_config(source)
@@ -63,7 +66,8 @@ def read_checkpoint(folder: Path) -> Checkpoint:
         raise
     except Exception as error:  # transformers raises many kinds for a damaged or unknown file
         raise StartupError(f"cannot read the model in {folder}: {error}") from error
-    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) or not tokenizer.is_fast:
+    has_vocabulary = len(tokenizer) > len(tokenizer.added_tokens_decoder)
+    if not has_vocabulary or not tokenizer.is_fast:
         raise StartupError(f"{folder} has no tokenizer.json")
     stop_tokens: set[int] = set()
     for named in (generation.eos_token_id, getattr(source, "eos_token_id", None), tokenizer.eos_token_id):

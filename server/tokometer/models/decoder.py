@@ -28,6 +28,8 @@ class Block:
 
 @dataclass(frozen=True)
 class Mixture:
+    """A mixture of experts, in place of an MLP block. The router picks the experts for each token."""
+
     norm: Norm
     router: Matrix
     experts: Experts
@@ -48,22 +50,31 @@ class Activations:
 
 
 def shaped(flat: Tensor, rows: int, width: int) -> Tensor:
+    """The start of a flat buffer, seen as [rows, width]."""
     return flat.as_strided((rows, width), (width, 1))
 
 
 @dataclass(frozen=True)
 class Decoder:
+    """A model's weights and its forward pass. It holds nothing of any sequence.
+
+    The caller owns the caches and the buffers, from `new_caches` and `new_activations`. The forward pass
+    acts only through the kernels and never reads a tensor's values, so a back end can record and replay it.
+    """
+
     config: DecoderConfig
     kernels: Kernels
     embedding: Matrix
-    blocks: tuple[Block | Mixture, ...]  # two for each layer
+    blocks: tuple[Block | Mixture, ...]  # for each layer, one that mixes tokens and then an MLP or experts
     final_norm: Norm
     head: Matrix
     experts_read: Tensor  # [1]: the kernels add how many routed experts they read
 
     def forward(self, batch: Batch, caches: dict[int, Tensor], buffers: Activations) -> None:
         """Leaves the logits of the batch's sample rows at the start of buffers.logits."""
-        config, kernels, rows = self.config, self.kernels, len(batch.tokens)
+        config = self.config
+        kernels = self.kernels
+        rows = len(batch.tokens)
         hidden = buffers.hidden[:rows]
 
         kernels.embed(self.embedding, batch.tokens, hidden, config.embedding_scale)

@@ -1,4 +1,4 @@
-"""Any other causal model, on transformers' forward pass. No other engine imports transformers."""
+"""Any other causal model, on transformers' forward pass."""
 
 import inspect
 from pathlib import Path
@@ -12,13 +12,16 @@ from tokometer_kernels.interface import Kernels
 from ..errors import StartupError
 from .config import FallbackConfig
 
-CACHE_ARGUMENTS = ("past_key_values", "cache_params", "state")
+CACHE_ARGUMENTS = ("past_key_values", "cache_params", "state")  # what models call their cache
 
 
 class FallbackModel:
+    """Computes one sequence at a time. The caller keeps each sequence's cache, and never looks inside it."""
+
     weight_format = "f32"  # PyTorch's 16-bit products are several times slower on most processors
 
     def __init__(self, config: FallbackConfig, folder: Path, kernels: Kernels) -> None:
+        # transformers is slow to import, and an engine that runs our own decoder never needs it.
         from transformers import AutoModelForCausalLM, logging
 
         logging.disable_progress_bar()
@@ -53,11 +56,11 @@ class FallbackModel:
             pieces = [tokens[start:]]
         logits = []
         for piece in pieces:
-            options: dict[str, Any] = (
-                {self._cache_argument: cache, "use_cache": True} if self._cache_argument else {}
-            )
+            options: dict[str, Any] = {}
+            if self._cache_argument:
+                options = {self._cache_argument: cache, "use_cache": True}
             if "logits_to_keep" in self._arguments:
-                options["logits_to_keep"] = max(1, wanted)
+                options["logits_to_keep"] = max(1, wanted)  # 0 would keep all
             output = self._module(torch.tensor([piece], device=self.kernels.device), **options)
             cache = output.get(self._cache_argument)
             logits.append(output.logits[0])

@@ -8,9 +8,18 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from tokometer_kernels.interface import Gate
 
-from .config import DecoderConfig, DeltaConfig, ExpertsConfig, FallbackConfig, LayerConfig, ModelConfig, Rope
+from .config import (
+    BYTES_32_BIT,
+    DecoderConfig,
+    DeltaConfig,
+    ExpertsConfig,
+    FallbackConfig,
+    LayerConfig,
+    ModelConfig,
+    Rope,
+)
 
-Traits = dict[str, Any]
+Traits = dict[str, Any]  # fields of DecoderConfig, by name
 
 GATES: Mapping[str, Gate] = MappingProxyType({"silu": "silu", "gelu_pytorch_tanh": "gelu_tanh"})
 UNSTATED_POSITIONS = 8192  # for a model without positions, such as Mamba
@@ -71,7 +80,9 @@ def qwen3_5(source: Any) -> Traits:
     return {"delta": delta, "norm_offset": 1.0, "qk_norm": True, "gated_attention": True}
 
 
-# For each model_type, how it differs from Llama. Biases are read wherever a checkpoint has them.
+# For each model_type, how it differs from Llama. A multimodal model is listed under that of its text part.
+# An entry may raise Unsupported, which sends the model to transformers' forward pass.
+# Biases are read wherever a checkpoint has them.
 FAMILIES: Mapping[str, Callable[[Any], Traits]] = MappingProxyType(
     {
         "llama": lambda _: {},
@@ -96,7 +107,8 @@ FAMILIES: Mapping[str, Callable[[Any], Traits]] = MappingProxyType(
 def read_rope(source: Any, layer_type: str | None, head_dim: int) -> Rope:
     own = layer_type if layer_type in source.rope_parameters else None  # Gemma's differ by layer
     parameters = source.rope_parameters[own] if own else source.rope_parameters
-    kind, rotated = parameters["rope_type"], int(head_dim * parameters.get("partial_rotary_factor", 1))
+    kind = parameters["rope_type"]
+    rotated = int(head_dim * parameters.get("partial_rotary_factor", 1))
     if kind == "default":
         return Rope(tuple(parameters["rope_theta"] ** (-i / rotated) for i in range(0, rotated, 2)))
     if kind not in ("linear", "dynamic", "llama3", "yarn"):
@@ -110,9 +122,8 @@ def read_layer(source: Any, index: int, head_dim: int, has_experts: bool) -> Lay
     # Despite its name, SmolLM3's list holds 1 for the layers that do rotate.
     rotates = source.no_rope_layers[index] if hasattr(source, "no_rope_layers") else True
     rotates = rotates and getattr(source, "position_embedding_type", "rope") == "rope"
-    dense = index in getattr(source, "mlp_only_layers", ()) or (index + 1) % getattr(
-        source, "decoder_sparse_step", 1
-    )
+    sparse_step = getattr(source, "decoder_sparse_step", 1)  # every nth layer has experts
+    dense = index in getattr(source, "mlp_only_layers", ()) or (index + 1) % sparse_step != 0
     return LayerConfig(
         rope=read_rope(source, kind, head_dim) if rotates else Rope(()),
         window=getattr(source, "sliding_window", None) if kind in (None, "sliding_attention") else None,
@@ -122,6 +133,7 @@ def read_layer(source: Any, index: int, head_dim: int, has_experts: bool) -> Lay
 
 
 def decoder_config(source: Any) -> DecoderConfig:
+    """Read the config as Llama's, then apply its family's traits. Raises Unsupported if it cannot."""
     if source.model_type not in FAMILIES:
         raise Unsupported(f"Tokometer has no forward pass of its own for {source.model_type}")
     traits = FAMILIES[source.model_type](source)
@@ -158,14 +170,12 @@ def fallback_config(source: Any, reason: str) -> FallbackConfig:
     heads = stated("num_attention_heads", otherwise=1)
     head_dim = stated("head_dim", otherwise=stated("hidden_size", otherwise=heads) // heads)
     kv_width = stated("num_key_value_heads", otherwise=heads) * head_dim
+    layers = stated("num_hidden_layers", otherwise=1)
     return FallbackConfig(
         architecture=source.model_type,
         vocabulary=source.vocab_size,
         positions=stated("max_position_embeddings", "max_seq_len", otherwise=UNSTATED_POSITIONS),
-        kv_bytes_per_token=stated("num_hidden_layers", otherwise=1)
-        * kv_width
-        * 2
-        * 4,  # keys and values in fp32
+        kv_bytes_per_token=layers * 2 * kv_width * BYTES_32_BIT,  # a key and a value
         moe=stated("num_experts_per_tok", otherwise=0) > 0,
         reason=reason,
     )

@@ -15,6 +15,7 @@ FILES = ("*.json", "*.jinja", "*.txt", "tokenizer.model", "model*.safetensors")
 
 
 def cached_folder(name: str) -> Path | None:
+    """The model's folder in the Hub cache, if the copy there is complete."""
     try:
         folder = Path(
             snapshot_download(name, allow_patterns=list(FILES), ignore_patterns="*/*", local_files_only=True)

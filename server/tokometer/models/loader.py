@@ -18,6 +18,8 @@ from .config import DecoderConfig, DeltaConfig, ExpertsConfig, LayerConfig, Rope
 from .decoder import Block, Decoder, Mixture
 from .weights import Weights
 
+TIE_CHECK_ROWS = 64  # how much of the head is compared with the embedding
+
 # The names under which checkpoints store the same thing.
 MLP_NAMES = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
 FUSED_EXPERTS_NAMES = (
@@ -37,6 +39,11 @@ def rope_table(rope: Rope, positions: int) -> Tensor:
 
 
 class Loader:
+    """Knows the names and layouts of tensors in checkpoints, and packs each for the kernels as it is read.
+
+    `decoder` raises StartupError if a tensor is missing, or has another shape than the config implies.
+    """
+
     def __init__(
         self, config: DecoderConfig, weights: Weights, kernels: Kernels, quantize: Quantization | None
     ):
@@ -58,16 +65,14 @@ class Loader:
         blocks: list[Block | Mixture] = []
         for index, layer in enumerate(config.layers):
             prefix = f"model.layers.{index}"
-            blocks.append(
-                self._delta(prefix, config.delta)
-                if config.delta and layer.recurrent
-                else self._attention(prefix, layer)
-            )
-            blocks.append(
-                self._mixture(prefix, config.experts)
-                if config.experts and layer.routed
-                else self._mlp(prefix)
-            )
+            if config.delta and layer.recurrent:
+                blocks.append(self._delta(prefix, config.delta))
+            else:
+                blocks.append(self._attention(prefix, layer))
+            if config.experts and layer.routed:
+                blocks.append(self._mixture(prefix, config.experts))
+            else:
+                blocks.append(self._mlp(prefix))
         return Decoder(
             config,
             self._kernels,
@@ -79,15 +84,19 @@ class Loader:
         )
 
     def _attention(self, prefix: str, layer: LayerConfig) -> Block:
-        config, name = self._config, f"{prefix}.self_attn"
-        queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
-        outputs = {"q_proj": queries * (1 + config.gated_attention), "k_proj": keys, "v_proj": keys}
+        config = self._config
+        name = f"{prefix}.self_attn"
+        queries = config.heads * config.head_dim
+        keys = config.kv_heads * config.head_dim
+        gates = queries if config.gated_attention else 0
+        outputs = {"q_proj": queries + gates, "k_proj": keys, "v_proj": keys}
         weight, bias = self._stacked(name, outputs, config.width)
         if config.gated_attention:  # each query head is stored with its gate, and the kernels want those last
             rows = torch.arange(len(weight))
-            query_rows, gate_rows = rows[: 2 * queries].view(config.heads, 2, -1).unbind(1)
-            order = torch.cat((query_rows.flatten(), rows[2 * queries :], gate_rows.flatten()))
-            weight, bias = weight[order], None if bias is None else bias[order]
+            query_rows, gate_rows = rows[: queries + gates].view(config.heads, 2, -1).unbind(1)
+            order = torch.cat((query_rows.flatten(), rows[queries + gates :], gate_rows.flatten()))
+            weight = weight[order]
+            bias = None if bias is None else bias[order]
         attention = Attention(
             heads=config.heads,
             kv_heads=config.kv_heads,
@@ -108,7 +117,9 @@ class Loader:
         )
 
     def _delta(self, prefix: str, delta: DeltaConfig) -> Block:
-        config, name, heads = self._config, f"{prefix}.linear_attn", delta.value_heads
+        config = self._config
+        name = f"{prefix}.linear_attn"
+        heads = delta.value_heads
         values = heads * delta.value_dim
         outputs = {"in_proj_qkv": delta.channels, "in_proj_z": values, "in_proj_b": heads, "in_proj_a": heads}
         rule = DeltaRule(
@@ -140,12 +151,10 @@ class Loader:
     def _mixture(self, prefix: str, experts: ExpertsConfig) -> Mixture:
         width = self._config.width
         module, router_name = next(
-            (n for n in ROUTER_NAMES if f"{prefix}.{n[1]}" in self._weights), ROUTER_NAMES[0]
+            (names for names in ROUTER_NAMES if f"{prefix}.{names[1]}" in self._weights), ROUTER_NAMES[0]
         )
-        name, router = (
-            f"{prefix}.{module}",
-            self._weights.read(f"{prefix}.{router_name}", experts.count, width),
-        )
+        name = f"{prefix}.{module}"
+        router = self._weights.read(f"{prefix}.{router_name}", experts.count, width)
         pairs = [self._expert_matrices(name, experts, index) for index in range(experts.count)]
         if experts.shared_width:
             pairs.append(self._mlp_matrices(f"{name}.shared_expert", experts.shared_width))
@@ -155,17 +164,20 @@ class Loader:
             norm=self._norm(f"{prefix}.post_attention_layernorm"),
             router=self._kernels.pack(router),  # never quantised: a small error here picks other experts
             experts=Experts(
-                gate_ups,
-                downs,
-                experts.active,
-                experts.renormalise,
-                experts.shared_width > 0,
-                self._experts_read,
+                gate_ups=gate_ups,
+                downs=downs,
+                active=experts.active,
+                renormalise=experts.renormalise,
+                shared=experts.shared_width > 0,
+                read_count=self._experts_read,
             ),
         )
 
     def _expert_matrices(self, name: str, experts: ExpertsConfig, index: int) -> tuple[Matrix, Matrix]:
-        config, read, pack = self._config, self._weights.read, self._kernels.pack
+        """One expert's gate and up projections, and its down projection. They may be stored with the rest."""
+        config = self._config
+        read = self._weights.read
+        pack = self._kernels.pack
         for gate_up, down in FUSED_EXPERTS_NAMES:
             if f"{name}.{gate_up}" in self._weights:
                 first = read(f"{name}.{gate_up}", experts.count, 2 * experts.width, config.width, part=index)
@@ -175,14 +187,14 @@ class Loader:
 
     def _mlp_matrices(self, name: str, inner: int) -> tuple[Matrix, Matrix]:
         gate, up, down = next(
-            (n for n in MLP_NAMES if f"{name}.{n[0]}.weight" in self._weights), MLP_NAMES[0]
+            (names for names in MLP_NAMES if f"{name}.{names[0]}.weight" in self._weights), MLP_NAMES[0]
         )
-        gate_up, config = {gate: inner, up: inner}, self._config
-        if f"{name}.input_linear.weight" in self._weights:
-            gate_up, down = {"input_linear": 2 * inner}, "output_linear"
-        return self._matrix(name, gate_up, config.width, config.gate), self._matrix(
-            name, {down: config.width}, inner
-        )
+        gate_up = {gate: inner, up: inner}
+        if f"{name}.input_linear.weight" in self._weights:  # Granite stores the two as one
+            gate_up = {"input_linear": 2 * inner}
+            down = "output_linear"
+        width = self._config.width
+        return self._matrix(name, gate_up, width, self._config.gate), self._matrix(name, {down: width}, inner)
 
     def _matrix(self, module: str, outputs: dict[str, int], inputs: int, gate: Gate | None = None) -> Matrix:
         return self._kernels.pack(*self._stacked(module, outputs, inputs), gate, self._quantize)
@@ -200,10 +212,11 @@ class Loader:
         config = self._config
         if not config.tied_embeddings or "lm_head.weight" not in self._weights:
             return config.tied_embeddings
-        names = ("lm_head.weight", "model.embed_tokens.weight")
-        return torch.equal(
-            *(self._weights.read(n, config.vocabulary, config.width, part=slice(64)) for n in names)
+        head, embedding = (
+            self._weights.read(name, config.vocabulary, config.width, part=slice(TIE_CHECK_ROWS))
+            for name in ("lm_head.weight", "model.embed_tokens.weight")
         )
+        return torch.equal(head, embedding)
 
     def _vocabulary_matrix(self, name: str) -> Matrix:
         weight = self._weights.read(f"{name}.weight", self._config.vocabulary, self._config.width)

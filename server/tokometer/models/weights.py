@@ -20,7 +20,8 @@ NOT_TEXT = re.compile(r"(model\.)?(visual|vision_tower|multi_modal_projector|mtp
 
 
 def weight_files(folder: Path) -> list[Path]:
-    index, single = folder / "model.safetensors.index.json", folder / "model.safetensors"
+    single = folder / "model.safetensors"
+    index = folder / "model.safetensors.index.json"
     if single.exists():
         return [single]
     if not index.exists():
@@ -39,13 +40,17 @@ def text_name(stored: str) -> str:
 
 
 class Weights:
-    """No file stays mapped, so a checkpoint is never in memory whole."""
+    """The tensors of a checkpoint's text part, under the names that a text-only checkpoint would give them.
+
+    Opening it reads only the files' headers. No file stays mapped, so a checkpoint is never in memory whole.
+    A damaged file, or a tensor that is not as expected, raises StartupError.
+    """
 
     def __init__(self, folder: Path, on_progress: Callable[[float], None] = lambda _: None) -> None:
         self._on_progress = on_progress
         self._tensors: dict[str, Any] = {}
-        self._places: dict[str, tuple[Path, str]] = {}
-        self._read = 0
+        self._places: dict[str, tuple[Path, str]] = {}  # each tensor's file, and its name there
+        self._parameters_read = 0
         for path in weight_files(folder):
             try:
                 file = safe_open(path, "pt", backend="pread")
@@ -64,7 +69,7 @@ class Weights:
             raise StartupError(f"the checkpoint in {folder} holds no tensors")
         self.parameters = sum(count for count, _ in sizes)
         self.nbytes = sum(count * dtype.itemsize for count, dtype in sizes)
-        floats = [size for size in sizes if size[1].is_floating_point]
+        floats = [(count, dtype) for count, dtype in sizes if dtype.is_floating_point]
         _, self.dtype = max(floats, key=itemgetter(0), default=(0, torch.float32))  # of the largest tensor
 
     def __contains__(self, name: str) -> bool:
@@ -80,8 +85,8 @@ class Weights:
         if (found := tuple(stored.get_shape())) != shape:
             raise StartupError(f"{name} has the shape {found}, but config.json implies {shape}")
         tensor: Tensor = stored[...] if part is None else self._read_part(name, part)
-        self._read += tensor.numel()
-        self._on_progress(min(1.0, self._read / self.parameters))
+        self._parameters_read += tensor.numel()
+        self._on_progress(min(1.0, self._parameters_read / self.parameters))
         return tensor
 
     def _read_part(self, name: str, part: int | slice) -> Any:
