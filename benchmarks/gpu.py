@@ -280,7 +280,7 @@ def timings(benchmark: ModelBenchmark, model: Any, work: Workload, peaks: Peaks)
         met=ours >= THROUGHPUT_TARGET * theirs,
     )
 
-    ours, theirs = benchmark.attention_seconds(model.blocks[0].rule)
+    ours, theirs = benchmark.attention_seconds(model.blocks[0].mixer)
     yield Row(
         name=f"prefill attention, {work.prefill:,} tokens",
         measured=f"{1e3 * ours:.3f} ms, {ours / theirs:.2f}x flash attention's {1e3 * theirs:.3f}",

@@ -13,11 +13,14 @@ from .config import DecoderConfig
 
 @dataclass(frozen=True)
 class Block:
-    """hidden += post_norm(output(rule(projection(norm(hidden))))). An MLP has no rule."""
+    """hidden += post_norm(output(mixer(projection(norm(hidden))))).
+
+    The mixer carries information between tokens. An MLP has none.
+    """
 
     norm: Norm
     projection: Matrix
-    rule: Attention | DeltaRule | None
+    mixer: Attention | DeltaRule | None
     output: Matrix
     post_norm: Norm | None = None
 
@@ -86,12 +89,12 @@ class Decoder:
                 continue
 
             inner = shaped(buffers.inner, rows, block.output.inputs)
-            projected = shaped(buffers.projected, rows, block.projection.outputs) if block.rule else inner
+            projected = shaped(buffers.projected, rows, block.projection.outputs) if block.mixer else inner
             kernels.linear(hidden, block.projection, projected, norm=block.norm)
-            if isinstance(block.rule, Attention):
-                kernels.attend(projected, block.rule, caches[index], batch, inner)
-            elif isinstance(block.rule, DeltaRule):
-                kernels.recur(projected, block.rule, caches[index], batch, inner)
+            if isinstance(block.mixer, Attention):
+                kernels.attend(projected, block.mixer, caches[index], batch, inner)
+            elif isinstance(block.mixer, DeltaRule):
+                kernels.recur(projected, block.mixer, caches[index], batch, inner)
 
             if block.post_norm:
                 result = shaped(buffers.projected, rows, config.width)
@@ -116,15 +119,15 @@ class Decoder:
         )
 
     def new_caches(self, pages: int, state_slots: int) -> dict[int, Tensor]:
-        """What each block with a rule remembers of the sequences, by the block's index."""
-        rules = {index: block.rule for index, block in enumerate(self.blocks) if isinstance(block, Block)}
-        return {
-            index: self.kernels.new_cache(rule, pages)
-            if isinstance(rule, Attention)
-            else self.kernels.new_states(rule, state_slots)
-            for index, rule in rules.items()
-            if rule
-        }
+        """What each mixer remembers of the sequences, by its block's index."""
+        caches = {}
+        for index, block in enumerate(self.blocks):
+            mixer = block.mixer if isinstance(block, Block) else None
+            if isinstance(mixer, Attention):
+                caches[index] = self.kernels.new_cache(mixer, pages)
+            elif isinstance(mixer, DeltaRule):
+                caches[index] = self.kernels.new_states(mixer, state_slots)
+        return caches
 
     @property
     def weight_format(self) -> str:

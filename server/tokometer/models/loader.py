@@ -111,7 +111,7 @@ class Loader:
         return Block(
             norm=self._norm(f"{prefix}.input_layernorm"),
             projection=self._kernels.pack(weight, bias, quantize=self._quantize),
-            rule=attention,
+            mixer=attention,
             output=self._matrix(name, {"o_proj": config.width}, queries),
             post_norm=self._norm(f"{prefix}.post_attention_layernorm") if config.post_norms else None,
         )
@@ -122,7 +122,7 @@ class Loader:
         heads = delta.value_heads
         values = heads * delta.value_dim
         outputs = {"in_proj_qkv": delta.channels, "in_proj_z": values, "in_proj_b": heads, "in_proj_a": heads}
-        rule = DeltaRule(
+        mixer = DeltaRule(
             key_heads=delta.key_heads,
             value_heads=heads,
             key_dim=delta.key_dim,
@@ -135,7 +135,7 @@ class Loader:
         return Block(
             norm=self._norm(f"{prefix}.input_layernorm"),
             projection=self._matrix(name, outputs, config.width),
-            rule=rule,
+            mixer=mixer,
             output=self._matrix(name, {"out_proj": config.width}, values),
         )
 
