@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from tokometer_exporter.work import Finish
+from tokometer_exporter.records import Finish
 
 Role = Literal["system", "user", "assistant", "tool"]
 Prompt = str | list[int]

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers.utils.chat_parsing import ResponseParser
 
-from tokometer_exporter.work import Finish
+from tokometer_exporter.records import Finish
 
 from ..generation import Event, Reasoning, Text, ToolCall
 from .formats import NO_ANCHOR, THINK_CLOSE, THINK_OPEN, ToolFormat, read_calls

@@ -2,7 +2,7 @@
 
 import codecs
 
-from tokometer_exporter.work import Finish
+from tokometer_exporter.records import Finish
 
 from ..generation import End, Event, Text
 from .reply import ReplyParser, ReplyShape

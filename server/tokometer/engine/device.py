@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from tokometer_exporter.books import ModelFacts
+from tokometer_exporter.records import ModelFacts
 
 from .hardware import available_memory
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from tokometer_exporter.books import Step
+from tokometer_exporter.records import Step
 from tokometer_kernels.interface import Sampling
 from tokometer_kernels.memory import upload
 

@@ -5,7 +5,7 @@ import struct
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from tokometer_exporter.books import ModelFacts, Step
+from tokometer_exporter.records import ModelFacts, Step
 
 from ..sampling import SamplingParams
 

@@ -1,7 +1,6 @@
 """Sizes prefill chunks, and prices drafts, from how long steps have taken."""
 
-from tokometer_exporter.books import Step
-from tokometer_exporter.work import ratio
+from tokometer_exporter.records import Step, ratio
 
 SMALLEST_CHUNK = 8
 STREAMING_STEP_SECONDS = 0.3  # a step is a token gap for every stream that is running

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from tokometer_exporter.books import ModelFacts
+from tokometer_exporter.records import ModelFacts
 from tokometer_kernels.interface import PAGE_SIZE, Kernels
 from tokometer_kernels.select import select_kernels
 
