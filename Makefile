@@ -48,7 +48,7 @@ lint: $(VENV)/.dev
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports --no-cache
-	$(VENV)/bin/python -m tests.lint.deferred_imports tokometer tokometer_exporter tokometer_kernels grafana
+	$(VENV)/bin/python -m tests.lint.imports tokometer tokometer_exporter tokometer_kernels grafana
 	$(VENV)/bin/clang-format --dry-run --Werror $(CPP_SOURCES)
 
 format: $(VENV)/.dev

@@ -2,7 +2,7 @@
 
 from collections import Counter, deque
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from .histogram import Histograms
 from .records import CacheUse, Done, ModelStatus, Outcome, Work, ratio
@@ -17,14 +17,6 @@ class InFlight(Protocol):
     """What the books read of an open account."""
 
     waiting_since: float | None
-
-
-class StepTokens(NamedTuple):
-    """The tokens that came of one step, and when it ended."""
-
-    at: float
-    prefill: int
-    decode: int
 
 
 @dataclass
@@ -65,7 +57,8 @@ class Books:
     slo_missed: int = 0
     accounts: set[InFlight] = field(default_factory=set)
     recent: deque[Done] = field(default_factory=lambda: deque(maxlen=RECENT_REQUESTS))
-    window: deque[StepTokens] = field(default_factory=deque)  # the last THROUGHPUT_SECONDS
+    # For each step of the last THROUGHPUT_SECONDS: when it ended, and its prefill and decode tokens.
+    window: deque[tuple[float, int, int]] = field(default_factory=deque)
 
     def set_status(self, status: ModelStatus) -> None:
         self.facts = status.facts
@@ -94,15 +87,15 @@ class Books:
         self.histograms.batch_size.observe(step.sequences)
         self.last_step_at = at
         decoded = step.decoding_sequences + step.accepted_tokens  # a rejected draft is no output
-        self.window.append(StepTokens(at, step.prefill_tokens, decoded))
-        while self.window[0].at < at - THROUGHPUT_SECONDS:
+        self.window.append((at, step.prefill_tokens, decoded))
+        while self.window[0][0] < at - THROUGHPUT_SECONDS:
             self.window.popleft()
 
     def throughput(self, now: float) -> tuple[float, float]:
         """Prefill and decode tokens a second, over the last seconds."""
-        steps = [step for step in self.window if step.at >= now - THROUGHPUT_SECONDS]
-        prefill = sum(step.prefill for step in steps)
-        decode = sum(step.decode for step in steps)
+        since = now - THROUGHPUT_SECONDS
+        prefill = sum(tokens for at, tokens, _ in self.window if at >= since)
+        decode = sum(tokens for at, _, tokens in self.window if at >= since)
         return prefill / THROUGHPUT_SECONDS, decode / THROUGHPUT_SECONDS
 
     @property

@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from .records import Done, Refusal
+from .records import DECIMALS, Done, Refusal
 
 log = logging.getLogger("tokometer.requests")
 
@@ -35,11 +35,11 @@ def request_fields(request: Done | Refusal) -> dict[str, Any]:
             "cached_prompt_tokens": work.cached_prompt_tokens,
             "completion_tokens": work.completion_tokens,
             "decode_tokens": work.decode_tokens,
-            "queue_seconds": round(work.queue_seconds, 6),
-            "prefill_seconds": round(work.prefill_seconds, 6),
-            "decode_seconds": round(work.decode_seconds, 6),
-            "prefill_tps": round(work.prefill_speed, 6),
-            "decode_tps": round(work.decode_speed, 6),
+            "queue_seconds": round(work.queue_seconds, DECIMALS),
+            "prefill_seconds": round(work.prefill_seconds, DECIMALS),
+            "decode_seconds": round(work.decode_seconds, DECIMALS),
+            "prefill_tps": round(work.prefill_speed, DECIMALS),
+            "decode_tps": round(work.decode_speed, DECIMALS),
             "kv_tokens": work.prompt_tokens + work.completion_tokens,
             "ctx": request.ctx,
         }

@@ -12,6 +12,7 @@ TRACEPARENT = re.compile(
     r"[0-9a-f]{2}-(?!0{32})(?P<trace>[0-9a-f]{32})-(?P<parent>[0-9a-f]{16})-(?P<flags>[0-9a-f]{2})"
 )
 SAMPLED_FLAG = 0x01
+DECIMALS = 6  # of seconds and speeds, in every JSON view
 
 
 def ratio(amount: float, whole: float) -> float:
@@ -127,7 +128,8 @@ class Trace:
         if not match:
             return None
         sampled = bool(int(match["flags"], 16) & SAMPLED_FLAG)
-        return cls(match["trace"], match["parent"], sampled)
+        parent_id = match["parent"] if int(match["parent"], 16) else None  # all zeros names no span
+        return cls(match["trace"], parent_id, sampled)
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,7 +145,7 @@ class Done:
     seconds: float  # from arrival to end
     time_to_first_token: float | None
     replica: str | None = None
-    trace: Trace | None = None
+    trace: Trace | None = field(default=None, compare=False)
     ended_at: float = field(default_factory=time.time, compare=False)
 
     @property
@@ -165,8 +167,8 @@ class Refusal:
     status: int
     code: str
     replica: str | None = None
-    seconds: float = 0.0  # from arrival to refusal
-    trace: Trace | None = None
+    seconds: float = field(default=0.0, compare=False)  # from arrival to refusal
+    trace: Trace | None = field(default=None, compare=False)
     ended_at: float = field(default_factory=time.time, compare=False)
 
     @property

@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 from .ledger import Entry, Ledger
 from .logline import request_fields
-from .records import Done, Outcome, Work, ratio
+from .records import DECIMALS, Done, Outcome, Work, ratio
 from .summary import Summary
 
 
@@ -43,8 +43,12 @@ def figures(summaries: Sequence[Summary], recent: Collection[Done]) -> dict[str,
         },
         "requests": requests(summaries, recent),
         "engine": {
-            "prefill_seconds_total": round(sum(summary.engine_prefill_seconds for summary in summaries), 6),
-            "decode_seconds_total": round(sum(summary.engine_decode_seconds for summary in summaries), 6),
+            "prefill_seconds_total": round(
+                sum(summary.engine_prefill_seconds for summary in summaries), DECIMALS
+            ),
+            "decode_seconds_total": round(
+                sum(summary.engine_decode_seconds for summary in summaries), DECIMALS
+            ),
         },
     }
 
@@ -88,7 +92,7 @@ def requests(summaries: Sequence[Summary], recent: Collection[Done]) -> dict[str
         "p95_ms": round(1000 * _quantile([done.seconds for done in recent], 0.95)),
         "ttft_mean_ms": round(1000 * ratio(sum(first_tokens), len(first_tokens))),
         **{
-            f"{amount.name}_total": round(sum(getattr(s.work, amount.name) for s in summaries), 6)
+            f"{amount.name}_total": round(sum(getattr(s.work, amount.name) for s in summaries), DECIMALS)
             for amount in fields(Work)
         },
     }

@@ -1,6 +1,6 @@
 """The `timings` object of a response, in the form that llama.cpp's clients read."""
 
-from .records import Work
+from .records import DECIMALS, Work
 
 
 def timings(work: Work) -> dict[str, float]:
@@ -8,9 +8,9 @@ def timings(work: Work) -> dict[str, float]:
         "cache_n": work.cached_prompt_tokens,
         "prompt_n": work.computed_prompt_tokens,
         "prompt_ms": round(work.prefill_seconds * 1000, 3),
-        "prompt_per_second": round(work.prefill_speed, 6),
+        "prompt_per_second": round(work.prefill_speed, DECIMALS),
         "predicted_n": work.completion_tokens,
         "predicted_ms": round(work.decode_seconds * 1000, 3),
-        "predicted_per_second": round(work.decode_speed, 6),
+        "predicted_per_second": round(work.decode_speed, DECIMALS),
         "queue_ms": round(work.queue_seconds * 1000, 3),
     }

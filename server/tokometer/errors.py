@@ -1,5 +1,6 @@
 """Errors that are meant for people."""
 
+CLIENT_LEFT = 499  # nginx's status for it. Nobody reads the response, but it is counted.
 QUOTED_CHARACTERS = 200  # the most of a client's own text that a message repeats
 
 

@@ -1,15 +1,19 @@
 """The entry point reads a request as a single server does, so it can end one whose replica has died."""
 
 from tests.cluster.support import engines
-from tests.support.server import serving, stream_payloads
+from tests.support.server import Server, stream_payloads
 
 
 def test_a_lost_stream_ends_in_sequence_and_under_the_model_that_its_name_means(tiny_folder, tmp_path):
     for name in ("ant", "bee"):
         (tmp_path / name).symlink_to(tiny_folder)
     ant, bee = str(tmp_path / "ant"), str(tmp_path / "bee")
-    with serving(ant, bee, "--replicas", 1, "--heartbeat", 0.05) as server:
-        unknown = server.complete(model="dog")
+    with Server(ant, bee, "--replicas", 1, "--heartbeat", 0.05) as server:
+        early = server.listening().complete(model=bee)  # a replica takes seconds to start
+        entry = server.http.get(f"/v1/requests/{early.headers['x-request-id']}").json()
+        assert (entry["status"], entry["model"]) == (503, bee)
+
+        unknown = server.ready().complete(model="dog")
         assert (unknown.status_code, unknown.json()["error"]["code"]) == (404, "model_not_found")
 
         [first_engine] = engines(server.process.pid)

@@ -293,6 +293,7 @@ def test_a_record_has_unix_times_and_its_trace(ledger, monkeypatch):
     [
         (f"00-{'ab' * 16}-{'cd' * 8}-01", Trace("ab" * 16, "cd" * 8, sampled=True)),
         (f"00-{'ab' * 16}-{'cd' * 8}-02", Trace("ab" * 16, "cd" * 8, sampled=False)),
+        (f"00-{'ab' * 16}-{'00' * 8}-01", Trace("ab" * 16, None)),
         (f"00-{'00' * 16}-{'cd' * 8}-01", None),
         ('"}\n', None),
         ("", None),

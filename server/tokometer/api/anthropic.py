@@ -135,6 +135,8 @@ def content_block(segment: Segment, empty: bool = False) -> Json:
 
 
 class AnthropicMessage(SegmentAdapter):
+    """Anthropic's Messages API. Each segment of the reply is a content block."""
+
     id_prefix = "msg_"
     _started = False
 

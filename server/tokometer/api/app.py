@@ -30,7 +30,7 @@ from ..serving.service import Service
 from ..settings import Settings
 from .access import Access
 from .catalog import Catalog
-from .generate import LocalGeneration
+from .generate import LocalRoutes
 from .protocols import protocol_of
 from .respond import error_response
 from .unread import DiscardUnreadBody
@@ -53,7 +53,7 @@ def create_app(service: Service, access: Access) -> Starlette:
     public = [Route("/api/version", catalog.ollama_version), *page_routes(chat=True)]
     routes = [
         # These check access themselves, so that a refusal is booked and logged.
-        *LocalGeneration(service, access).routes(),
+        *LocalRoutes(service, access).routes(),
         *monitoring_routes(service, access),
         *guard(need_a_key, access.check_browser, access.check_key),
         *guard(public, access.check_browser),

@@ -8,7 +8,7 @@ from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
 
-from ..errors import RequestError
+from ..errors import CLIENT_LEFT, RequestError
 from ..settings import Settings
 
 MAX_DEPTH = 64
@@ -42,7 +42,7 @@ async def read_body(request: Request, settings: Settings) -> bytes:
             if len(body) > limit:
                 raise too_large
     except ClientDisconnect:
-        raise BodyError("The client left while sending", None, "client_closed", 499) from None
+        raise BodyError("The client left while sending", None, "client_closed", CLIENT_LEFT) from None
     except TimeoutError:
         raise BodyError(
             "The body stopped arriving (--client-timeout)", None, "request_timeout", 408

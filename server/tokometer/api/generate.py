@@ -79,7 +79,8 @@ class GenerationRoutes(ABC):
             incoming.body = await read_body(request, self._settings)
             info.size = len(incoming.body)
             adapter = await parse(incoming.body, lambda fields: protocol(fields, info.id))
-            info.model = adapter.model = self._names.resolve(adapter.generation.model)
+            info.model = self._names.resolve(adapter.generation.model)
+            adapter.model = info.model
             return await self.answer(incoming, adapter)
         except Exception as error:
             return self.reject(incoming, error)
@@ -111,7 +112,7 @@ class GenerationRoutes(ABC):
         self._ledger.close(account, self._ledger.clock(), "failed")
 
 
-class LocalGeneration(GenerationRoutes):
+class LocalRoutes(GenerationRoutes):
     """Answers with this process's own models."""
 
     def __init__(self, service: Service, access: Access) -> None:

@@ -129,6 +129,8 @@ class ChatRequest(OpenAiRequest):
 
 
 class ChatCompletion(OpenAiAdapter):
+    """OpenAI's chat completions. A choice is a `message`, or in a stream a `delta` of one."""
+
     id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"

@@ -58,6 +58,8 @@ class Offsets:
 
 
 class TextCompletion(OpenAiAdapter):
+    """OpenAI's text completions: prompts as they are, with no template, and plain text back."""
+
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
 

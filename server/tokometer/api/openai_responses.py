@@ -143,6 +143,8 @@ def text_part(segment: Segment) -> Json:
 
 
 class OpenAiResponse(SegmentAdapter):
+    """OpenAI's Responses API. Each segment of the reply is an output item, and events are numbered."""
+
     id_prefix = "resp_"
     _events_sent = 0
 

@@ -9,11 +9,9 @@ from starlette.types import Receive, Scope, Send
 
 from tokometer_exporter.responses import RETRY_AFTER_SECONDS, json_response
 
-from ..errors import RequestError
+from ..errors import CLIENT_LEFT, RequestError
 from ..settings import Settings
 from .adapter import Adapter, Json
-
-CLIENT_LEFT = 499  # nginx's status for it. Nobody reads the response, but it is counted.
 
 
 def error_response(

@@ -18,7 +18,7 @@ from ..api.app import assemble, guard
 from ..api.body import read_body
 from ..errors import RequestError
 from ..settings import Settings
-from .forward import ForwardedGeneration
+from .forward import ForwardingRoutes
 from .relay import Relay
 from .totals import ClusterTotals
 from .upstream import Upstream
@@ -49,7 +49,7 @@ class EntryPoint:
         ]
         public = [health_route(self.upstream.health), *page_routes(chat=True)]
         routes = [
-            *ForwardedGeneration(self._settings, access, self.upstream).routes(),
+            *ForwardingRoutes(self._settings, access, self.upstream).routes(),
             *guard(figures, access.check_browser, access.check_monitor),
             *guard(public, access.check_browser),
             Route("/{path:path}", self._forward, methods=["GET", "POST", "PUT", "PATCH", "DELETE"]),

@@ -15,7 +15,7 @@ from .totals import Forwarded
 from .upstream import Upstream
 
 
-class ForwardedGeneration(GenerationRoutes):
+class ForwardingRoutes(GenerationRoutes):
     """Reads a request as a single server does, and has a replica answer it.
 
     A bad request is forwarded too, since Prometheus sees only the refusals that a replica books.

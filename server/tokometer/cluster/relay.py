@@ -13,8 +13,8 @@ from starlette.types import Message, Receive, Scope, Send
 from ..api.adapter import Adapter
 from ..api.generate import REQUEST_ID
 from ..api.protocols import protocol_of
-from ..api.respond import CLIENT_LEFT, error_response, hang_up
-from ..errors import RequestError
+from ..api.respond import error_response, hang_up
+from ..errors import CLIENT_LEFT, RequestError
 from .messages import Call
 from .totals import Forwarded
 from .upstream import Upstream

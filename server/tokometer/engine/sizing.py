@@ -12,6 +12,7 @@ from ..settings import EngineSettings
 from .messages import Allowance
 from .runner import most_rows
 from .sequence import pages_for
+from .states import SLOTS_PER_SEQUENCE
 
 BITS_PER_WEIGHT = MappingProxyType({"int8": 8.25, "int4": 4.25})  # with each group's 16-bit scale
 
@@ -21,7 +22,6 @@ GPU_ACTIVATION_BYTES = 64  # an allowance for one row's activations, for each un
 
 STATE_SHARE = 0.25  # of the memory that the weights and the working memory leave
 LEAST_STATE_SLOTS = 4
-SLOTS_PER_SEQUENCE = 2  # in one step it may read a checkpoint and write another slot
 SPARE_STATE_SLOTS = 32  # for checkpoints and drafts
 
 # The KV cache's shares are of the memory that is left after the states.

@@ -11,6 +11,7 @@ from .sequence import NO_SLOT, Chunk, Sequence
 
 # A chat's next prompt may differ in the last tokens of this one, where the template opens the reply.
 OPENING_TOKENS = 8
+SLOTS_PER_SEQUENCE = 2  # in one step it may read a checkpoint and write another slot
 
 
 def digest_after(sequence: Sequence, tokens: int) -> bytes:
@@ -42,7 +43,7 @@ class StateSlots:
     def __init__(self, total: int) -> None:
         self._index = PrefixIndex()
         self.pool = PagePool(total, self._index)
-        self.most_sequences = total // 2  # in one step each may read a checkpoint and write another slot
+        self.most_sequences = total // SLOTS_PER_SEQUENCE
 
     def resumable_pages(self, sequence: Sequence, cached: int) -> int:
         """How many of its `cached` pages it can skip: those up to the last checkpoint among them."""

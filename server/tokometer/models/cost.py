@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from tokometer_kernels.interface import Matrix
 
-from .decoder import Decoder, Mixture
+from .decoder import Decoder, ExpertsBlock
 
 MULTIPLY_ADD = 2  # operations
 MATRICES_PER_EXPERT = 2
@@ -35,9 +35,9 @@ class CostModel:
         every_token: list[Matrix] = []
         routed: list[Matrix] = []
         for block in model.blocks:
-            if isinstance(block, Mixture):
+            if isinstance(block, ExpertsBlock):
                 experts = block.experts
-                count = len(experts.downs) - (1 if experts.shared else 0)  # the shared expert comes last
+                count = experts.routed  # the shared expert comes last
                 every_token += block.router, *experts.gate_ups[count:], *experts.downs[count:]
                 routed += *experts.gate_ups[:count], *experts.downs[:count]
             else:

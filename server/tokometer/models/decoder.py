@@ -30,7 +30,7 @@ class Block:
 
 
 @dataclass(frozen=True)
-class Mixture:
+class ExpertsBlock:
     """A mixture of experts, in place of an MLP block. The router picks the experts for each token."""
 
     norm: Norm
@@ -68,7 +68,9 @@ class Decoder:
     config: DecoderConfig
     kernels: Kernels
     embedding: Matrix
-    blocks: tuple[Block | Mixture, ...]  # for each layer, one that mixes tokens and then an MLP or experts
+    blocks: tuple[
+        Block | ExpertsBlock, ...
+    ]  # for each layer, one that mixes tokens and then an MLP or experts
     final_norm: Norm
     head: Matrix
     experts_read: Tensor  # [1]: the kernels add how many routed experts they read
@@ -82,7 +84,7 @@ class Decoder:
 
         kernels.embed(self.embedding, batch.tokens, hidden, config.embedding_scale)
         for index, block in enumerate(self.blocks):
-            if isinstance(block, Mixture):
+            if isinstance(block, ExpertsBlock):
                 choices = shaped(buffers.projected, rows, block.router.outputs)
                 kernels.linear(hidden, block.router, choices, norm=block.norm)
                 kernels.mix(hidden, choices, block.experts, hidden, block.norm, config.residual_scale)

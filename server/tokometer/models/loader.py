@@ -15,7 +15,7 @@ from tokometer_kernels.interface import (
 )
 
 from .config import DecoderConfig, DeltaConfig, ExpertsConfig, LayerConfig, Rope
-from .decoder import Block, Decoder, Mixture
+from .decoder import Block, Decoder, ExpertsBlock
 from .weights import Weights
 
 TIE_CHECK_ROWS = 64  # how much of the head is compared with the embedding
@@ -62,7 +62,7 @@ class Loader:
         # The largest tensors come first, while there is most room beside them.
         embedding = self._vocabulary_matrix("model.embed_tokens")
         head = embedding if self._head_is_tied() else self._vocabulary_matrix("lm_head")
-        blocks: list[Block | Mixture] = []
+        blocks: list[Block | ExpertsBlock] = []
         for index, layer in enumerate(config.layers):
             prefix = f"model.layers.{index}"
             if config.delta and layer.recurrent:
@@ -70,7 +70,7 @@ class Loader:
             else:
                 blocks.append(self._attention(prefix, layer))
             if config.experts and layer.routed:
-                blocks.append(self._mixture(prefix, config.experts))
+                blocks.append(self._experts_block(prefix, config.experts))
             else:
                 blocks.append(self._mlp(prefix))
         return Decoder(
@@ -148,7 +148,7 @@ class Loader:
         before, after = (self._norm(f"{prefix}.{side}_feedforward_layernorm") for side in ("pre", "post"))
         return Block(before, gate_up, None, down, after)
 
-    def _mixture(self, prefix: str, experts: ExpertsConfig) -> Mixture:
+    def _experts_block(self, prefix: str, experts: ExpertsConfig) -> ExpertsBlock:
         width = self._config.width
         module, router_name = next(
             (names for names in ROUTER_NAMES if f"{prefix}.{names[1]}" in self._weights), ROUTER_NAMES[0]
@@ -160,7 +160,7 @@ class Loader:
             pairs.append(self._mlp_matrices(f"{name}.shared_expert", experts.shared_width))
             router = torch.cat((router, self._weights.read(f"{name}.shared_expert_gate.weight", 1, width)))
         gate_ups, downs = zip(*pairs, strict=True)
-        return Mixture(
+        return ExpertsBlock(
             norm=self._norm(f"{prefix}.post_attention_layernorm"),
             router=self._kernels.pack(router),  # never quantised: a small error here picks other experts
             experts=Experts(

@@ -5,6 +5,8 @@ from enum import Enum, auto
 
 
 class State(Enum):
+    """Where one model's engine stands. It alone decides whether the model takes requests and holds memory."""
+
     # While the server starts. Requests are refused.
     NEW = auto()
     DOWNLOADING = auto()

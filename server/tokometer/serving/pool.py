@@ -45,7 +45,8 @@ class ModelPool:
 
     async def run(self, reader: "ModelReader", on_started: Callable[[], None]) -> None:
         """Serve until cancelled. Raises StartupError if a model cannot be read, or the first not loaded."""
-        first, *others = supervisors = self.supervisors.values()
+        supervisors = self.supervisors.values()
+        first, *others = supervisors
         try:
             for supervisor in supervisors:
                 await supervisor.read(reader)

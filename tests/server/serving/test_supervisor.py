@@ -288,6 +288,32 @@ async def test_the_idle_model_that_was_used_least_recently_makes_room(reader):
 
 
 @instantly
+async def test_a_model_counts_as_used_when_its_last_request_ends(reader):
+    async with started(reader, "abc", memory=2) as rig:
+        await rig.ask("a")
+        await rig.use("b")
+        rig.engines.of("a").finish()
+        await rig.use("c")
+        assert rig.states() == [State.SERVING, State.UNLOADED, State.SERVING]
+
+
+@instantly
+async def test_a_request_whose_engine_dies_while_it_is_tokenised_is_refused(reader, monkeypatch):
+    async with started(reader, "a") as rig:
+        preparer = rig.supervisors["a"].model.preparer
+        tokenise = preparer.run
+
+        async def crash_first(*arguments):
+            await rig.crash("a")
+            return await tokenise(*arguments)
+
+        monkeypatch.setattr(preparer, "run", crash_first)
+        with pytest.raises(RequestError, match="The server is restarting"):
+            await rig.ask("a")
+        assert rig.ledger.accounts == []
+
+
+@instantly
 async def test_a_busy_model_is_paused_and_its_held_requests_bring_it_back(reader):
     async with started(reader, "ab", memory=1) as rig:
         await rig.ask("a")

@@ -1,10 +1,11 @@
-"""Fails on an import inside a function, unless it puts off a slow library that its module does not load.
+"""The two rules on imports that import-linter has no contract for.
 
-`make lint` runs it as `python -m tests.lint.deferred_imports PACKAGE...`.
+`make lint` runs them as `python -m tests.lint.imports PACKAGE...`.
 """
 
 import ast
 import sys
+from graphlib import CycleError, TopologicalSorter
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -26,7 +27,19 @@ def lines_in_functions(module):
     }
 
 
+def file_cycles(packages):
+    """import-linter compares siblings, so it misses a cycle between a package's __init__ and its modules."""
+    graph = grimp.build_graph(*packages, cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) - {module} for module in graph.modules}
+    try:
+        TopologicalSorter(imports).prepare()
+    except CycleError as error:
+        return [f"these import each other: {', '.join(sorted(set(error.args[1])))}"]
+    return []
+
+
 def needless_deferrals(packages):
+    """An import may be inside a function only to put off a slow library that its module does not load."""
     graph = grimp.build_graph(
         *packages, include_external_packages=True, exclude_type_checking_imports=True, cache_dir=None
     )
@@ -52,4 +65,5 @@ def needless_deferrals(packages):
 
 
 if __name__ == "__main__":
-    sys.exit("\n".join(needless_deferrals(sys.argv[1:])) or None)
+    faults = [*file_cycles(sys.argv[1:]), *needless_deferrals(sys.argv[1:])]
+    sys.exit("\n".join(faults) or None)

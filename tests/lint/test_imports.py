@@ -1,4 +1,4 @@
-from tests.lint.deferred_imports import needless_deferrals
+from tests.lint.imports import file_cycles, needless_deferrals
 
 MODULES = {
     "__init__": "",
@@ -23,3 +23,13 @@ def test_only_an_import_that_puts_off_a_slow_library_may_be_in_a_function(tmp_pa
         "sample.quick_module, line 3",
         "sample.too_late, line 3",
     ]
+
+
+def test_a_package_and_its_own_module_may_not_import_each_other(tmp_path, monkeypatch):
+    (tmp_path / "ring").mkdir()
+    (tmp_path / "ring/__init__.py").write_text("from . import inner\nX = 1")
+    (tmp_path / "ring/inner.py").write_text("")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert file_cycles(["ring"]) == []
+    (tmp_path / "ring/inner.py").write_text("from . import X")
+    assert file_cycles(["ring"]) == ["these import each other: ring, ring.inner"]
