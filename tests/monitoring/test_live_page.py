@@ -7,10 +7,10 @@ import sys
 import pytest
 
 from tests.monitoring.browser import chromium
-from tests.monitoring.scripted import ANSWER, THOUGHT, engine_paused
+from tests.monitoring.scripted import ANSWER, THOUGHT
 from tests.monitoring.tools import ROOT
 from tests.support.exporter import exporter_alone
-from tests.support.server import Server, serving, wait_for
+from tests.support.server import Server, engine_paused, serving, wait_for
 
 
 @pytest.fixture(scope="module")

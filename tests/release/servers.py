@@ -2,16 +2,13 @@
 
 import json
 import re
-import sys
-from contextlib import contextmanager, suppress
 
-import psutil
 import torch
 
 from tests.release import items, metrics, request_fields
 from tests.support.apis import PATHS, request_body
 from tests.support.checkpoints import HYBRID, byte_tokenizer, random_model, save, save_scripted
-from tests.support.server import Server, wait_for
+from tests.support.server import Server, engine_paused
 from tokometer_exporter.books import ModelFacts
 from tokometer_exporter.ledger import Ledger
 from tokometer_exporter.stats import stats
@@ -74,26 +71,6 @@ class Visit:
     def generate(self, path, text="Hi", max_tokens=20, stream=False, headers=None, **more):
         body = request_body(path, text, max_tokens, stream, **more)
         return self.call(f"POST {path}" + (" streamed" if stream else ""), json=body, headers=headers)
-
-
-def find_engine(server):
-    """Libraries start short-lived children too, which at first have the server's own command line."""
-    for child in psutil.Process(server.process.pid).children():
-        with suppress(psutil.NoSuchProcess):
-            command = child.cmdline()
-            if sys.executable in command and "serve" not in command:
-                return child
-    return None
-
-
-@contextmanager
-def engine_paused(server):
-    engine = wait_for(lambda: find_engine(server))
-    engine.suspend()
-    try:
-        yield
-    finally:
-        engine.resume()
 
 
 def while_loading(visit):

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import httpx
 import psutil
@@ -164,3 +164,25 @@ class Server:
 def serving(*arguments, **options):
     with Server(*arguments, **options) as server:
         yield server.ready()
+
+
+def find_engine(server):
+    """The oldest. Libraries start short-lived children too, at first with the server's own command line."""
+    engines = []
+    for child in psutil.Process(server.process.pid).children():
+        with suppress(psutil.NoSuchProcess):
+            command = child.cmdline()
+            if sys.executable in command and "serve" not in command:
+                engines.append((child.create_time(), child.pid, child))
+    return min(engines)[-1] if engines else None
+
+
+@contextmanager
+def engine_paused(server):
+    """Just after the start this holds the server in its loading phase, and later it holds requests."""
+    engine = wait_for(lambda: find_engine(server))
+    engine.suspend()
+    try:
+        yield
+    finally:
+        engine.resume()
