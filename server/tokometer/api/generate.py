@@ -120,6 +120,7 @@ class LocalRoutes(GenerationRoutes):
         self._service = service
 
     async def answer(self, incoming: Incoming, adapter: Adapter) -> Response:
+        incoming.body = b""  # or it would stay in memory while the request waits to be tokenised
         supervisor = self._service.pool.supervisors[adapter.model]
         if answer := adapter.answer_at_once():
             supervisor.ask_to_load()
