@@ -36,7 +36,6 @@ import triton
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tests.cuda import checks, models
-from tests.cuda.interpreter import interpreting
 from tests.support.engines import Bench, order
 from tokometer.engine.peaks import Peaks, measure_peaks
 from tokometer.engine.sequence import pages_for
@@ -318,6 +317,8 @@ def run(kernels: Any, rehearse: bool, rows: list[Row]) -> bool:
 
 def back_end(rehearse: bool) -> AbstractContextManager[Any]:
     if rehearse:
+        from tests.cuda.interpreter import interpreting  # puts off Triton's interpreter
+
         return interpreting()
     try:
         return nullcontext(select_kernels(1, device="cuda"))
