@@ -80,7 +80,7 @@ class Replica:
             self._name,
             serial=next(self._serials),
             address=self._address,
-            ready=self._ready,
+            ready=self._service.accepts_requests,
             summaries=[Summary.of(books, ledger.clock()) for books in ledger.books.values()],
             refused_without_model=ledger.refused_without_model,
             entries=[entry for entry in ledger.entries if entry.cursor > self._seen],
@@ -89,17 +89,13 @@ class Replica:
 
     async def record_routing_stats(self) -> dict[str, bool]:
         """Ray hands this to the router."""
-        return {"ready": self._ready}
+        return {"ready": self._service.accepts_requests}
 
     async def check_health(self) -> None:
         """An engine that fails is restarted here, which keeps the counters. Ray replaces all else."""
         for task in (self._running, self._monitoring):
             if task.done():
                 raise RuntimeError("the replica has stopped") from task.exception()
-
-    @property
-    def _ready(self) -> bool:
-        return self._service.accepts_requests
 
     def _serve_monitoring(self, settings: Settings, host: str) -> asyncio.Task[None]:
         listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)

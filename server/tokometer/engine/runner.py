@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tokometer_kernels.interface import Batch
+from tokometer_kernels.memory import round_up
 
 from ..models.cost import CostModel
 from ..models.decoder import Decoder
@@ -24,7 +25,7 @@ def most_rows(prefill_chunk: int, max_batch: int) -> int:
 
 def batch_sizes(rows: int, sequences: int) -> list[int]:
     """The size of each tensor before the page table, rounded up so that the next one is aligned."""
-    return [size + -size % ALIGNMENT for size in (rows, sequences + 1, sequences, rows, sequences, rows)]
+    return [round_up(size, ALIGNMENT) for size in (rows, sequences + 1, sequences, rows, sequences, rows)]
 
 
 def carve_batch(memory: Tensor, rows: int, sequences: int) -> Batch:

@@ -68,9 +68,8 @@ class Decoder:
     config: DecoderConfig
     kernels: Kernels
     embedding: Matrix
-    blocks: tuple[
-        Block | ExpertsBlock, ...
-    ]  # for each layer, one that mixes tokens and then an MLP or experts
+    # For each layer, one that mixes tokens and then an MLP or experts.
+    blocks: tuple[Block | ExpertsBlock, ...]
     final_norm: Norm
     head: Matrix
     experts_read: Tensor  # [1]: the kernels add how many routed experts they read

@@ -7,6 +7,7 @@ from pathlib import Path
 from tokometer_exporter.records import ModelFacts
 
 from ..engine.grammar import Grammars
+from ..engine.sizing import wanted_context
 from ..engine.startup import EngineConfig
 from ..engine.turnstile import Turnstile
 from ..models.checkpoint import read_checkpoint
@@ -47,5 +48,5 @@ class ModelReader:
                 folder, config, grammars, settings.engine, settings.log_format, turnstile=self._turnstile
             ),
             ModelFacts(architecture=config.architecture, moe=config.moe),
-            ctx=min(config.positions, settings.engine.context or config.positions),
+            ctx=wanted_context(config, settings.engine),
         )
