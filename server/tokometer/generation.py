@@ -7,6 +7,7 @@ from tokometer_exporter.records import Finish
 
 Role = Literal["system", "user", "assistant", "tool"]
 Prompt = str | list[int]
+CUSTOM_INPUT = "input"  # a custom tool takes free text, and models see it as a function of this one string
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,11 +18,18 @@ class ToolCall:
 
 
 @dataclass(frozen=True)
+class InputGrammar:
+    syntax: Literal["lark", "regex"]
+    definition: str
+
+
+@dataclass(frozen=True)
 class Tool:
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool = False  # its arguments must fit `parameters` even when the call is the model's choice
+    input_grammar: InputGrammar | None = None  # of a custom tool's text, whoever chose the call
 
 
 @dataclass
@@ -32,6 +40,7 @@ class Message:
     tool_calls: list[ToolCall] = field(default_factory=list)
     tool_call_id: str | None = None
     name: str | None = None
+    left_out: str | None = None  # what it held beside text, such as "an image"; a note in `content` says so
 
 
 def ends_with_partial_reply(messages: list[Message]) -> bool:
@@ -50,11 +59,20 @@ class Chat:
     tools: list[Tool] = field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] = "auto"
     required_tool: str | None = None  # narrows "required" to one
+    allowed_tools: frozenset[str] | None = None  # the others are shown, for the cache, but may not be called
+    has_built_in_tools: bool = False  # the client also offered tools that the server itself would have to run
     parallel_tool_calls: bool = True
     thinking: bool | None = None  # None leaves it to the template
     thinking_budget: int | None = None  # in tokens
     template_variables: dict[str, Any] = field(default_factory=dict)
     continue_last: bool = False  # go on with the last message, and start no new one
+
+    @property
+    def callable_tools(self) -> list[Tool]:
+        if self.tool_choice == "none":
+            return []
+        names = self.allowed_tools if self.required_tool is None else {self.required_tool}
+        return [tool for tool in self.tools if names is None or tool.name in names]
 
 
 @dataclass(frozen=True)
@@ -74,6 +92,7 @@ class Generation:
     n: int = 1
     echo: bool = False
     json_schema: dict[str, Any] | None = None
+    strict_schema: bool = False  # refuse the schema, if any part of it cannot be enforced
     # What the API calls the fields that an error may have to name.
     source_field: str = "messages"
     schema_field: str = "response_format"

@@ -22,12 +22,12 @@ class Reader:
     """Gives the same tiny model under any name."""
 
     def __init__(self, folder):
-        self._model = ModelReader(Settings()).read(folder)
+        self._model = ModelReader(Settings()).read("model", folder)
 
     def download(self, name, on_progress):
         return Path(name)
 
-    def read(self, folder):
+    def read(self, name, folder):
         return replace(self._model, engine_config=replace(self._model.engine_config, folder=folder))
 
 

@@ -1,9 +1,9 @@
 """POST /v1/messages"""
 
 import json
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from tokometer_exporter.responses import to_json
 from tokometer_exporter.timings import timings
@@ -11,36 +11,47 @@ from tokometer_exporter.timings import timings
 from ..errors import RequestError
 from ..generation import Chat, Generation, Message, Reasoning, Text, ToolCall, ends_with_partial_reply
 from .adapter import Events, Json
-from .fields import MAX_MESSAGES, MAX_TOOLS, Content, Count, Function, SamplingFields, Schema, Stops, text_of
+from .content import Content, Parts, join_parts
+from .fields import MAX_MESSAGES, MAX_TOOLS, Count, SamplingFields, Schema, Stops, missing
 from .openai_chat import ChatRole, Effort
 from .openai_common import ResponseFormat
 from .segments import Segment, SegmentAdapter
+from .tools import Function, ToolName
+
+STRUCTURAL_BLOCKS = ("thinking", "redacted_thinking", "tool_use", "tool_result")
 
 
 def as_blocks(content: Any) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-def readable(kind: Any) -> Any:
-    if kind not in ("text", "thinking", "redacted_thinking", "tool_use", "tool_result"):
-        text_of([{"type": kind}])  # raises the error that says that the model is text-only
-    return kind
+def as_result(content: Any) -> Any:
+    """The result of a tool that Anthropic runs may be one bare block."""
+    return [content] if isinstance(content, dict) else content
 
 
 class ContentBlock(Schema):
-    type: Annotated[str, BeforeValidator(readable)] = "text"
-    text: str = ""
+    """A call, a result, reasoning, or any other block, which is read as `content`."""
+
+    type: str = "text"
     thinking: str = ""
     id: str = ""
     name: str = ""
     input: dict[str, Any] = Field(default_factory=dict)
     tool_use_id: str = ""
-    content: Content = ""
+    content: Annotated[Content, BeforeValidator(as_result)] = Parts()
     is_error: bool = False
 
+    @model_validator(mode="before")
+    @classmethod
+    def _read_other_as_content(cls, block: Any) -> Any:
+        if isinstance(block, dict) and block.get("type") not in STRUCTURAL_BLOCKS:
+            return {"content": [block]}
+        return block
+
     def tool_result(self) -> Message:
-        text = f"Error: {self.content}" if self.is_error else self.content
-        return Message("tool", text, tool_call_id=self.tool_use_id)
+        text = f"Error: {self.content.text}" if self.is_error else self.content.text
+        return Message("tool", text, tool_call_id=self.tool_use_id, left_out=self.content.left_out)
 
 
 ContentBlocks = Annotated[list[ContentBlock], BeforeValidator(as_blocks)]
@@ -54,23 +65,31 @@ class Turn(Schema):
 
     def messages(self) -> list[Message]:
         results = [block.tool_result() for block in self._blocks_of("tool_result")]
-        text = "\n".join(block.text for block in self._blocks_of("text"))
-        if results and not text:
+        parts = join_parts([block.content for block in self._blocks_of("text")])
+        if results and not parts.text:
             return results
         reasoning = "\n".join(block.thinking for block in self._blocks_of("thinking"))
         calls = [
             ToolCall(block.id, block.name, to_json(block.input)) for block in self._blocks_of("tool_use")
         ]
-        return [*results, Message(self.role, text, reasoning, calls)]
+        return [*results, Message(self.role, parts.text, reasoning, calls, left_out=parts.left_out)]
 
     def _blocks_of(self, kind: str) -> list[ContentBlock]:
         return [block for block in self.content if block.type == kind]
 
 
 class AnthropicTool(Function):
-    refused: ClassVar = {"type": ("custom",)}
+    """One of any other type than "custom" is built in, and the model would have to know it by its type."""
 
+    type: str = "custom"
+    name: ToolName = ""
     parameters: dict[str, Any] | None = Field(None, alias="input_schema")
+
+    @model_validator(mode="after")
+    def _is_named(self) -> Self:
+        if self.type == "custom" and not self.name:
+            raise missing("name")
+        return self
 
 
 class ToolChoice(Schema):
@@ -106,13 +125,14 @@ class MessagesRequest(SamplingFields):
     output_format: ResponseFormat | None = None
 
     def chat(self) -> Chat:
-        system = "\n".join(block.text for block in self.system)
+        system = "\n".join(block.content.text for block in self.system)
         messages = [message for turn in self.messages for message in turn.messages()]
         choice = self.tool_choice
         effort = self.output_config.effort
         return Chat(
             [Message("system", system), *messages] if system else messages,
-            [tool.tool() for tool in self.tools],
+            [tool.tool() for tool in self.tools if tool.type == "custom"],
+            has_built_in_tools=any(tool.type != "custom" for tool in self.tools),
             tool_choice="required" if choice.type == "any" or choice.type == "tool" else choice.type,
             required_tool=choice.name if choice.type == "tool" else None,
             parallel_tool_calls=not choice.disable_parallel_tool_use,
@@ -172,6 +192,7 @@ class AnthropicMessage(SegmentAdapter):
             max_tokens=request.max_tokens,
             stop=request.stop_sequences,
             json_schema=format.wanted("output_config.format") if format else None,
+            strict_schema=bool(format and format.is_strict),
             schema_field="output_config.format",
         )
 

@@ -18,10 +18,10 @@ from ..serving.supervisor import Supervisor
 from .adapter import Json
 from .anthropic import MessagesRequest
 from .body import read_body
-from .fields import MAX_MESSAGES, MAX_TOOLS, FunctionTool, Schema
+from .fields import MAX_MESSAGES, Schema
 from .generate import parse
 from .ollama import timestamp
-from .openai_chat import ChatMessage
+from .openai_chat import ChatMessage, ChatTools, tool_options
 
 T = TypeVar("T")
 OLLAMA_VERSION = "0.12.11"  # clients choose by it which features to use
@@ -40,7 +40,7 @@ class TokenizeRequest(ModelRequest):
     content: str | None = None  # llama.cpp's
     add_special_tokens: bool | None = None
     messages: Annotated[list[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES)] | None = None
-    tools: Annotated[list[FunctionTool], Field(max_length=MAX_TOOLS)] = []
+    tools: ChatTools = []
 
 
 class DetokenizeRequest(ModelRequest):
@@ -71,7 +71,7 @@ class Catalog:
         if asked.messages:
             chat = Chat(
                 [message.message() for message in asked.messages],
-                [tool.function.tool() for tool in asked.tools],
+                **tool_options(asked.tools),
             )
             tokens = await preparer.run(size, lambda thread: thread.template.encode(chat, "messages", ctx))
         elif text is not None:
@@ -127,7 +127,7 @@ class Catalog:
         capable = {
             "completion": True,
             "tools": template.takes_tools and template.tool_format,
-            "thinking": preparer.reasons,
+            "thinking": template.reasoning_format,
         }
         return json_response(
             {

@@ -14,7 +14,6 @@ from pydantic import (
 from pydantic_core import PydanticCustomError
 
 from ..errors import RequestError
-from ..generation import Tool
 
 MAX_MESSAGES = 10_000
 MAX_CHOICES = 128  # n times the number of prompts
@@ -22,7 +21,6 @@ MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_TOOLS = 512
 MAX_ALTERNATIVES = 20
-TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "summary_text", "reasoning_text")
 # The most characters of a client's own text that an error repeats.
 SHOWN_TYPE_LENGTH = 40
 SHOWN_KEY_LENGTH = 80
@@ -32,31 +30,14 @@ def unsupported(reason: str, field: str = "") -> PydanticCustomError:
     return PydanticCustomError("unsupported", "{reason}", {"reason": reason, "field": field})
 
 
-def part_text(part: Any) -> str:
-    text = part
-    if isinstance(part, dict):
-        kind = part.get("type") or "text"
-        if kind not in TEXT_PARTS:
-            shown = str(kind)[:SHOWN_TYPE_LENGTH]
-            raise unsupported(f"the model is text-only, and cannot read a part of type {shown!r}")
-        text = part.get("text", part.get("refusal"))
-    if not isinstance(text, str):
-        raise ValueError("a text part needs a string as its text")
-    return text
-
-
-def text_of(content: Any) -> Any:
-    """Content as one string, if it came as a list of parts."""
-    if not isinstance(content, list):
-        return content
-    return "\n".join(part_text(part) for part in content)
+def missing(field: str) -> PydanticCustomError:
+    return PydanticCustomError("missing", "Field required", {"field": field})
 
 
 def as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-Content = Annotated[str, BeforeValidator(text_of)]
 Count = Annotated[int, Field(ge=1)]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -108,8 +89,8 @@ class Schema(BaseModel):
             return cls.model_validate(body)
         except ValidationError as error:
             first = error.errors(include_url=False, include_input=False)[0]
-        refused_option = first.get("ctx", {}).get("field", "")  # set by `unsupported`
-        path = field_path([*first["loc"], refused_option])
+        inner_field = first.get("ctx", {}).get("field", "")  # set by `unsupported` and `missing`
+        path = field_path([*first["loc"], inner_field])
         codes = {
             "missing": "missing_required_parameter",
             "unsupported": "unsupported_value",
@@ -137,27 +118,3 @@ class SamplingFields(Schema):
         alias = given.pop("repeat_penalty")
         given["repetition_penalty"] = self.repetition_penalty or alias
         return {name: value for name, value in given.items() if value is not None}
-
-
-class Function(Schema):
-    name: Annotated[str, Field(pattern=r"^[\w.:/ -]+$", max_length=256)]
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool = False
-
-    def tool(self) -> Tool:
-        return Tool(self.name, self.description, self.parameters, self.strict)
-
-
-def only_functions(kind: str) -> str:
-    if kind != "function":
-        raise unsupported("only tools of type 'function' are supported")
-    return kind
-
-
-FunctionType = Annotated[str, AfterValidator(only_functions)]
-
-
-class FunctionTool(Schema):
-    type: FunctionType = "function"
-    function: Function

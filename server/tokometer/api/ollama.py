@@ -2,6 +2,7 @@
 
 import json
 from abc import abstractmethod
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -13,18 +14,9 @@ from tokometer_exporter.timings import timings
 from ..errors import RequestError
 from ..generation import Chat, Generation, Message, Prompt, Reply, ends_with_partial_reply
 from .adapter import Adapter, Events, Json, collect, logprob_entry
-from .fields import (
-    MAX_MESSAGES,
-    MAX_TOOLS,
-    Alternatives,
-    FunctionTool,
-    SamplingFields,
-    Schema,
-    Stops,
-    text_of,
-    unsupported,
-)
-from .openai_chat import ChatMessage
+from .content import Parts, join_parts, leave_out
+from .fields import MAX_MESSAGES, Alternatives, SamplingFields, Schema, Stops, unsupported
+from .openai_chat import ChatMessage, ChatTools, tool_options
 
 
 def timestamp(seconds: float | None = None) -> str:
@@ -34,11 +26,6 @@ def timestamp(seconds: float | None = None) -> str:
 
 def nanoseconds(seconds: float) -> int:
     return round(seconds * 1e9)
-
-
-def no_images(images: Any) -> None:
-    if images:
-        text_of([{"type": "image"}])  # raises the error that says that the model is text-only
 
 
 def as_schema(format: Any) -> Any:
@@ -52,7 +39,11 @@ def as_switch(think: Any) -> Any:
     return True if think in ("low", "medium", "high", "max") else think
 
 
-Images = Annotated[None, BeforeValidator(no_images)]
+def with_images(message: Message, images: list[Any]) -> Message:
+    if not images:
+        return message
+    parts = join_parts([*(leave_out("an image") for _ in images), Parts(message.content)])
+    return replace(message, content=parts.text, left_out=parts.left_out)
 
 
 class Options(SamplingFields):
@@ -100,12 +91,12 @@ class OllamaRequest(Schema):
 class OllamaMessage(ChatMessage):
     reasoning_content: str = Field("", alias="thinking")
     name: str | None = Field(None, alias="tool_name")
-    images: Images = None
+    images: list[Any] = []
 
 
 class ChatRequest(OllamaRequest):
     messages: Annotated[list[OllamaMessage], Field(max_length=MAX_MESSAGES)] = []
-    tools: Annotated[list[FunctionTool], Field(max_length=MAX_TOOLS)] = []
+    tools: ChatTools = []
 
 
 class GenerateRequest(OllamaRequest):
@@ -114,7 +105,7 @@ class GenerateRequest(OllamaRequest):
     prompt: str = ""
     system: str = ""
     raw: bool = False
-    images: Images = None
+    images: list[Any] = []
 
 
 class OllamaAdapter(Adapter):
@@ -183,12 +174,12 @@ class OllamaChat(OllamaAdapter):
     def read(self, body: Json) -> Generation:
         request = ChatRequest.read(body)
         self.only_loads = not request.messages
-        messages = [message.message() for message in request.messages]
+        messages = [with_images(message.message(), message.images) for message in request.messages]
         chat = Chat(
             messages,
-            [tool.function.tool() for tool in request.tools],
             thinking=request.think,
             continue_last=ends_with_partial_reply(messages),
+            **tool_options(request.tools),
         )
         return request.generation(chat, "messages")
 
@@ -207,7 +198,9 @@ class OllamaGenerate(OllamaAdapter):
         request = GenerateRequest.read(body)
         self.only_loads = not request.prompt
         system = [Message("system", request.system)] if request.system else []
-        chat = Chat([*system, Message("user", request.prompt)], thinking=request.think)
+        chat = Chat(
+            [*system, with_images(Message("user", request.prompt), request.images)], thinking=request.think
+        )
         return request.generation([request.prompt] if request.raw else chat, "prompt")
 
     def content(self, reply: Reply) -> Json:

@@ -6,19 +6,16 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from tokometer_exporter.responses import to_json
-
 from ..generation import Chat, Generation, Message, Reply, Role, ToolCall
 from .adapter import Json, logprob_entry
-from .fields import MAX_MESSAGES, MAX_TOOLS, Alternatives, Content, FunctionTool, Schema, unsupported
+from .content import Content, Parts, join_parts, read_parts
+from .fields import MAX_MESSAGES, MAX_TOOLS, Alternatives, Schema, missing, unsupported
 from .openai_common import OpenAiAdapter, OpenAiRequest, data
+from .tools import Arguments, CustomTool, Function, custom_arguments, custom_input
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Verbosity = Literal["low", "medium", "high"]
 ChatRole = Annotated[Role, BeforeValidator(lambda role: "system" if role == "developer" else role)]
-Arguments = Annotated[
-    str, BeforeValidator(lambda value: to_json(value) if isinstance(value, dict) else value)
-]
 # -1 is llama.cpp's "no limit".
 Limit = Annotated[
     Annotated[int, Field(ge=1)] | None, BeforeValidator(lambda value: None if value == -1 else value)
@@ -30,16 +27,38 @@ class CalledFunction(Schema):
     arguments: Arguments = "{}"
 
 
+class CustomCall(Schema):
+    name: str
+    input: str = ""
+
+
 class ChatToolCall(Schema):
     id: str = ""
-    function: CalledFunction
+    function: CalledFunction | None = None
+    custom: CustomCall | None = None
+
+    @model_validator(mode="after")
+    def _calls_something(self) -> Self:
+        if not (self.function or self.custom):
+            raise missing("function")
+        return self
+
+    def call(self) -> ToolCall:
+        if self.function:
+            return ToolCall(self.id, self.function.name, self.function.arguments)
+        assert self.custom
+        return ToolCall(self.id, self.custom.name, custom_arguments(self.custom.input))
+
+
+def is_thinking(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in ("thinking", "reasoning", "redacted_thinking")
 
 
 class ChatMessage(Schema):
     refused: ClassVar = {"function_call": (), "audio": ()}
 
     role: ChatRole
-    content: Content = ""
+    content: Content = Parts()
     refusal: str = ""
     reasoning_content: str = ""
     reasoning: str = ""
@@ -47,31 +66,88 @@ class ChatMessage(Schema):
     tool_call_id: str | None = None
     name: str | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _lift_thinking(cls, data: Any) -> Any:
+        """Mistral's clients, and gateways from Anthropic's API, send reasoning as a part of the content."""
+        parts = data.get("content") if isinstance(data, dict) else None
+        if not isinstance(parts, list) or not any(map(is_thinking, parts)):
+            return data
+        thoughts = [
+            read_parts(part.get("thinking") or part.get("text") or "") for part in parts if is_thinking(part)
+        ]
+        return data | {
+            "content": [part for part in parts if not is_thinking(part)],
+            "reasoning": join_parts(thoughts).text,
+        }
+
     def message(self) -> Message:
-        calls = [ToolCall(call.id, call.function.name, call.function.arguments) for call in self.tool_calls]
-        reasoning = self.reasoning_content or self.reasoning
         return Message(
-            self.role, self.content or self.refusal, reasoning, calls, self.tool_call_id, self.name
+            self.role,
+            self.content.text or self.refusal,
+            self.reasoning_content or self.reasoning,
+            [call.call() for call in self.tool_calls],
+            self.tool_call_id,
+            self.name,
+            self.content.left_out,
         )
 
 
+class ChatTool(Schema):
+    """One of any other type than these two is built in, such as web search."""
+
+    type: str = "function"
+    function: Function | None = None
+    custom: CustomTool | None = None
+
+    @model_validator(mode="after")
+    def _is_declared(self) -> Self:
+        if self.type in ("function", "custom") and not self.declared:
+            raise missing(self.type)
+        return self
+
+    @property
+    def declared(self) -> Function | CustomTool | None:
+        return {"function": self.function, "custom": self.custom}.get(self.type)
+
+
+ChatTools = Annotated[list[ChatTool], Field(max_length=MAX_TOOLS)]
+
+
+def tool_options(tools: list[ChatTool]) -> dict[str, Any]:
+    """As fields of a Chat."""
+    return {
+        "tools": [tool.declared.tool() for tool in tools if tool.declared],
+        "has_built_in_tools": not all(tool.declared for tool in tools),
+    }
+
+
 def spelled_out(choice: Any) -> Any:
-    """A bare mode, or a function's name at either depth, as ToolChoice's fields."""
+    """A bare mode, or a choice's details at either depth, as ToolChoice's fields."""
     if isinstance(choice, str):
-        return {"type": choice}
-    if isinstance(choice, dict) and isinstance(choice.get("function"), dict):
-        return choice | choice["function"]
+        return {"type": "required" if choice == "any" else choice}  # Mistral's word
+    for key in ("function", "custom", "allowed_tools"):
+        if isinstance(choice, dict) and isinstance(choice.get(key), dict):
+            return {"type": key} | choice | choice[key]
     return choice
 
 
-class ToolChoiceFields(Schema):
-    type: Literal["auto", "none", "required", "function"] = "auto"
+class AllowedTool(Schema):
     name: str = ""
+
+
+class ToolChoiceFields(Schema):
+    type: Literal["auto", "none", "required", "function", "custom", "allowed_tools"] = "auto"
+    name: str = ""
+    mode: Literal["auto", "none", "required"] = "auto"
+    tools: list[Annotated[AllowedTool, BeforeValidator(spelled_out)]] = []
 
     def options(self) -> dict[str, Any]:
         """As fields of a Chat."""
-        if self.type == "function":
+        if self.type in ("function", "custom"):
             return {"tool_choice": "required", "required_tool": self.name}
+        if self.type == "allowed_tools":
+            return {"tool_choice": self.mode, "allowed_tools": frozenset(tool.name for tool in self.tools)}
         return {"tool_choice": self.type}
 
 
@@ -112,7 +188,7 @@ class ChatRequest(OpenAiRequest):
     max_completion_tokens: Limit = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    tools: Annotated[list[FunctionTool], Field(max_length=MAX_TOOLS)] = []
+    tools: ChatTools = []
     tool_choice: ToolChoice = Field(default_factory=ToolChoiceFields)
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
@@ -139,11 +215,12 @@ class ChatCompletion(OpenAiAdapter):
         request = ChatRequest.read(body)
         self.include_usage = request.stream_options.include_usage
         self._calls_sent = Counter[int]()
+        self._custom_tools = {tool.custom.name for tool in request.tools if tool.custom}
         chat = Chat(
             with_verbosity([message.message() for message in request.messages], request.verbosity),
-            [tool.function.tool() for tool in request.tools],
             parallel_tool_calls=request.parallel_tool_calls,
             continue_last=request.continue_final_message,
+            **tool_options(request.tools),
             **request.tool_choice.options(),
             **effort_options(request.reasoning_effort, request.chat_template_kwargs),
         )
@@ -157,10 +234,7 @@ class ChatCompletion(OpenAiAdapter):
         return "".join(data(self.chunk([{"index": choice.index, **first}])) for choice in self.job.choices)
 
     def choice(self, index: int, reply: Reply, streaming: bool) -> Json:
-        calls: list[Json] = [
-            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-            for call in reply.tool_calls
-        ]
+        calls: list[Json] = [self._call(call) for call in reply.tool_calls]
         if streaming:  # a choice's calls are numbered across its chunks
             for call in calls:
                 call["index"] = self._calls_sent[index]
@@ -174,3 +248,10 @@ class ChatCompletion(OpenAiAdapter):
             "message": {"role": "assistant", "content": None if calls else ""} | message,
             "logprobs": logprobs,
         }
+
+    def _call(self, call: ToolCall) -> Json:
+        if call.name in self._custom_tools:
+            custom = {"name": call.name, "input": custom_input(call.arguments)}
+            return {"id": call.id, "type": "custom", "custom": custom}
+        function = {"name": call.name, "arguments": call.arguments}
+        return {"id": call.id, "type": "function", "function": function}

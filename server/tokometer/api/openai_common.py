@@ -25,6 +25,7 @@ class StreamOptions(Schema):
 
 class JsonSchema(Schema):
     schema_: dict[str, Any] = Field({}, alias="schema")
+    strict: bool = False
 
 
 class ResponseFormat(Schema):
@@ -32,6 +33,11 @@ class ResponseFormat(Schema):
     json_schema: JsonSchema | None = None
     # Where llama.cpp and the Responses API put it.
     schema_: dict[str, Any] | None = Field(default=None, alias="schema")
+    strict: bool = False
+
+    @property
+    def is_strict(self) -> bool:
+        return self.json_schema.strict if self.json_schema else self.strict
 
     def wanted(self, field: str) -> dict[str, Any] | None:
         """The schema that the reply must fit, or None for free text."""
@@ -85,6 +91,7 @@ class OpenAiRequest(SamplingFields):
             ignore_eos=self.ignore_eos,
             n=self.n,
             json_schema=self.response_format.wanted("response_format"),
+            strict_schema=self.response_format.is_strict,
             **more,
         )
 

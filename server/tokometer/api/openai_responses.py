@@ -10,19 +10,16 @@ from tokometer_exporter.timings import timings
 from ..errors import RequestError
 from ..generation import Chat, Generation, Message, Reasoning, Text, ToolCall
 from .adapter import Json
+from .content import Content, Parts
 from .fields import (
     MAX_MESSAGES,
     MAX_TOOLS,
-    Content,
     Count,
-    Function,
-    FunctionType,
     SamplingFields,
     Schema,
     unsupported,
 )
 from .openai_chat import (
-    Arguments,
     ChatRole,
     Effort,
     ToolChoice,
@@ -33,6 +30,7 @@ from .openai_chat import (
 )
 from .openai_common import ResponseFormat
 from .segments import Segment, SegmentAdapter
+from .tools import Arguments, Function
 
 # The request's fields that a response repeats.
 ECHOED = ("instructions", "max_output_tokens", "metadata", "temperature", "top_p", "reasoning", "text")
@@ -58,20 +56,20 @@ def no_logprobs(extras: list[str]) -> list[str]:
 class Item(Schema):
     type: Literal["message", "reasoning", "function_call", "function_call_output"] = "message"
     role: ChatRole = "user"
-    content: Content = ""
-    summary: Content = ""
+    content: Content = Parts()
+    summary: Content = Parts()
     call_id: str = ""
     name: str = ""
     arguments: Arguments = "{}"
-    output: Content = ""
+    output: Content = Parts()
 
 
 class ResponsesTool(Function):
-    type: FunctionType = "function"
+    type: str = "function"
 
 
 def name_built_in(tool: Any) -> Any:
-    """Give a built-in tool a name, so that it is refused for its type and not for the lack of one."""
+    """Give a built-in tool a name, since it need not have one."""
     if isinstance(tool, dict) and tool.get("type", "function") != "function":
         return {"name": "unnamed"} | tool
     return tool
@@ -116,10 +114,10 @@ class ResponsesRequest(SamplingFields):
         messages = [Message("system", self.instructions)] if self.instructions else []
         for item in self.input:
             if item.type == "function_call_output":
-                messages.append(Message("tool", item.output, tool_call_id=item.call_id))
+                messages.append(Message("tool", item.output.text, tool_call_id=item.call_id))
                 continue
             if item.type == "message" and item.role != "assistant":
-                messages.append(Message(item.role, item.content))
+                messages.append(Message(item.role, item.content.text, left_out=item.content.left_out))
                 continue
             # The items of one reply become one message again.
             if not messages or messages[-1].role != "assistant":
@@ -128,11 +126,11 @@ class ResponsesRequest(SamplingFields):
             if item.type == "function_call":
                 reply.tool_calls.append(ToolCall(item.call_id, item.name, item.arguments))
             elif item.type == "reasoning":
-                reply.reasoning += item.content or item.summary
+                reply.reasoning += item.content.text or item.summary.text
             elif reply.content:
-                reply.content += "\n" + item.content
+                reply.content += "\n" + item.content.text
             else:
-                reply.content = item.content
+                reply.content = item.content.text
         return messages
 
 
@@ -157,7 +155,8 @@ class OpenAiResponse(SegmentAdapter):
         }
         chat = Chat(
             with_verbosity(request.messages(), request.text.verbosity),
-            [tool.tool() for tool in request.tools],
+            [tool.tool() for tool in request.tools if tool.type == "function"],
+            has_built_in_tools=any(tool.type != "function" for tool in request.tools),
             parallel_tool_calls=request.parallel_tool_calls,
             **request.tool_choice.options(),
             **effort_options(request.reasoning.effort, request.chat_template_kwargs),
@@ -169,6 +168,7 @@ class OpenAiResponse(SegmentAdapter):
             sampling=request.sampling(),
             max_tokens=request.max_output_tokens,
             json_schema=request.text.format.wanted("text.format"),
+            strict_schema=request.text.format.is_strict,
             source_field="input",
             schema_field="text.format",
         )

@@ -1,15 +1,16 @@
 """Writes the grammar that holds a reply to a JSON schema or to tool calls, in llguidance's Lark."""
 
 import json
+from dataclasses import dataclass
 from typing import Any
 
 from llguidance import LLMatcher
 
 from ..errors import RequestError
-from ..generation import Tool
-from .formats import ARGS_TAG, THINK_CLOSE, THINK_OPEN, ToolFormat
+from ..generation import Chat, Generation, Tool
+from .formats import ARGS_TAG, ToolFormat
 from .grammar_check import compile_error
-from .reply import ReplyShape
+from .shape import ReplyShape
 from .vocabulary import Vocabulary
 
 MAX_SCHEMA_BYTES = 256 << 10
@@ -49,10 +50,10 @@ class GrammarWriter:
                 calls = f"{text} | {calls}" if format.bare else f"{text}? ({calls})?"
             answers.append(calls)
         start = f"({' | '.join(answers)})"
-        if shape.may_reason:
-            reasoning = f"{self._until(THINK_CLOSE)} {SPACE_AFTER_REASONING}"
+        if tags := shape.reasoning:
+            reasoning = f"{self._until(tags.close)} {SPACE_AFTER_REASONING}"
             if not shape.starts_reasoning:
-                reasoning = f"({self._tag(THINK_OPEN)} {reasoning})?"
+                reasoning = f"({self._tag(tags.open)} {reasoning})?"
             start = f"{reasoning} {start}"
         return "\n".join([f"start: {start}", *self._rules])
 
@@ -145,3 +146,22 @@ def reply_grammar(
     if reason := compile_error(grammar):
         raise RequestError(f"{field}: the schema cannot be enforced: {reason}", field, "invalid_schema")
     return grammar
+
+
+@dataclass(frozen=True)
+class Constraint:
+    grammar: str | None = None  # in llguidance's form, and known to compile
+    skipped: tuple[str, ...] = ()  # each part of a schema that the grammar does not enforce
+
+
+def constrain(generation: Generation, shape: ReplyShape, vocabulary: Vocabulary) -> Constraint:
+    """The grammar for the first of these that applies: a required call, a schema, a strict tool."""
+    chat = generation.source
+    schema = generation.json_schema
+    if isinstance(chat, Chat) and chat.tool_choice == "required":
+        return Constraint(reply_grammar(vocabulary, shape, None, shape.tools, "tools"))
+    if schema is not None:
+        return Constraint(reply_grammar(vocabulary, shape, schema, shape.tools, generation.schema_field))
+    if any(tool.strict for tool in shape.tools):
+        return Constraint(reply_grammar(vocabulary, shape, None, shape.tools, "tools", free_text=True))
+    return Constraint()

@@ -2,15 +2,33 @@
 
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from transformers.utils.chat_parsing import parse_response
 
-THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+from ..generation import ToolCall
+
 ARGS_TAG = "[ARGS]"
 # transformers needs a text that marks where a reply starts in the prompt, but is given no prompt here.
 NO_ANCHOR = "\0"
+
+
+@dataclass(frozen=True)
+class ReasoningFormat:
+    """How one family sets its reasoning apart. A chat template that holds either tag asks for it."""
+
+    open: str
+    close: str
+    answer_tags: tuple[str, str] | None = None  # the answer that follows may stand between these
+
+
+REASONING_FORMATS = (ReasoningFormat("<think>", "</think>"),)
+
+
+def reasoning_format_of(template: str) -> ReasoningFormat | None:
+    return next((format for format in REASONING_FORMATS if format.open in template), None)
 
 
 @dataclass(frozen=True)
@@ -27,6 +45,7 @@ class ToolFormat:
     arguments_key: str = "arguments"
     padding: str = ""  # between the body and its tags
     bare: bool = False  # a reply that starts with a JSON object is a call, with or without `open`
+    id_tag: str | None = None  # in a named call, this tag and an id may follow the name
 
     @property
     def markers(self) -> frozenset[str]:
@@ -53,6 +72,19 @@ TOOL_FORMATS = (
     ToolFormat("granite-3", "<|tool_call|>", "<|tool_call|>", body="list"),
     ToolFormat("llama-3", "<|start_header_id|>", "<|python_tag|>", arguments_key="parameters", bare=True),
 )
+
+
+def tool_format_of(template: str) -> ToolFormat | None:
+    return next((format for format in TOOL_FORMATS if format.sign in template), None)
+
+
+def write_calls(calls: list[ToolCall], format: ToolFormat, quote: Callable[[str], str]) -> str:
+    """Calls as the model writes them. `quote` is applied to all that is not the format's own markup."""
+    lines = []
+    for call in calls:
+        body = quote(f'{{"name": {json.dumps(call.name)}, "{format.arguments_key}": {call.arguments}}}')
+        lines.append(format.padding.join((format.open, body, format.close or "")))
+    return "\n".join(lines)
 
 
 def xml_calls(body: str, tools: list[Any]) -> list[tuple[Any, Any]]:

@@ -1,8 +1,8 @@
 """Splits a reply's text into reasoning, answer and tool calls, wherever its pieces are cut."""
 
+import re
 import secrets
 import string
-from dataclasses import dataclass, field
 from typing import Any
 
 from transformers.utils.chat_parsing import ResponseParser
@@ -10,44 +10,29 @@ from transformers.utils.chat_parsing import ResponseParser
 from tokometer_exporter.records import Finish
 
 from ..generation import Event, Reasoning, Text, ToolCall
-from .formats import NO_ANCHOR, THINK_CLOSE, THINK_OPEN, ToolFormat, read_calls
+from .formats import NO_ANCHOR, read_calls
+from .shape import ReplyShape
 
 # Nine letters and digits are the only form of id that Mistral's templates take back.
 CALL_ID_LENGTH = 9
 CALL_ID_ALPHABET = string.ascii_letters + string.digits
 
 
-@dataclass(frozen=True)
-class ReplyShape:
-    """What a reply may hold beside its answer."""
-
-    may_reason: bool = False
-    starts_reasoning: bool = False  # the prompt has already opened it
-    tool_format: ToolFormat | None = None  # None: no call is looked for
-    tools: list[dict[str, Any]] = field(default_factory=list)
-    single_call: bool = False  # the reply ends with its first call
-
-    @property
-    def markers(self) -> frozenset[str]:
-        """The tags that the parser must see, even where they are special tokens."""
-        reasoning = frozenset({THINK_OPEN, THINK_CLOSE} if self.may_reason else ())
-        return reasoning | self.tool_format.markers if self.tool_format else reasoning
-
-    def response_template(self) -> dict[str, Any]:
-        """The reply's regions, for transformers' ResponseParser. Text outside any tags is the answer."""
-        fields: dict[str, Any] = {"answer": {}}
-        if self.may_reason:
-            fields["reasoning"] = {"open_pattern": rf"\A\s*{THINK_OPEN}", "close": THINK_CLOSE}
-        if format := self.tool_format:
-            # Read as text, so that a malformed call can be handed over as it was written.
-            fields["calls"] = {
-                "open_pattern": f"(?P<open>{format.open_pattern})",
-                "content_args": {"strip": False},
-                "transform": ["{open}", "{content}"],
-            }
-            if format.close:
-                fields["calls"]["close"] = format.close
-        return {"start_anchor": NO_ANCHOR, "fields": fields}
+def response_template(shape: ReplyShape) -> dict[str, Any]:
+    """The reply's regions, for transformers' ResponseParser. Text outside any tags is the answer."""
+    fields: dict[str, Any] = {"answer": {}}
+    if tags := shape.reasoning:
+        fields["reasoning"] = {"open_pattern": rf"\A\s*{re.escape(tags.open)}", "close": tags.close}
+    if format := shape.tool_format:
+        # Read as text, so that a malformed call can be handed over as it was written.
+        fields["calls"] = {
+            "open_pattern": f"(?P<open>{format.open_pattern})",
+            "content_args": {"strip": False},
+            "transform": ["{open}", "{content}"],
+        }
+        if format.close:
+            fields["calls"]["close"] = format.close
+    return {"start_anchor": NO_ANCHOR, "fields": fields}
 
 
 def new_call_id() -> str:
@@ -68,14 +53,14 @@ class ReplyParser:
 
     def __init__(self, shape: ReplyShape) -> None:
         self._shape = shape
-        self._parser = ResponseParser(shape.response_template(), prefix="")
+        self._parser = ResponseParser(response_template(shape), prefix="")
         self._held_space = ""  # trailing white space, until more text shows that it is not layout
         self._after_think_tag = False  # only white space has followed the tag so far
         self._finish: Finish | None = None  # why the reply ended, once it has
         self.in_reasoning = False
         self.call_count = 0
-        if shape.starts_reasoning:
-            self.feed(THINK_OPEN + "\n")
+        if shape.reasoning and shape.starts_reasoning:
+            self.feed(shape.reasoning.open + "\n")
 
     @property
     def complete(self) -> bool:
@@ -127,7 +112,8 @@ class ReplyParser:
         assert format
         cut_short = self._finish not in (None, "stop")
         untagged = opening.removeprefix(format.open) + body
-        calls = [] if cut_short else read_calls(untagged, format, self._shape.tools)
+        tools = [{"name": tool.name, "parameters": tool.parameters or {}} for tool in self._shape.tools]
+        calls = [] if cut_short else read_calls(untagged, format, tools)
         if not calls:
             closed_by_tag = self._finish is None  # and not by the reply's end
             closing = format.close if format.close and closed_by_tag else ""

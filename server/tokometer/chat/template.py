@@ -11,7 +11,7 @@ from jinja2 import TemplateError
 
 from ..errors import RequestError
 from ..generation import Chat, Message, Tool, ToolCall
-from .formats import TOOL_FORMATS
+from .formats import reasoning_format_of, tool_format_of
 from .length import check_rough_length
 
 PROBE = "tokometer_probe"  # text that no template writes by itself
@@ -98,7 +98,8 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self.source: str = tokenizer.get_chat_template(tools=[]) if tokenizer.chat_template else ""
-        self.tool_format = next((format for format in TOOL_FORMATS if format.sign in self.source), None)
+        self.tool_format = tool_format_of(self.source)
+        self.reasoning_format = reasoning_format_of(self.source)
         self._control_tokens = [
             token.content for token in tokenizer.added_tokens_decoder.values() if token.special
         ]
@@ -158,11 +159,12 @@ class ChatTemplate:
             raise RequestError(
                 "This model has no chat template; use /v1/completions", field, "unsupported_value"
             )
-        if chat.tools and not (self.takes_tools and self.tool_format):
-            reason = "in a format that this server reads" if self.takes_tools else "at all"
+        last = chat.messages[-1] if chat.messages else None
+        if last and last.role == "user" and last.left_out:
             raise RequestError(
-                f"tools: this model's chat template does not support tools {reason}",
-                "tools",
+                f"{field}: the model is text-only, and the last message holds {last.left_out}; "
+                "send text in its place",
+                field,
                 "unsupported_value",
             )
         if reserved := self._reserved_variables.intersection(chat.template_variables):
@@ -179,7 +181,9 @@ class ChatTemplate:
 
     def _shown_tools(self, chat: Chat) -> list[Tool]:
         """tool_choice none bans a call's opening token. A bare call has none, so its tools are hidden."""
-        if chat.tool_choice == "none" and self.tool_format and self.tool_format.bare:
+        if not (self.takes_tools and self.tool_format):
+            return []
+        if chat.tool_choice == "none" and self.tool_format.bare:
             return []
         return chat.tools
 

@@ -5,7 +5,8 @@ import codecs
 from tokometer_exporter.records import Finish
 
 from ..generation import End, Event, Text
-from .reply import ReplyParser, ReplyShape
+from .reply import ReplyParser
+from .shape import ReplyShape
 from .stops import StopScanner
 from .vocabulary import Vocabulary
 

@@ -36,14 +36,14 @@ class ModelReader:
     def download(self, name: str, on_progress: Callable[[float], None]) -> Path:
         return locate(name, on_progress)
 
-    def read(self, folder: Path) -> Model:
+    def read(self, name: str, folder: Path) -> Model:
         settings = self._settings
         checkpoint = read_checkpoint(folder)
         config = checkpoint.config
         tokenizer_json = checkpoint.tokenizer.backend_tokenizer.to_str()
         grammars = Grammars(tokenizer_json, config.vocabulary, checkpoint.stop_tokens)
         return Model(
-            Preparer(checkpoint),
+            Preparer(name, checkpoint),
             EngineConfig(
                 folder, config, grammars, settings.engine, settings.log_format, turnstile=self._turnstile
             ),

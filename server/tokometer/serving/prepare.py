@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from ..chat.constraints import reply_grammar
-from ..chat.formats import THINK_CLOSE, THINK_OPEN
+from ..chat.constraints import constrain
 from ..chat.length import check_rough_length, too_long
-from ..chat.reply import ReplyShape
-from ..chat.template import ChatTemplate, tool_json
+from ..chat.shape import ReplyShape, reply_shape
+from ..chat.template import ChatTemplate
+from ..chat.tool_policy import ToolPolicy
 from ..chat.transcriber import Transcriber
 from ..chat.vocabulary import Vocabulary
 from ..errors import RequestError
@@ -23,7 +23,6 @@ from ..sampling import ReasoningBudget, SamplingParams
 
 T = TypeVar("T")
 LARGE_REQUEST_BYTES = 256 << 10
-PROMPT_TAIL_TOKENS = 8  # enough to hold a reasoning tag and the white space after it
 
 
 @dataclass(frozen=True)
@@ -36,6 +35,7 @@ class Prepared:
     stop_tokens: frozenset[int]
     shape: ReplyShape
     vocabulary: Vocabulary
+    skipped_schema_parts: tuple[str, ...] = ()
 
     def new_transcriber(self) -> Transcriber:
         source = self.generation.source
@@ -69,14 +69,14 @@ class Preparer:
     the tokenizer, to `run`. Whatever is wrong with a request raises a RequestError.
     """
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, name: str, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
         self.vocabulary = Vocabulary(checkpoint.tokenizer)
         self._thread = TokenizerThread(checkpoint.tokenizer)
         # Large requests must hold up no small ones. Copying holds the GIL for a second, so it is done now.
         self._large_thread = TokenizerThread(copy.deepcopy(checkpoint.tokenizer))
         self.template = self._thread.template
-        self.reasons = THINK_OPEN in self.template.source
+        self._tool_policy = ToolPolicy(name, self.template)
 
     async def run(self, size: int, work: Callable[[TokenizerThread], T]) -> T:
         """Do `work` on the thread for requests of this size, which is the body's, in bytes."""
@@ -93,13 +93,14 @@ class Preparer:
             raise RequestError(f"{field}: token ids must be from 0 to {size - 1}", field)
 
     def prepare(self, thread: TokenizerThread, generation: Generation, ctx: int) -> Prepared:
-        source = generation.source
+        if isinstance(generation.source, Chat):
+            generation = replace(generation, source=self._tool_policy.apply(generation.source))
         sampling = replace(self.checkpoint.sampling, **generation.sampling)
         self.check_tokens(list(sampling.logit_bias), "logit_bias")
         prompts = self._prompts(thread, generation, ctx)
-        shape = self._shape(source, prompts[0]) if isinstance(source, Chat) else ReplyShape()
-        grammar = self._grammar(generation, shape)
-        if grammar and generation.ignore_eos:
+        shape = self._shape(generation, prompts[0])
+        constraint = constrain(generation, shape, self.vocabulary)
+        if constraint.grammar and generation.ignore_eos:
             raise RequestError(
                 "ignore_eos cannot be combined with a schema, or a tool that is required or strict",
                 "ignore_eos",
@@ -107,11 +108,13 @@ class Preparer:
         stop_tokens = frozenset[int]() if generation.ignore_eos else self.checkpoint.stop_tokens
         sampling = replace(
             sampling,
-            grammar=grammar,
+            grammar=constraint.grammar,
             reasoning_budget=self._budget(generation, shape),
             logit_bias=sampling.logit_bias | self._bans(generation),
         )
-        return Prepared(generation, prompts, sampling, stop_tokens, shape, self.vocabulary)
+        return Prepared(
+            generation, prompts, sampling, stop_tokens, shape, self.vocabulary, constraint.skipped
+        )
 
     def check_length(self, prepared: Prepared, ctx: int) -> None:
         """Check the prompts again, against a context that may be shorter than the one that `prepare` had."""
@@ -140,17 +143,12 @@ class Preparer:
         if len(prompt) + shortest_reply > ctx:
             raise too_long(ctx, str(len(prompt)), field)
 
-    def _shape(self, chat: Chat, prompt: list[int]) -> ReplyShape:
-        # A template may end the prompt by opening the reasoning, or by closing it to switch it off.
-        tail = self.vocabulary.text(prompt[-PROMPT_TAIL_TOKENS:]).rstrip()
-        may_call = bool(chat.tools) and chat.tool_choice != "none"
-        return ReplyShape(
-            may_reason=self.reasons and not tail.endswith(THINK_CLOSE),
-            starts_reasoning=self.reasons and tail.endswith(THINK_OPEN) and not chat.continue_last,
-            tool_format=self.template.tool_format if may_call else None,
-            tools=[tool_json(tool) for tool in chat.tools],
-            single_call=not chat.parallel_tool_calls or chat.required_tool is not None,
-        )
+    def _shape(self, generation: Generation, prompt: list[int]) -> ReplyShape:
+        chat = generation.source
+        if not isinstance(chat, Chat):
+            return ReplyShape()
+        template = self.template
+        return reply_shape(chat, prompt, self.vocabulary, template.reasoning_format, template.tool_format)
 
     def _bans(self, generation: Generation) -> dict[int, float]:
         """Under tool_choice none the tools stay in the prompt, for the cache, but no call can open."""
@@ -163,14 +161,14 @@ class Preparer:
 
     def _budget(self, generation: Generation, shape: ReplyShape) -> ReasoningBudget | None:
         chat = generation.source
-        if not isinstance(chat, Chat) or not shape.may_reason:
+        if not isinstance(chat, Chat) or not shape.reasoning:
             return None
         # A template may have no switch, so reasoning that is switched off is closed as it opens.
         tokens = 0 if chat.thinking is False else chat.thinking_budget
         if tokens is None:
             return None
-        opening = self.vocabulary.added_token(THINK_OPEN)
-        closing = self.vocabulary.added_token(THINK_CLOSE)
+        opening = self.vocabulary.added_token(shape.reasoning.open)
+        closing = self.vocabulary.added_token(shape.reasoning.close)
         if opening is not None and closing is not None:
             return ReasoningBudget(tokens, None if shape.starts_reasoning else opening, closing)
         # The sampler can force only a tag that is one token.
@@ -180,20 +178,4 @@ class Preparer:
                 "thinking",
                 "unsupported_value",
             )
-        return None
-
-    def _grammar(self, generation: Generation, shape: ReplyShape) -> str | None:
-        """The grammar for the first of these that applies: a required call, a schema, a strict tool."""
-        chat = generation.source
-        schema = generation.json_schema
-        if isinstance(chat, Chat) and chat.tool_choice == "required":
-            tools = [tool for tool in chat.tools if chat.required_tool in (None, tool.name)]
-            if not tools:
-                raise RequestError("tool_choice asks for a tool that is not in tools", "tool_choice")
-            return reply_grammar(self.vocabulary, shape, None, tools, "tools")
-        tools = chat.tools if isinstance(chat, Chat) and shape.tool_format else []
-        if schema is not None:
-            return reply_grammar(self.vocabulary, shape, schema, tools, generation.schema_field)
-        if any(tool.strict for tool in tools):
-            return reply_grammar(self.vocabulary, shape, None, tools, "tools", free_text=True)
         return None

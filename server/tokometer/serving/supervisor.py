@@ -135,7 +135,7 @@ class Supervisor:
         self._enter(State.DOWNLOADING)
         folder = await asyncio.to_thread(reader.download, self.name, self._set_progress)
         self._enter(State.READING)
-        self.model = await asyncio.to_thread(reader.read, folder)
+        self.model = await asyncio.to_thread(reader.read, self.name, folder)
         self.facts = self.model.facts
         self.ctx = self.model.ctx
         self._publish()

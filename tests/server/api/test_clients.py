@@ -35,10 +35,6 @@ def test_every_text_part_is_kept_in_any_role(smol, role):
         ("/v1/chat/completions", {"content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}),
         ("/v1/responses", {"content": [{"type": "input_image", "image_url": "data:,"}]}),
         ("/v1/messages", {"content": [{"type": "image", "source": {}}]}),
-        (
-            "/v1/messages",
-            {"content": [{"type": "tool_result", "content": [{"type": "image", "source": {}}]}]},
-        ),
         ("/api/chat", {"images": ["AAAA"]}),
     ],
 )

@@ -169,14 +169,14 @@ def test_structured_output(client, smol):
         ({"temperature": "hot"}, "temperature", "number"),
         ({"max_tokens": 0}, "max_tokens", "greater"),
         ({"logit_bias": {"49152": 1}}, "logit_bias", "0 to 49151"),
-        ({"tools": [TOOL]}, "tools", "does not support tools"),
+        ({"tools": [TOOL], "tool_choice": "required"}, "tools", "does not support tools"),
         ({"tool_choice": "required"}, "tool_choice", "not in tools"),
         ({"response_format": {"type": "json_schema"}}, "response_format", "needs a schema"),
         (
             {
                 "response_format": {
                     "type": "json_schema",
-                    "json_schema": {"schema": {"type": "array", "uniqueItems": True}},
+                    "json_schema": {"schema": {"type": "array", "uniqueItems": True}, "strict": True},
                 }
             },
             "response_format",
@@ -207,9 +207,11 @@ def test_a_bad_request_names_its_field(smol, body, param, said):
         ("/api/chat", {"options": {"repeat_penalty": 1.1, "repeat_last_n": 64}}),
         ("/v1/completions", {"suffix": "end"}),
         ("/v1/completions", {"best_of": 3}),
-        ("/v1/responses", {"previous_response_id": "resp_1"}),
-        ("/v1/responses", {"tools": [{"type": "web_search"}]}),
-        ("/v1/messages", {"tools": [{"type": "bash_20250124", "name": "bash"}]}),
+        ("/v1/responses", {"tools": [{"type": "web_search"}], "tool_choice": "required"}),
+        (
+            "/v1/messages",
+            {"tools": [{"type": "bash_20250124", "name": "bash"}], "tool_choice": {"type": "any"}},
+        ),
         ("/api/chat", {"options": {"mirostat": 2}}),
         ("/api/generate", {"context": [1, 2]}),
     ],
@@ -217,7 +219,7 @@ def test_a_bad_request_names_its_field(smol, body, param, said):
 def test_an_option_that_we_lack_is_refused_by_name(smol, path, option):
     response = smol.post(path, **request_body(path, "Hi", 4, True, **option))
     assert response.status_code == 400
-    assert error_message(path, response.json()).startswith(*option)
+    assert error_message(path, response.json()).startswith(next(iter(option)))
     assert "unsupported_value" in smol.line(response.headers["x-request-id"])
 
 

@@ -11,14 +11,15 @@ from llguidance import LLMatcher, LLTokenizer
 
 from tests.support.checkpoints import END, byte_tokenizer
 from tokometer.chat.constraints import reply_grammar
-from tokometer.chat.formats import TOOL_FORMATS
-from tokometer.chat.reply import ReplyParser, ReplyShape
-from tokometer.chat.template import tool_json
+from tokometer.chat.formats import REASONING_FORMATS, TOOL_FORMATS
+from tokometer.chat.reply import ReplyParser
+from tokometer.chat.shape import ReplyShape
 from tokometer.chat.transcriber import Transcriber
 from tokometer.chat.vocabulary import Vocabulary
 from tokometer.generation import Reply, Tool
 
 FORMATS = {format.name: format for format in TOOL_FORMATS}
+THINK = REASONING_FORMATS[0]
 PROPERTIES = {"city": {"type": "string"}, "days": {"type": "integer"}}
 TOOL = Tool("weather", "", {"type": "object", "properties": PROPERTIES, "required": ["city"]})
 FIRST, SECOND = '{"city": "São\\nPaulo", "days": 2}', '{"city": "12"}'
@@ -37,7 +38,7 @@ TOKENIZER = byte_tokenizer(special=["[TOOL_CALLS]", "[ARGS]", "<|tool_call|>", "
 
 
 def shape_of(name, **options):
-    return ReplyShape(tool_format=FORMATS[name], tools=[tool_json(TOOL)], **options)
+    return ReplyShape(tool_format=FORMATS[name], tools=[TOOL], **options)
 
 
 def summary(events):
@@ -78,11 +79,11 @@ def test_each_format_is_read_from_tokens(name):
     ],
 )
 def test_mixed_and_malformed_replies_lose_nothing(name, text, expected):
-    assert parse(shape_of(name, may_reason=True), text) == expected
+    assert parse(shape_of(name, reasoning=THINK), text) == expected
 
 
 def test_a_prompt_may_open_the_reasoning():
-    assert parse(ReplyShape(may_reason=True, starts_reasoning=True), "Hm.</think>Yes") == ("Hm.", "Yes", [])
+    assert parse(ReplyShape(reasoning=THINK, starts_reasoning=True), "Hm.</think>Yes") == ("Hm.", "Yes", [])
 
 
 @given(st.sampled_from(list(FORMATS)), st.sampled_from(["stop", "length"]), st.booleans(), st.data())
@@ -92,7 +93,7 @@ def test_parsing_does_not_depend_on_where_the_chunks_split(name, finish, starts_
     text = "".join(data.draw(st.lists(st.sampled_from(parts), max_size=8)))
     cuts = sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=8)))
     pieces = [text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]
-    shape = shape_of(name, may_reason=True, starts_reasoning=starts_reasoning)
+    shape = shape_of(name, reasoning=THINK, starts_reasoning=starts_reasoning)
     assert parse(shape, pieces, finish) == parse(shape, [text], finish) == parse(shape, text, finish)
 
 
@@ -113,7 +114,7 @@ def test_beside_free_text_only_a_strict_tool_is_held_to_its_schema(name):
     calls, wrong = WRITTEN[name], WRITTEN[name].replace("city", "town")
     assert allows("Hello {world}\n")
     assert allows(calls)
-    assert allows(f"<think>Hm.</think>\n\nOne moment.\n{calls}", may_reason=True)
+    assert allows(f"<think>Hm.</think>\n\nOne moment.\n{calls}", reasoning=THINK)
     assert not allows(wrong)
     assert allows(wrong, tool=TOOL)
     assert not allows([TOKENIZER.encode(character)[0] for character in FORMATS[name].open])
@@ -124,7 +125,7 @@ def test_the_grammar_allows_well_formed_calls_only(name):
     allows = partial(grammar_allows, name)
     calls = WRITTEN[name]
     assert allows(calls)
-    assert allows(f"<think>\nHm.\n</think>\n\n{calls}", may_reason=True)
+    assert allows(f"<think>\nHm.\n</think>\n\n{calls}", reasoning=THINK)
     assert not allows(calls, single_call=True)
     for wrong in (
         "Hello",

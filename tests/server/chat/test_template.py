@@ -60,7 +60,6 @@ def test_a_last_assistant_message_can_be_continued():
     [
         (None, {}, "no chat template"),
         (ALTERNATING, {}, "roles must alternate"),
-        (ALTERNATING, {"tools": [Tool("f")]}, "does not support tools"),
         (TEMPLATE, {"tools": [Tool("f", parameters={"<|end|>": 1})]}, "control token"),
     ],
 )

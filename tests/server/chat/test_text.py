@@ -6,7 +6,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import TokenizersBackend
 
 from tests.support.checkpoints import END, START, byte_tokenizer
-from tokometer.chat.reply import ReplyShape
+from tokometer.chat.shape import ReplyShape
 from tokometer.chat.stops import StopScanner
 from tokometer.chat.transcriber import Transcriber
 from tokometer.chat.vocabulary import Vocabulary

@@ -6,7 +6,11 @@ from tokometer.serving.prepare import LARGE_REQUEST_BYTES, Preparer
 
 
 def test_a_large_request_holds_up_neither_the_loop_nor_a_small_one(tiny_folder):
-    preparer, begun, released = Preparer(read_checkpoint(tiny_folder)), threading.Event(), threading.Event()
+    preparer, begun, released = (
+        Preparer("tiny", read_checkpoint(tiny_folder)),
+        threading.Event(),
+        threading.Event(),
+    )
 
     async def both():
         large = asyncio.create_task(

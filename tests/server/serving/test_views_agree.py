@@ -44,7 +44,7 @@ actions = st.lists(st.tuples(generations | st.integers(0, 9), st.integers(0, 12)
 @pytest.fixture(scope="module")
 def parts(tiny_folder):
     checkpoint, model = load(tiny_folder)
-    return model, Preparer(checkpoint), TokenizerThread(checkpoint.tokenizer)
+    return model, Preparer("model", checkpoint), TokenizerThread(checkpoint.tokenizer)
 
 
 class World:

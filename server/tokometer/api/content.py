@@ -1,0 +1,136 @@
+"""Reads a message's content as text, whichever API's parts it comes in."""
+
+import base64
+import mimetypes
+from dataclasses import dataclass
+from typing import Annotated, Any
+from urllib.parse import unquote_to_bytes
+
+from pydantic import PlainValidator
+
+from tokometer_exporter.responses import to_json
+
+from .fields import SHOWN_TYPE_LENGTH
+
+TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "summary_text", "reasoning_text")
+# Parts of no other type than these keep their text under one of these keys, or their parts.
+TEXT_KEYS = ("text", "refusal", "content", "resource")
+MEDIA = {
+    "an image": ("image", "image_url", "input_image", "computer_screenshot"),
+    "a sound": ("audio", "audio_url", "input_audio"),
+    "a video": ("video", "video_url", "input_video"),
+    "a file": ("container_upload",),
+}
+# Documents of these types may happen to be valid UTF-8, and are still no text.
+BINARY_TYPES = ("application/pdf", "image/", "audio/", "video/")
+OPAQUE_KEYS = ("type", "cache_control", "encrypted_content", "encrypted_index")
+
+
+@dataclass(frozen=True)
+class Parts:
+    """Content as one text, with a note in the place of each part that is no text."""
+
+    text: str = ""
+    left_out: str | None = None  # the first such part, such as "an image"
+
+
+def leave_out(what: str) -> Parts:
+    return Parts(f"[{what.capitalize()} was left out here, because you can read only text.]", what)
+
+
+def join_parts(parts: list[Parts]) -> Parts:
+    left_out = next((part.left_out for part in parts if part.left_out), None)
+    return Parts("\n".join(part.text for part in parts), left_out)
+
+
+def titled(body: Parts, *titles: Any) -> Parts:
+    return join_parts([*(Parts(title) for title in titles if title and isinstance(title, str)), body])
+
+
+def file_text(data: bytes, media_type: str) -> Parts:
+    if media_type.startswith(BINARY_TYPES):
+        return leave_out("a file that is not text")
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return leave_out("a file that is not UTF-8 text")
+    return Parts(text)
+
+
+def read_file(file: dict[str, Any]) -> Parts:
+    """OpenAI's: `file_data` is a data URL or bare base64. A URL is never fetched."""
+    data = file.get("file_data")
+    name = file.get("filename")
+    if not isinstance(data, str):
+        return titled(leave_out("a link to a file"), name)
+    if not data.startswith("data:"):
+        media_type = mimetypes.guess_type(str(name))[0] or ""
+        return titled(file_text(base64.b64decode(data), media_type), name)
+    header, _, payload = data.removeprefix("data:").partition(",")
+    content = base64.b64decode(payload) if header.endswith(";base64") else unquote_to_bytes(payload)
+    return titled(file_text(content, header), name)
+
+
+def read_document(document: dict[str, Any]) -> Parts:
+    """Anthropic's."""
+    match document.get("source"):
+        case {"type": "text", "data": str(text)}:
+            body = Parts(text)
+        case {"type": "content", "content": content}:
+            body = read_parts(content)
+        case {"type": "base64", "data": str(data), "media_type": str(media_type)}:
+            body = file_text(base64.b64decode(data), media_type)
+        case _:
+            body = leave_out("a link to a file")
+    return titled(body, document.get("title"), document.get("context"))
+
+
+def read_other(kind: str, part: dict[str, Any]) -> Parts:
+    """Providers keep adding kinds of result. They hold text or further parts, or else they are records."""
+    for key in TEXT_KEYS:
+        inner = part.get(key)
+        if isinstance(inner, dict):
+            return read_other(kind, inner) if "type" not in inner else read_part(inner)
+        if inner and isinstance(inner, str | list):
+            return read_parts(inner)
+    if "blob" in part or "data" in part:
+        return leave_out(f"a part of type {kind[:SHOWN_TYPE_LENGTH]!r}")
+    record = {key: value for key, value in part.items() if key not in OPAQUE_KEYS and value}
+    return Parts(to_json(record) if record else "")
+
+
+def read_part(part: Any) -> Parts:
+    if isinstance(part, str):
+        return Parts(part)
+    if not isinstance(part, dict):
+        raise ValueError("a part must be text or an object")
+    kind = str(part.get("type") or "text")
+    for what, kinds in MEDIA.items():
+        if kind in kinds:
+            return leave_out(what)
+    if kind in TEXT_PARTS:
+        text = part.get("text", part.get("refusal"))
+        if not isinstance(text, str):
+            raise ValueError("a text part needs a string as its text")
+        return Parts(text)
+    match part:
+        case {"type": "file", "file": dict(file)}:
+            return read_file(file)
+        case {"type": "input_file" | "file"}:
+            return read_file(part)
+        case {"type": "document"}:
+            return read_document(part)
+        case {"type": "search_result", "content": content}:
+            return titled(read_parts(content), part.get("title"), part.get("source"))
+        case {"type": "tool_reference", "tool_name": str(name)}:
+            return Parts(f"The tool {name} is available.")
+    return read_other(kind, part)
+
+
+def read_parts(content: Any) -> Parts:
+    if not isinstance(content, str | list):
+        raise ValueError("must be a string or a list of parts")
+    return join_parts([read_part(part) for part in content]) if isinstance(content, list) else Parts(content)
+
+
+Content = Annotated[Parts, PlainValidator(read_parts)]
