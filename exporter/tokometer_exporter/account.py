@@ -94,6 +94,10 @@ class Account:
             self.time_to_first_token = at - self.arrival
             histograms.time_to_first_token.observe(self.time_to_first_token, self.exemplar, at)
 
+    def speculate(self, drafted_tokens: int, accepted_tokens: int) -> None:
+        """A step verified draft tokens. `Ledger.book_step` books the same ones as the engine's."""
+        self._book(drafted_tokens=drafted_tokens, accepted_tokens=accepted_tokens)
+
     def use_engine(self, seconds: float) -> None:
         """Charge the request's share of a step to its API key."""
         self._user.engine_seconds += seconds

@@ -95,6 +95,8 @@ class Work:
     queue_seconds: float = 0.0
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0  # the drafts that the model confirmed
 
     def add(self, amounts: dict[str, float]) -> None:
         for name, amount in amounts.items():

@@ -2,13 +2,23 @@
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import fields
 from typing import Any, get_args
 
 from .ledger import Entry, Ledger
 from .logline import request_fields
-from .records import DECIMALS, Done, Outcome, Work, ratio
+from .records import DECIMALS, Done, Outcome, ratio
 from .summary import Summary
+
+# The fields of Work that /v1/stats shows.
+REQUEST_COUNTERS = (
+    "prompt_tokens",
+    "cached_prompt_tokens",
+    "completion_tokens",
+    "decode_tokens",
+    "queue_seconds",
+    "prefill_seconds",
+    "decode_seconds",
+)
 
 
 def stats(ledger: Ledger, elsewhere: Sequence[Summary] = ()) -> dict[str, Any]:
@@ -92,8 +102,8 @@ def requests(summaries: Sequence[Summary], recent: Collection[Done]) -> dict[str
         "p95_ms": round(1000 * _quantile([done.seconds for done in recent], 0.95)),
         "ttft_mean_ms": round(1000 * ratio(sum(first_tokens), len(first_tokens))),
         **{
-            f"{amount.name}_total": round(sum(getattr(s.work, amount.name) for s in summaries), DECIMALS)
-            for amount in fields(Work)
+            f"{name}_total": round(sum(getattr(s.work, name) for s in summaries), DECIMALS)
+            for name in REQUEST_COUNTERS
         },
     }
 

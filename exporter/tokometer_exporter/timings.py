@@ -13,4 +13,6 @@ def timings(work: Work) -> dict[str, float]:
         "predicted_ms": round(work.decode_seconds * 1000, 3),
         "predicted_per_second": round(work.decode_speed, DECIMALS),
         "queue_ms": round(work.queue_seconds * 1000, 3),
+        "draft_n": work.drafted_tokens,
+        "draft_n_accepted": work.accepted_tokens,
     }

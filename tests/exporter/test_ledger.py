@@ -50,6 +50,7 @@ def book_example(ledger, **options):
         books.book_step(
             at, Step(0.5, 0, tokens, sequences=1, decoding_sequences=1, accepted_tokens=tokens - 1)
         )
+        account.speculate(2, tokens - 1)
         account.output(at, tokens)
     ledger.clock.now = 103.0
     return ledger.close(account, 103.0, "stop")
@@ -104,6 +105,7 @@ def test_the_contracts_example_as_a_line_and_timings(ledger, caplog):
     assert timings(done.work) == {
         **{"cache_n": 200, "prompt_n": 800, "prompt_ms": 2000.0, "prompt_per_second": 400.0},
         **{"predicted_n": 6, "predicted_ms": 1000.0, "predicted_per_second": 5.0, "queue_ms": 500.0},
+        **{"draft_n": 4, "draft_n_accepted": 3},
     }
 
 

@@ -129,8 +129,8 @@ class Engine:
             bytes_read=bytes_read,
             operations=operations,
             evicted_pages=self._scheduler.pool.evictions - evictions_before,
-            drafted_tokens=sum(len(entry.chunk.drafts) for entry in decoding),
-            accepted_tokens=sum(entry.accepted_drafts for entry in decoding),
+            drafted_tokens=sum(entry.progress.drafted_tokens for entry in decoding),
+            accepted_tokens=sum(entry.progress.accepted_tokens for entry in decoding),
         )
         self._pacer.observe(step)
         self._report(ended, [entry.progress for entry in entries], step)
@@ -215,7 +215,7 @@ class Engine:
         """Tell the scheduler how far the sequence got, and drop it if it has ended."""
         sequence = entry.task.sequence
         if entry.progress.finish != "failed":  # its pages may hold NaN, and must not be shared
-            self._scheduler.record(sequence, entry.chunk.end + entry.accepted_drafts)
+            self._scheduler.record(sequence, entry.chunk.end + entry.progress.accepted_tokens)
         if entry.progress.finish:
             del self._tasks[sequence.id]
             self._scheduler.remove(sequence)

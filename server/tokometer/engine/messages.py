@@ -51,6 +51,12 @@ class Progress:
     prompt_scores: list[TokenScore] = field(default_factory=list)
     finish: Literal["stop", "length", "aborted", "failed"] | None = None
     error: str | None = None
+    drafted_tokens: int = 0
+
+    @property
+    def accepted_tokens(self) -> int:
+        """Each token after the step's first came from the row of a draft token that was right."""
+        return max(0, len(self.tokens) - 1)
 
 
 @dataclass(slots=True)

@@ -50,6 +50,7 @@ class BatchEntry:
             rows=chunk.rows,
             prompt_tokens=max(0, min(chunk.end, sequence.prompt_length) - sequence.reached),
             recomputed_tokens=max(0, min(chunk.end, sequence.reached) - chunk.start),
+            drafted_tokens=len(chunk.drafts),
         )
         if sequence.score_prompt and progress.prompt_tokens:
             logit_rows = progress.prompt_tokens
@@ -68,11 +69,6 @@ class BatchEntry:
         if sampled:  # the next row was computed from the draft, so it is valid only while that is right
             return sampled == self.chunk.drafts[: len(sampled)]
         return self.chunk.end == len(self.task.sequence.tokens)
-
-    @property
-    def accepted_drafts(self) -> int:
-        """Each token after the step's first came from the row of a draft token that was right."""
-        return max(0, len(self.progress.tokens) - 1)
 
     def read_prompt(self, logits: Tensor) -> None:
         """Use up the rows that predict prompt tokens. A sequence that asked for no output ends with them."""

@@ -135,6 +135,8 @@ class Job:
 
     def advance(self, choice: Choice, at: float, progress: Progress) -> None:
         self._book_prompt(choice, at, progress)
+        if progress.drafted_tokens:
+            self.account.speculate(progress.drafted_tokens, progress.accepted_tokens)
         if progress.finish == "failed":
             self.fail(RequestError(f"Generation failed: {progress.error}", None, "generation_failed", 500))
             return
