@@ -21,11 +21,16 @@ def labels(request: Done | Refusal) -> dict[str, str]:
     return {name: value for name, value in (("key", request.key), ("replica", request.replica)) if value}
 
 
+def fault(refusal: Refusal) -> dict[str, str]:
+    """The field at fault, which only some refusals have."""
+    return {"param": refusal.param} if refusal.param else {}
+
+
 def request_fields(request: Done | Refusal) -> dict[str, Any]:
     """The line's fields, as the JSON log and /v1/requests show them."""
     fields: dict[str, Any] = {"id": request.id, "model": request.model}
     if isinstance(request, Refusal):
-        fields |= {"outcome": "refused", "status": request.status, "code": request.code}
+        fields |= {"outcome": "refused", "status": request.status, "code": request.code, **fault(request)}
     else:
         work = request.work
         fields |= {
@@ -50,6 +55,9 @@ def log_request(request: Done | Refusal) -> None:
     """The sink that writes the line. Control characters are escaped, so that no name can break it in two."""
     fields = request_fields(request)
     line = (REFUSED if isinstance(request, Refusal) else DONE).format_map(fields)
-    line += "".join(f", {name} {value}" for name, value in labels(request).items())
+    ending = labels(request)
+    if isinstance(request, Refusal):  # after the labels, since a released line may grow only at its end
+        ending |= {"model": request.model, **fault(request)}
+    line += "".join(f", {name} {value}" for name, value in ending.items())
     printable = line if line.isprintable() else line.encode("unicode_escape").decode()
     log.info("%s", printable, extra={"fields": fields})

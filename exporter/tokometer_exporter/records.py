@@ -172,6 +172,7 @@ class Refusal:
     seconds: float = field(default=0.0, compare=False)  # from arrival to refusal
     trace: Trace | None = field(default=None, compare=False)
     ended_at: float = field(default_factory=time.time, compare=False)
+    param: str | None = None  # the field at fault. It is logged, so it must hold no text of the client's.
 
     @property
     def arrived_at(self) -> float:

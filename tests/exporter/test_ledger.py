@@ -95,18 +95,28 @@ def test_the_contracts_example_as_stats(ledger):
 
 def test_the_contracts_example_as_a_line_and_timings(ledger, caplog):
     done = book_example(ledger)
-    ledger.refuse(Refusal("chatcmpl-91c0", MODEL, None, 400, "context_length_exceeded"))
+    ledger.refuse(Refusal("chatcmpl-91c0", MODEL, None, 400, "context_length_exceeded", param="messages"))
     assert caplog.messages == [
         "Request done: prompt 1000 tokens (prefill 2.000 s, 400.00 tok/s), generated 6 tokens "
         "(decode 1.000 s, 5.00 tok/s), kv 1006/8192, cached 200, queue 0.500 s, finish stop, "
         f"id chatcmpl-8f3a, model {MODEL}",
-        "Request refused: 400 context_length_exceeded, id chatcmpl-91c0",
+        f"Request refused: 400 context_length_exceeded, id chatcmpl-91c0, model {MODEL}, param messages",
     ]
     assert timings(done.work) == {
         **{"cache_n": 200, "prompt_n": 800, "prompt_ms": 2000.0, "prompt_per_second": 400.0},
         **{"predicted_n": 6, "predicted_ms": 1000.0, "predicted_per_second": 5.0, "queue_ms": 500.0},
         **{"draft_n": 4, "draft_n_accepted": 3},
     }
+
+
+def test_a_refusals_model_and_field_follow_its_key_and_replica(ledger, caplog):
+    ledger.refuse(Refusal("a", MODEL, "alice", 400, "invalid_value", "r1", param="n"))
+    ledger.refuse(Refusal("b", MODEL, None, 429, "queue_full"))
+    assert caplog.messages == [
+        f"Request refused: 400 invalid_value, id a, key alice, replica r1, model {MODEL}, param n",
+        f"Request refused: 429 queue_full, id b, model {MODEL}",
+    ]
+    assert [record.fields.get("param") for record in caplog.records] == ["n", None]
 
 
 def test_the_contracts_example_as_metrics(ledger):

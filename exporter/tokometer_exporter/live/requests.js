@@ -22,7 +22,10 @@ function bar(entry, longest) {
 }
 
 function cells(entry, longest, namesModel) {
-  if (entry.outcome === "refused") return [element("span", "refusal", `refused: ${entry.status} ${entry.code}`)];
+  if (entry.outcome === "refused") {
+    const facts = [`refused: ${entry.status} ${entry.code}`, entry.param, namesModel && entry.model];
+    return [element("span", "refusal", facts.filter(Boolean).join(" · "))];
+  }
   const cached = entry.cached_prompt_tokens ? ` (${count(entry.cached_prompt_tokens)} cached)` : "";
   const facts = [
     `${count(entry.prompt_tokens)} in${cached}`,

@@ -1,5 +1,7 @@
 """The parts that every API's request schema is built from."""
 
+import json
+from itertools import takewhile
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import (
@@ -61,6 +63,18 @@ def field_path(steps: list[str | int]) -> str:
     return path.removeprefix(".")
 
 
+def field_names(schema: type["Schema"]) -> set[str]:
+    """Every name that a schema, or any subclass of it, reads or refuses."""
+    own = {field.alias or name for name, field in schema.model_fields.items()} | set(schema.refused)
+    return own.union(*map(field_names, schema.__subclasses__()))
+
+
+def known_path(steps: list[str | int]) -> str:
+    """The path up to the first key that is the client's own word, such as one of logit_bias."""
+    names = field_names(Schema)
+    return field_path(list(takewhile(lambda step: isinstance(step, int) or step in names, steps)))
+
+
 class Schema(BaseModel):
     """The base of every request's fields. A null, like an unknown field, counts as absent.
 
@@ -70,6 +84,8 @@ class Schema(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
     # Options that would change the output and that we lack, each with the values that change nothing.
     refused: ClassVar[dict[str, tuple[Any, ...]]] = {}
+    # For some of those, what does their job here.
+    instead: ClassVar[dict[str, str]] = {}
 
     @model_validator(mode="before")
     @classmethod
@@ -79,8 +95,16 @@ class Schema(BaseModel):
         given = {name: value for name, value in data.items() if value is not None}
         for name, harmless in cls.refused.items():
             if name in given and given[name] not in harmless:
-                raise unsupported("this option is not supported", name)
+                raise unsupported(f"this option is not supported; {cls._advice(name)}", name)
         return given
+
+    @classmethod
+    def _advice(cls, option: str) -> str:
+        if option in cls.instead:
+            return f"leave it out, and use {cls.instead[option]}"
+        if harmless := cls.refused[option]:
+            return f"leave it out, or send {json.dumps(harmless[0])}"
+        return "leave it out"
 
     @classmethod
     def read(cls, body: dict[str, Any]) -> Self:
@@ -90,14 +114,16 @@ class Schema(BaseModel):
         except ValidationError as error:
             first = error.errors(include_url=False, include_input=False)[0]
         inner_field = first.get("ctx", {}).get("field", "")  # set by `unsupported` and `missing`
-        path = field_path([*first["loc"], inner_field])
+        steps = [*first["loc"], inner_field]
+        path = field_path(steps)
         codes = {
             "missing": "missing_required_parameter",
             "unsupported": "unsupported_value",
             "too_long": "limit_exceeded",
         }
         message = first["msg"].removeprefix("Value error, ")
-        raise RequestError(f"{path}: {message}", path, codes.get(first["type"], "invalid_value"))
+        code = codes.get(first["type"], "invalid_value")
+        raise RequestError(f"{path}: {message}", path, code, known_path=known_path(steps))
 
 
 class SamplingFields(Schema):
