@@ -88,7 +88,9 @@ class Generation:
     sampling: dict[str, Any] = field(default_factory=dict)  # the fields of SamplingParams that the client set
     max_tokens: int | None = None  # None: until the context is full; 0: only read the prompt
     stop: list[str] = field(default_factory=list)
+    stop_tokens: frozenset[int] = frozenset()  # the client's own, which ignore_eos leaves in force
     ignore_eos: bool = False
+    add_special_tokens: bool = True  # to a prompt that is text
     n: int = 1
     echo: bool = False
     json_schema: dict[str, Any] | None = None

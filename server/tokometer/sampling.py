@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+WHOLE_CONTEXT = -1  # as a penalty window
+
 
 class ReasoningBudget(NamedTuple):
     """Forces `close` once this many tokens have followed `open`, or the prompt if that opened it."""
@@ -23,6 +25,8 @@ class SamplingParams:
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
+    penalty_window: int | None = None  # how many of the last tokens the penalties look at; see Penalties
+    min_tokens: int = 0  # no stop token is picked before the reply has this many
     seed: int | None = None
     logit_bias: dict[int, float] = field(default_factory=dict)
     grammar: str | None = None  # in llguidance's form

@@ -9,6 +9,7 @@ from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import Response
 
+from tokometer_exporter.records import ModelFacts
 from tokometer_exporter.responses import json_response
 
 from ..errors import RequestError
@@ -24,7 +25,7 @@ from .ollama import timestamp
 from .openai_chat import ChatMessage, ChatTools, tool_options
 
 T = TypeVar("T")
-OLLAMA_VERSION = "0.12.11"  # clients choose by it which features to use
+OLLAMA_VERSION = "0.13.4"  # clients choose features by it; this is the oldest that `codex --oss` accepts
 
 
 class ModelRequest(Schema):
@@ -45,6 +46,11 @@ class TokenizeRequest(ModelRequest):
 
 class DetokenizeRequest(ModelRequest):
     tokens: list[int]
+
+
+def ollama_memory(facts: ModelFacts) -> Json:
+    """`ollama ps` shows the share of `size` that is `size_vram` as the GPU's. A model is never split."""
+    return {"size": facts.vram_bytes or facts.weight_bytes, "size_vram": facts.vram_bytes}
 
 
 class Catalog:
@@ -111,7 +117,8 @@ class Catalog:
     async def ollama_running(self, request: Request) -> Response:
         running = [
             self._ollama_entry(supervisor)
-            | {"expires_at": "9999-01-01T00:00:00Z", "size_vram": 0, "context_length": supervisor.ctx}
+            | ollama_memory(supervisor.facts)
+            | {"expires_at": "9999-01-01T00:00:00Z", "context_length": supervisor.ctx}
             for supervisor in self._pool.supervisors.values()
             if supervisor.state.loaded
         ]

@@ -16,6 +16,7 @@ from pydantic import (
 from pydantic_core import PydanticCustomError
 
 from ..errors import RequestError
+from ..sampling import WHOLE_CONTEXT
 
 MAX_MESSAGES = 10_000
 MAX_CHOICES = 128  # n times the number of prompts
@@ -135,6 +136,7 @@ class SamplingFields(Schema):
     repeat_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None  # llama.cpp's and Ollama's name
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
+    repeat_last_n: Annotated[int, Field(ge=WHOLE_CONTEXT)] | None = None
     # llama.cpp's and Ollama's clients send -1 to ask for a random one.
     seed: Annotated[int, AfterValidator(lambda seed: None if seed == -1 else seed)] | None = None
 
@@ -143,4 +145,5 @@ class SamplingFields(Schema):
         given = {name: getattr(self, name) for name in SamplingFields.model_fields} | more
         alias = given.pop("repeat_penalty")
         given["repetition_penalty"] = self.repetition_penalty or alias
+        given["penalty_window"] = given.pop("repeat_last_n")
         return {name: value for name, value in given.items() if value is not None}

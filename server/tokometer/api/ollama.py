@@ -4,9 +4,17 @@ import json
 from abc import abstractmethod
 from dataclasses import replace
 from datetime import UTC, datetime
-from typing import Annotated, Any, ClassVar, Literal, Self
+from itertools import zip_longest
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 
 from tokometer_exporter.responses import to_json
 from tokometer_exporter.timings import timings
@@ -15,8 +23,8 @@ from ..errors import RequestError
 from ..generation import Chat, Generation, Message, Prompt, Reply, ends_with_partial_reply
 from .adapter import Adapter, Events, Json, collect, logprob_entry
 from .content import Parts, join_parts, leave_out
-from .fields import MAX_MESSAGES, Alternatives, SamplingFields, Schema, Stops, unsupported
-from .openai_chat import ChatMessage, ChatTools, tool_options
+from .fields import MAX_MESSAGES, Alternatives, SamplingFields, Schema, Stops
+from .openai_chat import ChatMessage, ChatTools, Effort, effort_options, tool_options
 
 
 def timestamp(seconds: float | None = None) -> str:
@@ -34,9 +42,38 @@ def as_schema(format: Any) -> Any:
     return None if format == "" else format
 
 
-def as_switch(think: Any) -> Any:
-    """A level of effort only switches reasoning on."""
-    return True if think in ("low", "medium", "high", "max") else think
+def keep_level(think: Any, read_switch: ValidatorFunctionWrapHandler) -> Any:
+    if think in get_args(Effort):
+        return think
+    try:
+        return read_switch(think)
+    except ValidationError:
+        raise ValueError(f"must be true, false or one of {', '.join(get_args(Effort))}") from None
+
+
+Think = Annotated[bool | Effort, WrapValidator(keep_level)]
+
+
+def is_only_reasoning(message: Message) -> bool:
+    return (
+        message.role == "assistant"
+        and bool(message.reasoning)
+        and not (message.content or message.tool_calls)
+    )
+
+
+def join_reasoning(messages: list[Message]) -> list[Message]:
+    """Reasoning that came in messages of its own joins the assistant's message that it led to."""
+    joined = []
+    thoughts: list[str] = []
+    for message, following in zip_longest(messages, messages[1:]):
+        if is_only_reasoning(message) and following and following.role == "assistant":
+            thoughts.append(message.reasoning)
+        else:
+            reasoning = "\n".join(filter(None, [*thoughts, message.reasoning]))
+            joined.append(replace(message, reasoning=reasoning))
+            thoughts = []
+    return joined
 
 
 def with_images(message: Message, images: list[Any]) -> Message:
@@ -51,18 +88,6 @@ class Options(SamplingFields):
 
     num_predict: int = -1  # no limit
     stop: Stops = Field(default_factory=list)
-    repeat_last_n: int = -1  # the whole context
-
-    @model_validator(mode="after")
-    def _penalties_have_no_window(self) -> Self:
-        penalised = (
-            self.sampling().get("repetition_penalty", 1) != 1
-            or self.presence_penalty
-            or self.frequency_penalty
-        )
-        if penalised and self.repeat_last_n != -1:
-            raise unsupported("penalties apply to the whole context; send -1", "repeat_last_n")
-        return self
 
 
 class OllamaRequest(Schema):
@@ -70,9 +95,13 @@ class OllamaRequest(Schema):
     stream: bool = True
     options: Options = Field(default_factory=Options)
     format: Annotated[dict[str, Any] | None, BeforeValidator(as_schema)] = None
-    think: Annotated[bool | None, BeforeValidator(as_switch)] = None
+    think: Think | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
+
+    def thinking_options(self) -> dict[str, Any]:
+        """As fields of a Chat."""
+        return effort_options(self.think, {}) if isinstance(self.think, str) else {"thinking": self.think}
 
     def generation(self, source: Chat | list[Prompt], field: str) -> Generation:
         return Generation(
@@ -93,6 +122,21 @@ class OllamaMessage(ChatMessage):
     name: str | None = Field(None, alias="tool_name")
     images: list[Any] = []
 
+    @model_validator(mode="before")
+    @classmethod
+    def _read_role(cls, data: Any) -> Any:
+        """Ollama takes a role in any case. A `thinking` message holds the assistant's reasoning."""
+        if not (isinstance(data, dict) and isinstance(data.get("role"), str)):
+            return data
+        role = data["role"].lower()
+        if role != "thinking":
+            return data | {"role": role}
+        return data | {
+            "role": "assistant",
+            "content": "",
+            "thinking": data.get("content") or data.get("thinking"),
+        }
+
 
 class ChatRequest(OllamaRequest):
     messages: Annotated[list[OllamaMessage], Field(max_length=MAX_MESSAGES)] = []
@@ -101,6 +145,10 @@ class ChatRequest(OllamaRequest):
 
 class GenerateRequest(OllamaRequest):
     refused: ClassVar = {"suffix": ("",), "template": ("",), "context": ([],)}
+    instead: ClassVar = {
+        "template": "raw with a prompt that you have formatted",
+        "context": "/api/chat with the earlier messages",
+    }
 
     prompt: str = ""
     system: str = ""
@@ -163,6 +211,7 @@ class OllamaAdapter(Adapter):
             "total_duration": queue + prefill + decode,
             "load_duration": queue,
             "prompt_eval_count": work.prompt_tokens,
+            "prompt_eval_cached_count": work.cached_prompt_tokens,
             "prompt_eval_duration": prefill,
             "eval_count": work.completion_tokens,
             "eval_duration": decode,
@@ -174,11 +223,11 @@ class OllamaChat(OllamaAdapter):
     def read(self, body: Json) -> Generation:
         request = ChatRequest.read(body)
         self.only_loads = not request.messages
-        messages = [with_images(message.message(), message.images) for message in request.messages]
+        messages = join_reasoning([with_images(each.message(), each.images) for each in request.messages])
         chat = Chat(
             messages,
-            thinking=request.think,
             continue_last=ends_with_partial_reply(messages),
+            **request.thinking_options(),
             **tool_options(request.tools),
         )
         return request.generation(chat, "messages")
@@ -199,7 +248,8 @@ class OllamaGenerate(OllamaAdapter):
         self.only_loads = not request.prompt
         system = [Message("system", request.system)] if request.system else []
         chat = Chat(
-            [*system, with_images(Message("user", request.prompt), request.images)], thinking=request.think
+            [*system, with_images(Message("user", request.prompt), request.images)],
+            **request.thinking_options(),
         )
         return request.generation([request.prompt] if request.raw else chat, "prompt")
 

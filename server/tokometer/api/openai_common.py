@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from tokometer_exporter.responses import to_json
 from tokometer_exporter.timings import timings
@@ -11,9 +11,12 @@ from tokometer_exporter.timings import timings
 from ..errors import RequestError
 from ..generation import Chat, Generation, Prompt, Reply, ScoredToken
 from .adapter import Adapter, Events, Json, collect
+from .body import parse_json
 from .fields import MAX_CHOICES, SamplingFields, Schema, Stops
 
 MAX_BIASED_TOKENS = 4096
+MAX_STOP_TOKENS = 256
+ANY_OBJECT = {"type": "object"}
 STREAM_END = "data: [DONE]\n\n"
 
 Bias = Annotated[float, Field(ge=-100, le=100)]
@@ -48,52 +51,123 @@ class ResponseFormat(Schema):
             )
         if self.type == "text":
             return None
-        return schema or {"type": "object"}
+        return schema or ANY_OBJECT
+
+
+def parsed(schema: Any) -> Any:
+    """vLLM takes a schema as an object, or as the text of one."""
+    try:
+        return parse_json(schema.encode()) if isinstance(schema, str) else schema
+    except RequestError as error:
+        raise ValueError("must be a JSON schema, as an object or as the text of one") from error
+
+
+SchemaOrText = Annotated[dict[str, Any] | None, BeforeValidator(parsed)]
+
+
+class StructuredOutputs(Schema):
+    """vLLM's."""
+
+    refused: ClassVar = dict.fromkeys(("regex", "choice", "grammar", "structural_tag"), ())
+    instead: ClassVar = dict.fromkeys(refused, "json, with a schema")
+
+    json_: SchemaOrText = Field(default=None, alias="json")
+    json_object: bool = False
+
+    @property
+    def wanted(self) -> dict[str, Any] | None:
+        return {} if self.json_object and self.json_ is None else self.json_
 
 
 class OpenAiRequest(SamplingFields):
+    """The options of OpenAI's chat and text completions, with those that vLLM and llama.cpp add."""
+
     # Other servers' extensions, which clients send to any OpenAI-compatible one.
     refused: ClassVar = {
-        **dict.fromkeys(
-            ("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"), ()
-        ),
-        **dict.fromkeys(
-            ("truncate_prompt_tokens", "allowed_token_ids", "json_schema", "prompt_logprobs"), ()
-        ),
-        **dict.fromkeys(
-            ("min_tokens", "mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "top_a"), (0,)
-        ),
+        **dict.fromkeys(("guided_regex", "guided_choice", "guided_grammar"), ()),
+        **dict.fromkeys(("truncate_prompt_tokens", "allowed_token_ids", "prompt_logprobs"), ()),
+        **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "top_a"), (0,)),
         **dict.fromkeys(("use_beam_search", "include_stop_str_in_output"), (False,)),
-        **dict.fromkeys(("stop_token_ids", "bad_words", "logits_processors", "lora"), ([],)),
+        **dict.fromkeys(("bad_words", "logits_processors", "lora"), ([],)),
         **dict.fromkeys(("typical_p", "tfs_z"), (1,)),
         "grammar": ("",),
         "skip_special_tokens": (True,),
         "top_n_sigma": (-1, 0),
-        "n_predict": (-1,),
+    }
+    instead: ClassVar = {
+        **dict.fromkeys(("guided_grammar", "grammar"), "response_format with a JSON schema"),
+        **dict.fromkeys(("allowed_token_ids", "bad_words"), "logit_bias"),
+        "guided_regex": "response_format with a schema that has a pattern",
+        "guided_choice": "response_format with a schema that has an enum",
+        "prompt_logprobs": "echo with logprobs on /v1/completions",
+        "truncate_prompt_tokens": "/tokenize to find how much of the prompt fits",
+        "use_beam_search": "n with logprobs to compare replies",
     }
 
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     stop: Stops = Field(default_factory=list)
+    stop_token_ids: Annotated[list[int], Field(max_length=MAX_STOP_TOKENS)] = []
     ignore_eos: bool = False
+    min_tokens: Annotated[int, Field(ge=0)] = 0
+    n_predict: Annotated[int, Field(ge=-2)] | None = None  # llama.cpp's max_tokens; -1 and -2 are no limit
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     logit_bias: Annotated[dict[int, Bias], Field(max_length=MAX_BIASED_TOKENS)] = {}
     response_format: ResponseFormat = Field(default_factory=ResponseFormat)
+    json_schema: SchemaOrText = None  # llama.cpp's
+    guided_json: SchemaOrText = None  # vLLM's older name
+    structured_outputs: StructuredOutputs = Field(default_factory=StructuredOutputs)
 
-    def generation(self, source: Chat | list[Prompt], logprobs: int | None, **more: Any) -> Generation:
+    def generation(
+        self, source: Chat | list[Prompt], logprobs: int | None, max_tokens: int | None = None, **more: Any
+    ) -> Generation:
+        """`max_tokens` is the limit by OpenAI's own fields."""
+        schema_field, schema = self._reply_schema()
         return Generation(
             source,
             model=self.model,
             stream=self.stream,
-            sampling=self.sampling(logit_bias=self.logit_bias, logprobs=logprobs),
+            sampling=self.sampling(logit_bias=self.logit_bias, logprobs=logprobs, min_tokens=self.min_tokens),
+            max_tokens=self._limit(max_tokens),
             stop=self.stop,
+            stop_tokens=frozenset(self.stop_token_ids),
             ignore_eos=self.ignore_eos,
             n=self.n,
-            json_schema=self.response_format.wanted("response_format"),
+            json_schema=schema,
             strict_schema=self.response_format.is_strict,
+            schema_field=schema_field,
             **more,
         )
+
+    def _limit(self, max_tokens: int | None) -> int | None:
+        """A limit in n_predict wins, as in llama.cpp."""
+        limit = max_tokens if self.n_predict is None or self.n_predict < 0 else self.n_predict
+        if limit is not None and self.min_tokens > limit:
+            raise RequestError(
+                f"min_tokens: it is over the reply's limit of {limit} tokens; lower it, or raise max_tokens",
+                "min_tokens",
+            )
+        return limit
+
+    def _reply_schema(self) -> tuple[str, dict[str, Any] | None]:
+        """The field that asks for a JSON reply, and its schema."""
+        spellings = {
+            "response_format": self.response_format.wanted("response_format"),
+            "json_schema": self.json_schema,
+            "guided_json": self.guided_json,
+            "structured_outputs": self.structured_outputs.wanted,
+        }
+        given = {name: schema for name, schema in spellings.items() if schema is not None}
+        if not given:
+            return "response_format", None
+        # A client may ask for any object in one field, and say which in another.
+        specific = [(name, schema) for name, schema in given.items() if schema not in ({}, ANY_OBJECT)]
+        field, schema = specific[0] if specific else (next(iter(given)), ANY_OBJECT)
+        for other_field, other in specific:
+            if other != schema:
+                raise RequestError(f"{other_field}: it differs from {field}; send only one", other_field)
+        return field, schema
 
 
 def data(payload: Json) -> str:
@@ -167,6 +241,7 @@ class OpenAiAdapter(Adapter):
             "object": kind,
             "created": self.created,
             "model": self.model,
+            "system_fingerprint": self.job.prepared.fingerprint,
             "choices": choices,
         }
 

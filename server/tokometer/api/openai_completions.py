@@ -12,6 +12,8 @@ from .adapter import Json
 from .fields import MAX_CHOICES, Alternatives
 from .openai_common import OpenAiAdapter, OpenAiRequest
 
+DEFAULT_MAX_TOKENS = 16  # OpenAI's
+
 
 def is_prompt(value: Any) -> bool:
     return isinstance(value, str) or (isinstance(value, list) and all(type(item) is int for item in value))
@@ -26,14 +28,22 @@ def prompts_of(value: Any) -> list[Prompt]:
 
 
 class CompletionRequest(OpenAiRequest):
-    refused: ClassVar = OpenAiRequest.refused | {"suffix": ("",), "add_special_tokens": (True,)}
+    refused: ClassVar = OpenAiRequest.refused | {"suffix": ("",)}
 
     prompt: Annotated[list[Prompt], PlainValidator(prompts_of)]
-    max_tokens: Annotated[int, Field(ge=-1)] = 16  # OpenAI's default; -1 is llama.cpp's "no limit"
+    add_special_tokens: bool = True
+    max_tokens: Annotated[int, Field(ge=-1)] | None = None  # -1 is llama.cpp's "no limit"
     max_completion_tokens: Annotated[int, Field(ge=0)] | None = None
     logprobs: Alternatives | None = None
     echo: bool = False
     best_of: int | None = None
+
+    @property
+    def limit(self) -> int | None:
+        for given in (self.max_completion_tokens, self.max_tokens, self.n_predict):
+            if given is not None:
+                return None if given < 0 else given
+        return DEFAULT_MAX_TOKENS
 
 
 def token_name(piece: bytes) -> str:
@@ -67,7 +77,9 @@ class TextCompletion(OpenAiAdapter):
         request = CompletionRequest.read(body)
         if request.best_of not in (None, 1, request.n):
             raise RequestError(
-                "best_of: a value other than n is not supported", "best_of", "unsupported_value"
+                "best_of: a value other than n is not supported; leave it out, and compare n choices",
+                "best_of",
+                "unsupported_value",
             )
         if len(request.prompt) * request.n > MAX_CHOICES:
             raise RequestError(
@@ -75,11 +87,11 @@ class TextCompletion(OpenAiAdapter):
             )
         self.include_usage = request.stream_options.include_usage
         self._offsets = defaultdict[int, Offsets](Offsets)
-        limit = request.max_tokens if request.max_completion_tokens is None else request.max_completion_tokens
         return request.generation(
             request.prompt,
             request.logprobs,
-            max_tokens=None if limit < 0 else limit,
+            max_tokens=request.limit,
+            add_special_tokens=request.add_special_tokens,
             echo=request.echo,
             source_field="prompt",
         )

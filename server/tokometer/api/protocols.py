@@ -14,6 +14,10 @@ PROTOCOLS: tuple[tuple[str, type[Adapter]], ...] = (
     ("/v1/messages", AnthropicMessage),
     ("/api/chat", OllamaChat),
     ("/api/generate", OllamaGenerate),
+    # For clients whose base URL lacks /v1. llama.cpp has a /completions of its own, which this is not.
+    ("/chat/completions", ChatCompletion),
+    ("/completions", TextCompletion),
+    ("/responses", OpenAiResponse),
 )
 
 

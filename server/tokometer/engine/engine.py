@@ -82,7 +82,8 @@ class Engine:
                 self._report(self._clock(), [Progress(order.sequence, finish="failed", error=str(error))])
                 return
         sequence = Sequence(order.sequence, list(order.prompt), order.cache_scope, order.score_prompt)
-        sampler = Sampler(order.sampling, order.prompt, grammar)
+        grammar_ends = self._grammars.stop_tokens if self._grammars else frozenset[int]()
+        sampler = Sampler(order.sampling, order.prompt, grammar, order.stop_tokens, grammar_ends)
         drafter = Drafter(sequence.tokens) if self._speculate else None
         self._tasks[sequence.id] = Task(order, sequence, sampler, drafter)
         self._scheduler.add(sequence)

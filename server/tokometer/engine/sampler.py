@@ -1,18 +1,17 @@
 """One sequence's rules for picking tokens."""
 
 import random
-from collections import Counter
-from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from tokometer_kernels.interface import Sampling
-from tokometer_kernels.memory import upload
 
 from ..sampling import ReasoningBudget, SamplingParams
 from .messages import TokenScore
+from .penalties import Penalties
+from .tensors import places, to_device
 
 if TYPE_CHECKING:  # benchmarks/gpu.py runs an engine on machines without llguidance
     from .grammar import GrammarState
@@ -26,10 +25,6 @@ def score(logits: Tensor, token: int, alternatives: int) -> TokenScore:
     return TokenScore(token, float(logprobs[token]), list(zip(tokens.tolist(), values.tolist(), strict=True)))
 
 
-def to_device(numbers: Iterable[float], device: torch.device) -> Tensor:
-    return upload(torch.tensor(list(numbers)), device)
-
-
 class Sampler:
     """Holds what one sequence's next token depends on, besides the logits. The kernels pick the token.
 
@@ -37,14 +32,24 @@ class Sampler:
     lasts until a token is accepted for it, so the nth token always gets the nth random number.
     """
 
-    def __init__(self, params: SamplingParams, prompt: list[int], grammar: "GrammarState | None") -> None:
+    def __init__(
+        self,
+        params: SamplingParams,
+        prompt: list[int],
+        grammar: "GrammarState | None",
+        stop_tokens: frozenset[int] = frozenset(),
+        grammar_ends: frozenset[int] = frozenset(),
+    ) -> None:
+        """`stop_tokens` end this sequence, and `grammar_ends` are those that its grammar knows as an end."""
         self.params = params
         self._grammar = grammar
+        self._stop_tokens = stop_tokens
+        self._grammar_ends = grammar_ends
+        self._tokens_owed = params.min_tokens if stop_tokens else 0  # before a stop token may come
         # One draw for each token, from a generator of its own: the batch cannot change a seeded result.
         self._random = random.Random(params.seed)
         self._draws: list[Sampling] = []  # for the coming tokens
-        self._seen = set(prompt) if params.repetition_penalty != 1 else None
-        self._counts = Counter[int]() if params.presence_penalty or params.frequency_penalty else None
+        self._penalties = Penalties(params, prompt)
         budget = params.reasoning_budget
         # None outside reasoning. A budget has no opening token if the prompt has opened the reasoning.
         self._reasoning_left = budget.tokens if budget and budget.open is None else None
@@ -55,32 +60,27 @@ class Sampler:
         return bool(
             self._grammar
             or self.params.logit_bias
-            or self._seen
-            or self._counts
+            or self._penalties.active
+            or self._tokens_owed
             or self._reasoning_left == 0
             or self._reasoning_cut
         )
 
     def adjust(self, logits: Tensor) -> None:
-        """Apply penalties, biases, the reasoning budget and the grammar to a row, in place."""
+        """Apply penalties, biases, the reasoning budget, the grammar and min_tokens to a row, in place."""
         params = self.params
         device = logits.device
-        if self._seen:
-            tokens = to_device(self._seen, device)
-            seen = logits[tokens]
-            penalty = params.repetition_penalty
-            logits[tokens] = torch.where(seen > 0, seen / penalty, seen * penalty)
-        if self._counts:
-            tokens = to_device(self._counts.keys(), device)
-            counts = to_device(self._counts.values(), device)
-            logits[tokens] -= params.presence_penalty + params.frequency_penalty * counts
+        if self._penalties.active:
+            self._penalties.apply(logits)
         if params.logit_bias:
             tokens = to_device(params.logit_bias.keys(), device)
             logits[tokens] += to_device(params.logit_bias.values(), device)
         if params.reasoning_budget:
             self._enforce_budget(params.reasoning_budget, logits)
         if self._grammar:
-            self._grammar.mask(logits)
+            self._enforce_grammar(self._grammar, logits)
+        if self._tokens_owed:
+            self._hold_back_stop_tokens(logits)
 
     def next_draws(self, ahead: int) -> list[Sampling]:
         """The draw for the next token, and for `ahead` more unless their logits would depend on it."""
@@ -93,14 +93,31 @@ class Sampler:
 
     def accept(self, token: int) -> None:
         del self._draws[:1]
-        if self._seen is not None:
-            self._seen.add(token)
-        if self._counts is not None:
-            self._counts[token] += 1
+        self._penalties.add(token)
+        self._tokens_owed = max(0, self._tokens_owed - 1)
         if self.params.reasoning_budget:
             self._spend_budget(self.params.reasoning_budget, token)
-        if self._grammar:
+        if self._grammar and token not in self._stop_tokens:
             self._grammar.advance(token)
+
+    def _enforce_grammar(self, grammar: "GrammarState", logits: Tensor) -> None:
+        """Wherever the grammar lets the reply end, any of the sequence's stop tokens may end it."""
+        unknown_stops = self._stop_tokens - self._grammar_ends
+        if not unknown_stops:
+            grammar.mask(logits)
+            return
+        stops = places(unknown_stops, logits)
+        unmasked = logits[stops]
+        grammar.mask(logits)
+        may_end = logits[places(self._grammar_ends, logits)].isfinite().any()
+        logits[stops] = torch.where(may_end, unmasked, logits[stops])
+
+    def _hold_back_stop_tokens(self, logits: Tensor) -> None:
+        """They stay if nothing else may come, as when a grammar is complete."""
+        stops = places(self._stop_tokens, logits)
+        held = logits[stops]
+        logits[stops] = -torch.inf
+        logits[stops] = torch.where(logits.isneginf().all(), held, -torch.inf)
 
     def _enforce_budget(self, budget: ReasoningBudget, logits: Tensor) -> None:
         if self._reasoning_left == 0:

@@ -2,10 +2,12 @@
 
 import asyncio
 import copy
+import hashlib
 import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from importlib.metadata import version
 from typing import Any, TypeVar
 
 from ..chat.constraints import constrain
@@ -23,6 +25,13 @@ from ..sampling import ReasoningBudget, SamplingParams
 
 T = TypeVar("T")
 LARGE_REQUEST_BYTES = 256 << 10
+FINGERPRINT_BYTES = 5
+
+
+def fingerprint(model: str, quantize: str | None) -> str:
+    """Changes with the server's version, the model or its weight format, as a seeded reply may."""
+    setup = repr((version("tokometer"), model, quantize))
+    return "fp_" + hashlib.blake2s(setup.encode(), digest_size=FINGERPRINT_BYTES).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,7 @@ class Prepared:
     stop_tokens: frozenset[int]
     shape: ReplyShape
     vocabulary: Vocabulary
+    fingerprint: str
     skipped_schema_parts: tuple[str, ...] = ()
 
     def new_transcriber(self) -> Transcriber:
@@ -69,8 +79,9 @@ class Preparer:
     the tokenizer, to `run`. Whatever is wrong with a request raises a RequestError.
     """
 
-    def __init__(self, name: str, checkpoint: Checkpoint) -> None:
+    def __init__(self, name: str, checkpoint: Checkpoint, quantize: str | None = None) -> None:
         self.checkpoint = checkpoint
+        self._fingerprint = fingerprint(name, quantize)
         self.vocabulary = Vocabulary(checkpoint.tokenizer)
         self._thread = TokenizerThread(checkpoint.tokenizer)
         # Large requests must hold up no small ones. Copying holds the GIL for a second, so it is done now.
@@ -97,6 +108,7 @@ class Preparer:
             generation = replace(generation, source=self._tool_policy.apply(generation.source))
         sampling = replace(self.checkpoint.sampling, **generation.sampling)
         self.check_tokens(list(sampling.logit_bias), "logit_bias")
+        self.check_tokens(list(generation.stop_tokens), "stop_token_ids")
         prompts = self._prompts(thread, generation, ctx)
         shape = self._shape(generation, prompts[0])
         constraint = constrain(generation, shape, self.vocabulary)
@@ -105,7 +117,7 @@ class Preparer:
                 "ignore_eos cannot be combined with a schema, or a tool that is required or strict",
                 "ignore_eos",
             )
-        stop_tokens = frozenset[int]() if generation.ignore_eos else self.checkpoint.stop_tokens
+        stop_tokens = self._stop_tokens(generation)
         sampling = replace(
             sampling,
             grammar=constraint.grammar,
@@ -113,13 +125,26 @@ class Preparer:
             logit_bias=sampling.logit_bias | self._bans(generation),
         )
         return Prepared(
-            generation, prompts, sampling, stop_tokens, shape, self.vocabulary, constraint.skipped
+            generation,
+            prompts,
+            sampling,
+            stop_tokens,
+            shape,
+            self.vocabulary,
+            self._fingerprint,
+            constraint.skipped,
         )
 
     def check_length(self, prepared: Prepared, ctx: int) -> None:
         """Check the prompts again, against a context that may be shorter than the one that `prepare` had."""
         for prompt in prepared.prompts:
             self._check_prompt(prompt, prepared.generation, ctx)
+
+    def _stop_tokens(self, generation: Generation) -> frozenset[int]:
+        """Every token that ends a reply to this request."""
+        if generation.ignore_eos:
+            return generation.stop_tokens
+        return generation.stop_tokens | self.checkpoint.stop_tokens
 
     def _prompts(self, thread: TokenizerThread, generation: Generation, ctx: int) -> list[list[int]]:
         source = generation.source
@@ -129,7 +154,8 @@ class Preparer:
         )
         prompts = []
         for prompt in given:
-            tokens = thread.encode(prompt, field, ctx) if isinstance(prompt, str) else prompt
+            special = generation.add_special_tokens
+            tokens = thread.encode(prompt, field, ctx, special) if isinstance(prompt, str) else prompt
             self._check_prompt(tokens, generation, ctx)
             self.check_tokens(tokens, field)
             prompts.append(tokens)
