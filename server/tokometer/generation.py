@@ -76,6 +76,29 @@ class Chat:
 
 
 @dataclass(frozen=True)
+class ContextFile:
+    name: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Infill:
+    """Asks for the text between a prompt and a suffix."""
+
+    suffix: str
+    files: list[ContextFile] = field(default_factory=list)  # shown if there is room; the oldest is first
+    suffix_field: str = "suffix"  # what the API calls it
+
+
+@dataclass(frozen=True)
+class LineLimits:
+    """Where an editor wants a suggestion of several lines to end."""
+
+    least_indent: int = 0  # before a line that has fewer spaces and tabs
+    seconds: float | None = None  # at the first end of a line this long after the first output
+
+
+@dataclass(frozen=True)
 class Generation:
     """What a client asks for, in no API's terms. An adapter makes it, and nothing in it depends on the model.
 
@@ -93,6 +116,8 @@ class Generation:
     add_special_tokens: bool = True  # to a prompt that is text
     n: int = 1
     echo: bool = False
+    infill: Infill | None = None  # makes each prompt a prefix
+    line_limits: LineLimits | None = None
     json_schema: dict[str, Any] | None = None
     strict_schema: bool = False  # refuse the schema, if any part of it cannot be enforced
     # What the API calls the fields that an error may have to name.

@@ -134,6 +134,7 @@ class Catalog:
         capable = {
             "completion": True,
             "tools": template.takes_tools and template.tool_format,
+            "insert": preparer.infill_template.supported,
             "thinking": template.reasoning_format,
         }
         return json_response(

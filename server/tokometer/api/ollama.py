@@ -20,7 +20,7 @@ from tokometer_exporter.responses import to_json
 from tokometer_exporter.timings import timings
 
 from ..errors import RequestError
-from ..generation import Chat, Generation, Message, Prompt, Reply, ends_with_partial_reply
+from ..generation import Chat, Generation, Infill, Message, Prompt, Reply, ends_with_partial_reply
 from .adapter import Adapter, Events, Json, collect, logprob_entry
 from .content import Parts, join_parts, leave_out
 from .fields import MAX_MESSAGES, Alternatives, SamplingFields, Schema, Stops
@@ -103,7 +103,7 @@ class OllamaRequest(Schema):
         """As fields of a Chat."""
         return effort_options(self.think, {}) if isinstance(self.think, str) else {"thinking": self.think}
 
-    def generation(self, source: Chat | list[Prompt], field: str) -> Generation:
+    def generation(self, source: Chat | list[Prompt], field: str, infill: Infill | None = None) -> Generation:
         return Generation(
             source,
             model=self.model,
@@ -111,6 +111,7 @@ class OllamaRequest(Schema):
             sampling=self.options.sampling(logprobs=self.top_logprobs if self.logprobs else None),
             max_tokens=self.options.num_predict if self.options.num_predict > 0 else None,
             stop=self.options.stop,
+            infill=infill,
             json_schema=self.format,
             source_field=field,
             schema_field="format",
@@ -144,13 +145,14 @@ class ChatRequest(OllamaRequest):
 
 
 class GenerateRequest(OllamaRequest):
-    refused: ClassVar = {"suffix": ("",), "template": ("",), "context": ([],)}
+    refused: ClassVar = {"template": ("",), "context": ([],)}
     instead: ClassVar = {
         "template": "raw with a prompt that you have formatted",
         "context": "/api/chat with the earlier messages",
     }
 
     prompt: str = ""
+    suffix: str = ""
     system: str = ""
     raw: bool = False
     images: list[Any] = []
@@ -245,13 +247,17 @@ class OllamaChat(OllamaAdapter):
 class OllamaGenerate(OllamaAdapter):
     def read(self, body: Json) -> Generation:
         request = GenerateRequest.read(body)
-        self.only_loads = not request.prompt
+        self.only_loads = not (request.prompt or request.suffix)
+        if request.raw:  # Ollama takes any suffix to be in the prompt already
+            return request.generation([request.prompt], "prompt")
+        if request.suffix:
+            return request.generation([request.prompt], "prompt", Infill(request.suffix))
         system = [Message("system", request.system)] if request.system else []
         chat = Chat(
             [*system, with_images(Message("user", request.prompt), request.images)],
             **request.thinking_options(),
         )
-        return request.generation([request.prompt] if request.raw else chat, "prompt")
+        return request.generation(chat, "prompt")
 
     def content(self, reply: Reply) -> Json:
         return {"response": reply.text} | ({"thinking": reply.reasoning} if reply.reasoning else {})

@@ -2,12 +2,12 @@
 
 import codecs
 from collections import defaultdict
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 from pydantic import Field, PlainValidator
 
 from ..errors import RequestError
-from ..generation import Generation, Prompt, Reply, ScoredToken
+from ..generation import Generation, Infill, Prompt, Reply, ScoredToken
 from .adapter import Json
 from .fields import MAX_CHOICES, Alternatives
 from .openai_common import OpenAiAdapter, OpenAiRequest
@@ -28,9 +28,8 @@ def prompts_of(value: Any) -> list[Prompt]:
 
 
 class CompletionRequest(OpenAiRequest):
-    refused: ClassVar = OpenAiRequest.refused | {"suffix": ("",)}
-
     prompt: Annotated[list[Prompt], PlainValidator(prompts_of)]
+    suffix: str = ""
     add_special_tokens: bool = True
     max_tokens: Annotated[int, Field(ge=-1)] | None = None  # -1 is llama.cpp's "no limit"
     max_completion_tokens: Annotated[int, Field(ge=0)] | None = None
@@ -81,6 +80,10 @@ class TextCompletion(OpenAiAdapter):
                 "best_of",
                 "unsupported_value",
             )
+        if request.echo and request.suffix:
+            raise RequestError(
+                "echo: it cannot be combined with suffix; leave it out", "echo", "unsupported_value"
+            )
         if len(request.prompt) * request.n > MAX_CHOICES:
             raise RequestError(
                 f"prompt: n times the number of prompts is over {MAX_CHOICES}", "prompt", "limit_exceeded"
@@ -93,6 +96,7 @@ class TextCompletion(OpenAiAdapter):
             max_tokens=request.limit,
             add_special_tokens=request.add_special_tokens,
             echo=request.echo,
+            infill=Infill(request.suffix) if request.suffix else None,
             source_field="prompt",
         )
 

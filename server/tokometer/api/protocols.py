@@ -2,6 +2,7 @@
 
 from .adapter import Adapter
 from .anthropic import AnthropicMessage
+from .llama_infill import LlamaInfill
 from .ollama import OllamaAdapter, OllamaChat, OllamaGenerate
 from .openai_chat import ChatCompletion
 from .openai_completions import TextCompletion
@@ -14,6 +15,7 @@ PROTOCOLS: tuple[tuple[str, type[Adapter]], ...] = (
     ("/v1/messages", AnthropicMessage),
     ("/api/chat", OllamaChat),
     ("/api/generate", OllamaGenerate),
+    ("/infill", LlamaInfill),
     # For clients whose base URL lacks /v1. llama.cpp has a /completions of its own, which this is not.
     ("/chat/completions", ChatCompletion),
     ("/completions", TextCompletion),
@@ -27,4 +29,6 @@ def protocol_of(path: str) -> type[Adapter]:
         return OllamaAdapter
     if path.startswith("/v1/messages"):
         return AnthropicMessage
+    if path == "/infill":
+        return LlamaInfill
     return Adapter

@@ -24,6 +24,11 @@ def decoder_steps(backend: Any) -> dict[str, Any]:
     return {step["type"]: step for step in decoder.get("decoders", [decoder])}
 
 
+def pads_start(steps: dict[str, Any]) -> bool:
+    """SentencePiece puts a space before the first word, which is no part of the text."""
+    return "Strip" in steps or steps.get("Metaspace", {}).get("prepend_scheme", "never") != "never"
+
+
 class Vocabulary:
     """Decodes one token at a time, to bytes, since a token may hold only part of a character.
 
@@ -36,10 +41,7 @@ class Vocabulary:
         self._special = {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
         steps = decoder_steps(self._backend)
         self._alphabet = byte_level_alphabet() if "ByteLevel" in steps else None
-        # SentencePiece puts a space before the first word, which is no part of the text.
-        self.pads_start = (
-            "Strip" in steps or steps.get("Metaspace", {}).get("prepend_scheme", "never") != "never"
-        )
+        self.pads_start = pads_start(steps)
 
     def piece(self, token: int) -> bytes:
         if token in self._added:

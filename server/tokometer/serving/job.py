@@ -9,9 +9,10 @@ from tokometer_exporter.account import Account
 from tokometer_exporter.ledger import Ledger
 from tokometer_exporter.records import Finish
 
+from ..chat.lines import LineCutter
 from ..engine.messages import Progress, Submit, TokenScore
 from ..errors import RequestError
-from ..generation import Event, ScoredToken, Text
+from ..generation import End, Event, ScoredToken, Text
 from ..sampling import SamplingParams
 
 if TYPE_CHECKING:  # these import transformers, which takes seconds
@@ -30,10 +31,23 @@ class Choice:
     job: "Job"
     index: int
     transcriber: "Transcriber"
+    cutter: LineCutter | None = None
     sequence: int | None = None  # once it is submitted
     running: bool = False  # admitted, and not preempted
     tokens: int = 0
     finish: Finish | None = None
+
+    @property
+    def stopped(self) -> bool:
+        """Its text has ended the reply, which the engine cannot know."""
+        return self.transcriber.stopped or self.cut
+
+    @property
+    def cut(self) -> bool:
+        return bool(self.cutter and self.cutter.cut)
+
+    def within_limits(self, events: list[Event], at: float) -> list[Event]:
+        return self.cutter.feed(events, at) if self.cutter else events
 
 
 class Sequences(Protocol):
@@ -58,7 +72,7 @@ class Job:
     """
 
     _sequences: Sequences  # these two are given at the start
-    _ctx: int
+    ctx: int
 
     def __init__(
         self,
@@ -80,8 +94,9 @@ class Job:
         self._on_end = on_end
         self._events: list[tuple[int, Event]] = []
         self._n = prepared.generation.n
+        limits = prepared.generation.line_limits
         self.choices = [
-            Choice(self, index, prepared.new_transcriber())
+            Choice(self, index, prepared.new_transcriber(), LineCutter(limits) if limits else None)
             for index in range(len(prepared.prompts) * self._n)
         ]
 
@@ -92,7 +107,7 @@ class Job:
     def start(self, sequences: Sequences, ctx: int) -> None:
         """Each prompt's first choice leads. The others follow once they can take its pages from the cache."""
         self._sequences = sequences
-        self._ctx = ctx
+        self.ctx = ctx
         for leader in self.choices[:: self._n]:
             self._submit(leader)
 
@@ -144,11 +159,11 @@ class Job:
         if prompt_done and self._leads(choice) and not self.aborted:
             for follower in self.choices[choice.index + 1 : choice.index + self._n]:
                 self._submit(follower)
-        used = self._transcribe(choice, progress)
+        used = self._transcribe(choice, at, progress)
         if used:
             choice.tokens += used
             self.account.output(at, used, choice.index)
-        if choice.transcriber.stopped:
+        if choice.stopped:
             self._drop(choice)
             self._finish(choice, at, "stop")
         elif progress.finish:
@@ -164,7 +179,7 @@ class Job:
         generation = prepared.generation
         prompt = prepared.prompts[choice.index // self._n]
         sampling = self._sampling(choice)
-        room = self._ctx - len(prompt)
+        room = self.ctx - len(prompt)
         max_tokens = room if generation.max_tokens is None else min(room, generation.max_tokens)
         scored = generation.echo and sampling.logprobs is not None
         if generation.echo:
@@ -199,12 +214,12 @@ class Job:
             self.account.prefill(at, progress.prompt_tokens)
         self.account.recompute(again)
 
-    def _transcribe(self, choice: Choice, progress: Progress) -> int:
+    def _transcribe(self, choice: Choice, at: float, progress: Progress) -> int:
         """Returns how many of the tokens belong to the reply: those after a stop string do not."""
         events: list[Event] = [self._scored(score) for score in progress.prompt_scores]
         used = 0
-        while used < len(progress.tokens) and not choice.transcriber.stopped:
-            events += choice.transcriber.feed(progress.tokens[used])
+        while used < len(progress.tokens) and not choice.stopped:
+            events += choice.within_limits(choice.transcriber.feed(progress.tokens[used]), at)
             if progress.scores:
                 events.append(self._scored(progress.scores[used]))
             used += 1
@@ -224,6 +239,9 @@ class Job:
 
     def _finish(self, choice: Choice, at: float, finish: Finish) -> None:
         events, end = choice.transcriber.finish(finish)
+        events = choice.within_limits(events, at)
+        if choice.cut and end.finish == "stop":
+            end = End("length")
         self._events += [(choice.index, event) for event in (*events, end)]
         choice.finish = end.finish
         choice.running = False

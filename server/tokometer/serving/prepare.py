@@ -11,6 +11,7 @@ from importlib.metadata import version
 from typing import Any, TypeVar
 
 from ..chat.constraints import constrain
+from ..chat.infill import InfillTemplate
 from ..chat.length import check_rough_length, too_long
 from ..chat.shape import ReplyShape, reply_shape
 from ..chat.template import ChatTemplate
@@ -26,6 +27,9 @@ from ..sampling import ReasoningBudget, SamplingParams
 T = TypeVar("T")
 LARGE_REQUEST_BYTES = 256 << 10
 FINGERPRINT_BYTES = 5
+# Room for this many is kept even if fewer are asked for, so that a request that only warms the cache
+# keeps the same files as the ones that follow it.
+USUAL_MIDDLE_TOKENS = 256
 
 
 def fingerprint(model: str, quantize: str | None) -> str:
@@ -59,6 +63,7 @@ class TokenizerThread:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
         self.template = ChatTemplate(tokenizer)
+        self.infill_template = InfillTemplate(tokenizer)
         self._executor = ThreadPoolExecutor(1, "tokenize")
 
     def encode(self, text: str, field: str, ctx: int, add_special_tokens: bool = True) -> list[int]:
@@ -87,6 +92,7 @@ class Preparer:
         # Large requests must hold up no small ones. Copying holds the GIL for a second, so it is done now.
         self._large_thread = TokenizerThread(copy.deepcopy(checkpoint.tokenizer))
         self.template = self._thread.template
+        self.infill_template = self._thread.infill_template
         self._tool_policy = ToolPolicy(name, self.template)
 
     async def run(self, size: int, work: Callable[[TokenizerThread], T]) -> T:
@@ -144,7 +150,10 @@ class Preparer:
         """Every token that ends a reply to this request."""
         if generation.ignore_eos:
             return generation.stop_tokens
-        return generation.stop_tokens | self.checkpoint.stop_tokens
+        tokens = generation.stop_tokens | self.checkpoint.stop_tokens
+        if generation.infill:
+            tokens |= self.infill_template.end_tokens
+        return tokens
 
     def _prompts(self, thread: TokenizerThread, generation: Generation, ctx: int) -> list[list[int]]:
         source = generation.source
@@ -154,12 +163,20 @@ class Preparer:
         )
         prompts = []
         for prompt in given:
-            special = generation.add_special_tokens
-            tokens = thread.encode(prompt, field, ctx, special) if isinstance(prompt, str) else prompt
+            tokens = self._encode(thread, prompt, generation, ctx)
             self._check_prompt(tokens, generation, ctx)
             self.check_tokens(tokens, field)
             prompts.append(tokens)
         return prompts
+
+    def _encode(self, thread: TokenizerThread, prompt: Prompt, generation: Generation, ctx: int) -> list[int]:
+        field = generation.source_field
+        if generation.infill:
+            reply_room = min(max(generation.max_tokens or 0, USUAL_MIDDLE_TOKENS), ctx // 2)
+            return thread.infill_template.encode(prompt, generation.infill, field, ctx, reply_room)
+        if isinstance(prompt, str):
+            return thread.encode(prompt, field, ctx, generation.add_special_tokens)
+        return prompt
 
     def _check_prompt(self, prompt: list[int], generation: Generation, ctx: int) -> None:
         field = generation.source_field
