@@ -5,6 +5,7 @@ import random
 import pytest
 
 from tests.support.apis import CHAT_PATHS, PATHS, ask, request_body
+from tests.support.checkpoints import SMOL
 from tests.support.server import parse_done, wait_for
 
 COUNTERS = {"prompt": "prompt_tokens", "cached": "cached_prompt_tokens", "generated": "completion_tokens"}
@@ -92,7 +93,9 @@ def test_choices_share_one_request_and_one_prompt(smol):
 def test_a_refusal_is_booked_and_can_be_looked_up(smol):
     before = smol.requests("refused")
     request_id = smol.chat(temperature=-1).headers["x-request-id"]
-    assert smol.line(request_id).endswith(f"INFO Request refused: 400 invalid_value, id {request_id}")
+    assert smol.line(request_id).endswith(
+        f"INFO Request refused: 400 invalid_value, id {request_id}, model {SMOL}, param temperature"
+    )
     assert smol.requests("refused") == before + 1
     assert smol.http.get(f"/v1/requests/{request_id}").json() == pytest.approx(
         smol.http.get("/v1/requests?since=&limit=1").json()["entries"][0], abs=0.01
