@@ -76,7 +76,7 @@ def join_reasoning(messages: list[Message]) -> list[Message]:
     return joined
 
 
-def with_images(message: Message, images: list[Any]) -> Message:
+def with_images(message: Message, images: list[str]) -> Message:
     if not images:
         return message
     parts = join_parts([*(leave_out("an image") for _ in images), Parts(message.content)])
@@ -121,7 +121,7 @@ class OllamaRequest(Schema):
 class OllamaMessage(ChatMessage):
     reasoning_content: str = Field("", alias="thinking")
     name: str | None = Field(None, alias="tool_name")
-    images: list[Any] = []
+    images: list[str] = []
 
     @model_validator(mode="before")
     @classmethod
@@ -155,7 +155,7 @@ class GenerateRequest(OllamaRequest):
     suffix: str = ""
     system: str = ""
     raw: bool = False
-    images: list[Any] = []
+    images: list[str] = []
 
 
 class OllamaAdapter(Adapter):
