@@ -102,7 +102,14 @@ class GenerationRoutes(ABC):
         model = info.model or self._ledger.default_model
         seconds = self._ledger.clock() - info.arrival
         refusal = Refusal(
-            info.id, model, info.key, error.status, error.code, seconds=seconds, trace=info.trace
+            info.id,
+            model,
+            info.key,
+            error.status,
+            error.code,
+            seconds=seconds,
+            trace=info.trace,
+            param=error.logged_param,
         )
         self._ledger.refuse(refusal)
 
