@@ -104,7 +104,8 @@ class EngineClient:
             case Report():
                 self._heard_at = message.at
                 self._book(message)
-                self._dispatch(message)
+                delivered = self._dispatch(message)
+                self._book_step(message, delivered)
             case Waiting(waiting):
                 self._heard_at = self._clock()
                 self.at_turnstile = waiting
@@ -120,20 +121,31 @@ class EngineClient:
         self._ledger.publish_cache_use(self._model, use)
         if report.preempted:
             self._ledger.book_preemptions(self._model, len(report.preempted))
-        if report.step:
-            self._ledger.book_step(self._model, report.at, report.step)
 
-    def _dispatch(self, report: Report) -> None:
-        """A report may still name a sequence that its job has forgotten."""
+    def _book_step(self, report: Report, delivered: list[Progress]) -> None:
+        """Drafts count only if a request has booked them too, so that the two sums agree."""
+        if report.step:
+            step = replace(
+                report.step,
+                drafted_tokens=sum(progress.drafted_tokens for progress in delivered),
+                accepted_tokens=sum(progress.accepted_tokens for progress in delivered),
+            )
+            self._ledger.book_step(self._model, report.at, step)
+
+    def _dispatch(self, report: Report) -> list[Progress]:
+        """Returns the progress that reached a job. A report may still name a forgotten sequence."""
         for sequence in report.preempted:
             if choice := self._choices.get(sequence):
                 choice.job.preempted(choice, report.at)
         for sequence, cached_tokens in report.admitted:
             if choice := self._choices.get(sequence):
                 choice.job.admitted(choice, report.at, cached_tokens)
+        delivered = []
         for progress in report.progress:
             if choice := self._choices.get(progress.sequence):
                 self._advance(choice, report, progress)
+                delivered.append(progress)
+        return delivered
 
     def _advance(self, choice: Choice, report: Report, progress: Progress) -> None:
         job = choice.job
