@@ -1,18 +1,19 @@
 """How models write tool calls and reasoning. A new family is an entry here."""
 
 import json
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
-
-from transformers.utils.chat_parsing import parse_response
+from typing import Literal
 
 from ..generation import ToolCall
+from .json_text import Numeral, write_json
 
 ARGS_TAG = "[ARGS]"
-# transformers needs a text that marks where a reply starts in the prompt, but is given no prompt here.
-NO_ANCHOR = "\0"
+CALL_ID_TAG = "[CALL_ID]"
+FUNCTION_OPEN = "<function="
+FUNCTION_CLOSE = "</function>"
+PARAMETER_OPEN = "<parameter="
+PARAMETER_CLOSE = "</parameter>"
 
 
 @dataclass(frozen=True)
@@ -23,12 +24,28 @@ class ReasoningFormat:
     close: str
     answer_tags: tuple[str, str] | None = None  # the answer that follows may stand between these
 
+    @property
+    def markers(self) -> frozenset[str]:
+        """The format's tags, each of which may be a special token."""
+        return frozenset({self.open, self.close, *(self.answer_tags or ())})
 
-REASONING_FORMATS = (ReasoningFormat("<think>", "</think>"),)
+
+REASONING_FORMATS = (
+    ReasoningFormat("<think>", "</think>"),
+    ReasoningFormat("<think>", "</think>", ("<response>", "</response>")),  # Granite 3.3
+    ReasoningFormat("[THINK]", "[/THINK]"),  # Mistral
+)
 
 
 def reasoning_format_of(template: str) -> ReasoningFormat | None:
-    return next((format for format in REASONING_FORMATS if format.open in template), None)
+    """A format with answer tags applies only if the template names them too, and then it comes first."""
+    named = [
+        format
+        for format in REASONING_FORMATS
+        if (format.open in template or format.close in template)
+        and all(tag in template for tag in format.answer_tags or ())
+    ]
+    return max(named, key=lambda format: len(format.markers), default=None)
 
 
 @dataclass(frozen=True)
@@ -38,14 +55,15 @@ class ToolFormat:
     name: str
     sign: str  # a chat template that holds this text asks for this format
     open: str
-    close: str | None = None  # None: the calls run to the end of the reply
+    close: str | None = None  # None: a call ends with its JSON
     # object: {"name": ..., "arguments": ...}; list: a list of those; named: name[ARGS]{...};
     # xml: <function=name><parameter=key>value</parameter></function>
     body: Literal["object", "list", "named", "xml"] = "object"
     arguments_key: str = "arguments"
     padding: str = ""  # between the body and its tags
-    bare: bool = False  # a reply that starts with a JSON object is a call, with or without `open`
+    bare: bool = False  # a reply that starts with a JSON object may be a call, with or without `open`
     id_tag: str | None = None  # in a named call, this tag and an id may follow the name
+    id_key: str | None = None  # in a call's object, this key holds an id
 
     @property
     def markers(self) -> frozenset[str]:
@@ -54,95 +72,66 @@ class ToolFormat:
         if self.close:
             tags.add(self.close)
         if self.body == "named":
-            tags.add(ARGS_TAG)
+            # A model may write an id that its template does not show, and it must not join the name.
+            tags.update((ARGS_TAG, self.id_tag or CALL_ID_TAG))
         return frozenset(tags)
-
-    @property
-    def open_pattern(self) -> str:
-        tag = re.escape(self.open)
-        return rf"{tag}|\A\s*\{{" if self.bare else tag
 
 
 # The first whose sign is in the template applies.
 TOOL_FORMATS = (
-    ToolFormat("qwen-xml", "<function=", "<tool_call>", "</tool_call>", body="xml", padding="\n"),
+    ToolFormat("qwen-xml", FUNCTION_OPEN, "<tool_call>", "</tool_call>", body="xml", padding="\n"),
     ToolFormat("hermes", "<tool_call>", "<tool_call>", "</tool_call>", padding="\n"),
+    ToolFormat("mistral-named-id", CALL_ID_TAG, "[TOOL_CALLS]", body="named", id_tag=CALL_ID_TAG),
     ToolFormat("mistral-named", ARGS_TAG, "[TOOL_CALLS]", body="named"),
-    ToolFormat("mistral", "[TOOL_CALLS]", "[TOOL_CALLS]", body="list"),
+    ToolFormat("mistral", "[TOOL_CALLS]", "[TOOL_CALLS]", body="list", id_key="id"),
     ToolFormat("granite-3", "<|tool_call|>", "<|tool_call|>", body="list"),
     ToolFormat("llama-3", "<|start_header_id|>", "<|python_tag|>", arguments_key="parameters", bare=True),
+)
+# These templates hold one of the signs above, but ask for calls in a syntax of their own.
+FOREIGN_SIGNS = (
+    "<arg_key>",  # GLM
+    "<tool_calls>",  # Apriel
+    "functools[",  # FireFunction
+    ">>>all",  # Functionary 3.2
 )
 
 
 def tool_format_of(template: str) -> ToolFormat | None:
-    return next((format for format in TOOL_FORMATS if format.sign in template), None)
+    """None if the template asks for no calls, or for calls that the parser cannot read."""
+    format = next((format for format in TOOL_FORMATS if format.sign in template), None)
+    if format is None or any(sign in template for sign in FOREIGN_SIGNS):
+        return None
+    # Seed-OSS and Functionary 3.1 have Qwen's function tag, but not the tag around it.
+    return format if format.bare or format.open in template else None
 
 
 def write_calls(calls: list[ToolCall], format: ToolFormat, quote: Callable[[str], str]) -> str:
-    """Calls as the model writes them. `quote` is applied to all that is not the format's own markup."""
-    lines = []
-    for call in calls:
-        body = quote(f'{{"name": {json.dumps(call.name)}, "{format.arguments_key}": {call.arguments}}}')
-        lines.append(format.padding.join((format.open, body, format.close or "")))
-    return "\n".join(lines)
+    """Calls as the model writes them. The arguments of each must be a JSON object.
+
+    `quote` is applied to names, ids, keys and strings, and not to the format's own markup.
+    """
+    bodies = [write_body(call, format, quote) for call in calls]
+    if format.body == "list":
+        return f"{format.open}[{', '.join(bodies)}]" if calls else ""
+    if format.bare:
+        return "\n".join(bodies)
+    if format.close:
+        return "\n".join(format.padding.join((format.open, body, format.close)) for body in bodies)
+    return "".join(format.open + body for body in bodies)
 
 
-def xml_calls(body: str, tools: list[Any]) -> list[tuple[Any, Any]]:
-    """XML values are all text, so transformers casts them to the types in the tool's schema."""
-    call = {
-        "open_pattern": r"<function=(?P<name>[^>\n]+)>",
-        "close": "</function>",
-        "content": "xml-inline",
-        "content_args": {"tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"},
-        "transform": {"function": {"name": "{name}", "arguments": "{content}"}},
-        "repeats": True,
-    }
-    template = {"start_anchor": NO_ANCHOR, "fields": {"calls": call}}
-    found = parse_response(body, template, prefix="", tools=tools)
-    return [(each["function"]["name"], each["function"]["arguments"]) for each in found.get("calls", [])]
-
-
-def skip_separator(text: str, format: ToolFormat) -> str:
-    """Between two calls, models write white space, a comma, a semicolon or the opening tag again."""
-    return text.lstrip(" \t\r\n;,").removeprefix(format.open).lstrip()
-
-
-def split_json(text: str) -> tuple[Any, str]:
-    """The JSON value that the text starts with, and the text after it."""
-    text = text.lstrip()
-    value, end = json.JSONDecoder(strict=False).raw_decode(text)
-    return value, text[end:]
-
-
-def json_calls(body: str, format: ToolFormat) -> list[tuple[Any, Any]]:
-    calls: list[tuple[Any, Any]] = []
-    rest = skip_separator(body, format)
-    while rest:
-        if format.body == "named":
-            name, _, rest = rest.partition(ARGS_TAG)
-            arguments, rest = split_json(rest)
-            calls.append((name.strip(), arguments))
-        else:
-            value, rest = split_json(rest)
-            for call in value if isinstance(value, list) else [value]:
-                # Models mix up the two keys, whichever their template shows.
-                calls.append((call["name"], call.get("arguments", call.get("parameters", {}))))
-        rest = skip_separator(rest, format)
-    return calls
-
-
-def read_calls(body: str, format: ToolFormat, tools: list[Any]) -> list[tuple[str, str]]:
-    """The name and JSON arguments of each call, or nothing if any is malformed."""
-    calls = []
-    try:
-        found = xml_calls(body, tools) if format.body == "xml" else json_calls(body, format)
-        for name, given in found:
-            arguments = json.loads(given) if isinstance(given, str) else given
-            if not isinstance(name, str) or not name.isprintable() or not isinstance(arguments, dict):
-                return []
-            text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-            text = text.encode(errors="backslashreplace").decode()  # escapes half a surrogate pair again
-            calls.append((name, text))
-    except (ValueError, KeyError, TypeError, RecursionError):
-        return []
-    return calls
+def write_body(call: ToolCall, format: ToolFormat, quote: Callable[[str], str]) -> str:
+    arguments = json.loads(call.arguments, parse_float=Numeral)
+    if format.body == "xml":
+        lines = [f"{FUNCTION_OPEN}{quote(call.name)}>"]
+        for key, value in arguments.items():
+            text = quote(value) if isinstance(value, str) else write_json(value, quote)
+            lines += [f"{PARAMETER_OPEN}{quote(key)}>", text, PARAMETER_CLOSE]
+        return "\n".join([*lines, FUNCTION_CLOSE])
+    if format.body == "named":
+        call_id = format.id_tag + quote(call.id) if format.id_tag else ""
+        return quote(call.name) + call_id + ARGS_TAG + write_json(arguments, quote)
+    members = {"name": call.name, format.arguments_key: arguments}
+    if format.id_key:
+        members[format.id_key] = call.id
+    return "{" + ", ".join(f'"{key}": {write_json(value, quote)}' for key, value in members.items()) + "}"

@@ -1,66 +1,79 @@
 """Splits a reply's text into reasoning, answer and tool calls, wherever its pieces are cut."""
 
-import re
 import secrets
 import string
-from typing import Any
-
-from transformers.utils.chat_parsing import ResponseParser
+from collections.abc import Sequence
 
 from tokometer_exporter.records import Finish
 
 from ..generation import Event, Reasoning, Text, ToolCall
-from .formats import NO_ANCHOR, read_calls
+from .formats import FUNCTION_CLOSE
+from .parsing.calls import CallScanner
+from .parsing.sections import SectionSplitter
+from .parsing.stream import Ending
+from .parsing.written import Part, WrittenCall
 from .shape import ReplyShape
+from .stops import StopScanner
 
 # Nine letters and digits are the only form of id that Mistral's templates take back.
 CALL_ID_LENGTH = 9
 CALL_ID_ALPHABET = string.ascii_letters + string.digits
 
 
-def response_template(shape: ReplyShape) -> dict[str, Any]:
-    """The reply's regions, for transformers' ResponseParser. Text outside any tags is the answer."""
-    fields: dict[str, Any] = {"answer": {}}
-    if tags := shape.reasoning:
-        fields["reasoning"] = {"open_pattern": rf"\A\s*{re.escape(tags.open)}", "close": tags.close}
-    if format := shape.tool_format:
-        # Read as text, so that a malformed call can be handed over as it was written.
-        fields["calls"] = {
-            "open_pattern": f"(?P<open>{format.open_pattern})",
-            "content_args": {"strip": False},
-            "transform": ["{open}", "{content}"],
-        }
-        if format.close:
-            fields["calls"]["close"] = format.close
-    return {"start_anchor": NO_ANCHOR, "fields": fields}
-
-
 def new_call_id() -> str:
     return "".join(secrets.choice(CALL_ID_ALPHABET) for _ in range(CALL_ID_LENGTH))
+
+
+class TrailingSpace:
+    """Holds white space back until more text shows that it is not layout."""
+
+    def __init__(self) -> None:
+        self._held: list[str] = []
+
+    def feed(self, text: str) -> str:
+        visible = text.rstrip()
+        passed = self.release() + visible if visible else ""
+        self._held.append(text[len(visible) :])
+        return passed
+
+    def release(self) -> str:
+        held = "".join(self._held)
+        self._held = []
+        return held
 
 
 class ReplyParser:
     """Turns one reply's text into events. Feed it each piece in order, and then call `finish` once.
 
-    transformers' parser finds the regions, and holds back whatever may be the start of a tag. This class
-    decides what each region becomes:
-
     - Reasoning and the answer are passed on as they come. Reasoning counts only at the reply's start.
-    - Calls are held until their region closes. If they are malformed or cut short, they become text.
-    - White space next to reasoning, before a call, or at the end of a reply with calls is layout, and is
-      dropped. All other text is kept.
+    - A call is held until it is whole. If it cannot be recovered, or is cut short, it becomes text.
+    - Calls inside reasoning are drafts, and stay reasoning, unless the model ends the reply with them.
+    - White space next to reasoning, before a call, or at either end of the text of a reply that has made
+      a call is layout, and is dropped. All other text is kept.
     """
 
-    def __init__(self, shape: ReplyShape) -> None:
+    def __init__(self, shape: ReplyShape, answer_stops: Sequence[str] = ()) -> None:
+        """`answer_stops` are the stop strings that apply only outside the reasoning."""
         self._shape = shape
-        self._parser = ResponseParser(response_template(shape), prefix="")
-        self._held_space = ""  # trailing white space, until more text shows that it is not layout
-        self._after_think_tag = False  # only white space has followed the tag so far
-        self._finish: Finish | None = None  # why the reply ended, once it has
-        self.in_reasoning = False
+        self._sections = SectionSplitter(shape)
+        self._stops = StopScanner(list(answer_stops))
+        self._reasoning_calls = CallScanner(shape, in_reasoning=True)
+        self._answer_calls = CallScanner(shape)
+        self._reasoning_space = TrailingSpace()
+        self._answer_space = TrailingSpace()
+        self._drafts: list[Part] = []  # the calls that end the reasoning so far, and the space after each
+        self._reasoning_is_open = False  # some has come, and its end has not been handled
+        self._has_text = False
         self.call_count = 0
-        if shape.reasoning and shape.starts_reasoning:
-            self.feed(shape.reasoning.open + "\n")
+
+    @property
+    def in_reasoning(self) -> bool:
+        return self._sections.in_reasoning
+
+    @property
+    def stop_string(self) -> str | None:
+        """The one of `answer_stops` that has ended the reply."""
+        return self._stops.found
 
     @property
     def complete(self) -> bool:
@@ -68,58 +81,75 @@ class ReplyParser:
         return self._shape.single_call and self.call_count > 0
 
     def feed(self, text: str) -> list[Event]:
-        return self._translate(self._parser.feed(text))
+        return self._route(*self._sections.feed(text))
 
-    def finish(self, finish: Finish) -> list[Event]:
-        """Close the region that is still open, and give up all that was held back."""
-        self._finish = finish
-        _, region_events = self._parser.finalize()
-        events = self._translate(region_events)
-        if self._held_space and not self.call_count:
-            events.append(Text(self._held_space))
+    def finish(self, finish: Finish, stop_string: str | None = None) -> list[Event]:
+        """Give up all that was held back. `stop_string` is one that ended the text before it came here."""
+        events = self._route(*self._sections.finish(self._ending(finish, stop_string)))
+        ending = self._ending(finish, self.stop_string or stop_string)  # the last text may have held one
+        if self.in_reasoning:
+            events += self._end_reasoning(make_calls=ending == "model")
+        events += self._answer(self._answer_calls.feed(self._stops.flush()))
+        events += self._answer(self._answer_calls.finish(ending))
+        space = self._answer_space.release()
+        if space and not (self.call_count or self._sections.answer_closed):
+            events.append(Text(space))
         return events
 
-    def _translate(self, region_events: list[dict[str, Any]]) -> list[Event]:
+    def _ending(self, finish: Finish, stop_string: str | None) -> Ending:
+        if stop_string is None:
+            return "model" if finish == "stop" else "length"
+        format = self._shape.tool_format
+        if format and format.close and stop_string.lstrip().startswith((format.close, FUNCTION_CLOSE)):
+            return "model"  # it was closing its call
+        return "stop_string"
+
+    def _route(self, reasoning: str, answer: str) -> list[Event]:
         events: list[Event] = []
-        for region in region_events:
+        if reasoning:
+            events += self._reasoning(self._reasoning_calls.feed(reasoning))
+            self._reasoning_is_open = True
+        if self._reasoning_is_open and not self.in_reasoning:
+            events += self._end_reasoning(make_calls=False)
+        if answer and not self.stop_string:
+            events += self._answer(self._answer_calls.feed(self._stops.feed(answer)))
+        return events
+
+    def _reasoning(self, parts: list[Part]) -> list[Event]:
+        texts = []
+        for part in parts:
+            if isinstance(part, WrittenCall) or (self._drafts and not part.strip()):
+                self._drafts.append(part)
+            else:
+                texts += [self._release_drafts(), part]
+        visible = self._reasoning_space.feed("".join(texts))
+        return [Reasoning(visible)] if visible else []
+
+    def _release_drafts(self) -> str:
+        text = "".join(part if isinstance(part, str) else part.source for part in self._drafts)
+        self._drafts = []
+        return text
+
+    def _end_reasoning(self, make_calls: bool) -> list[Event]:
+        """The calls that end the reasoning are made, or else kept as reasoning."""
+        self._reasoning_is_open = False
+        events = self._reasoning(self._reasoning_calls.finish("model"))
+        if make_calls:
+            return events + self._answer(self._drafts)
+        return events + self._reasoning([self._release_drafts()])
+
+    def _answer(self, parts: list[Part]) -> list[Event]:
+        events: list[Event] = []
+        for part in parts:
             if self.complete:
                 break
-            match region["field"], region["type"]:
-                case "answer" | "reasoning", "region_chunk":
-                    events += self._text(region["text"])
-                case "reasoning", "region_open" | "region_close":
-                    self.in_reasoning = region["type"] == "region_open"
-                    self._held_space = ""
-                    self._after_think_tag = True
-                case "calls", "region_close":
-                    opening, body = region["value"]
-                    events += self._calls(opening, body)
+            if isinstance(part, WrittenCall):
+                self._answer_space.release()
+                self.call_count += 1
+                events.append(ToolCall(new_call_id(), part.name, part.arguments))
+                continue
+            only_calls_so_far = self.call_count and not self._has_text
+            if visible := self._answer_space.feed(part.lstrip() if only_calls_so_far else part):
+                self._has_text = True
+                events.append(Text(visible))
         return events
-
-    def _text(self, piece: str) -> list[Event]:
-        text = piece.lstrip() if self._after_think_tag else self._held_space + piece
-        if text:
-            self._after_think_tag = False
-        visible = text.rstrip()
-        self._held_space = text[len(visible) :]
-        if not visible:
-            return []
-        return [Reasoning(visible) if self.in_reasoning else Text(visible)]
-
-    def _calls(self, opening: str, body: str) -> list[Event]:
-        """`opening` is what opened the region: the format's tag, or the first brace of a bare call."""
-        format = self._shape.tool_format
-        assert format
-        cut_short = self._finish not in (None, "stop")
-        untagged = opening.removeprefix(format.open) + body
-        tools = [{"name": tool.name, "parameters": tool.parameters or {}} for tool in self._shape.tools]
-        calls = [] if cut_short else read_calls(untagged, format, tools)
-        if not calls:
-            closed_by_tag = self._finish is None  # and not by the reply's end
-            closing = format.close if format.close and closed_by_tag else ""
-            return self._text(opening + body + closing)
-        if self._shape.single_call:
-            calls = calls[:1]
-        self.call_count += len(calls)
-        self._held_space = ""
-        return [ToolCall(new_call_id(), name, arguments) for name, arguments in calls]

@@ -1,6 +1,14 @@
 """Finds stop strings in text that arrives in pieces."""
 
 
+def partial_start(text: str, whole: str) -> int:
+    """Where the longest ending of the text that could grow into `whole` begins, or the text's length."""
+    start = text.find(whole[0], max(0, len(text) - len(whole) + 1))
+    while start >= 0 and not whole.startswith(text[start:]):
+        start = text.find(whole[0], start + 1)
+    return start if start >= 0 else len(text)
+
+
 class StopScanner:
     """Passes text on as soon as it cannot be the start of a stop string."""
 
@@ -18,18 +26,10 @@ class StopScanner:
             _, start, self.found = min(hits)
             self._held = ""
             return text[:start]
-        start = min((self._partial_start(text, stop) for stop in self._stops), default=len(text))
+        start = min((partial_start(text, stop) for stop in self._stops), default=len(text))
         self._held = text[start:]
         return text[:start]
 
     def flush(self) -> str:
         held, self._held = self._held, ""
         return held
-
-    @staticmethod
-    def _partial_start(text: str, stop: str) -> int:
-        """Where the longest ending of the text that could grow into `stop` begins, or the text's length."""
-        start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-        while start >= 0 and not stop.startswith(text[start:]):
-            start = text.find(stop[0], start + 1)
-        return start if start >= 0 else len(text)

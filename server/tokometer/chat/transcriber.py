@@ -11,9 +11,16 @@ from .stops import StopScanner
 from .vocabulary import Vocabulary
 
 
+def spares_reasoning(stop: str, shape: ReplyShape) -> bool:
+    """A stop string is meant for the answer, unless it holds one of the reasoning's own tags."""
+    tags = shape.reasoning
+    return tags is not None and tags.open not in stop and tags.close not in stop
+
+
 class Transcriber:
     """Each token passes four stages: its bytes, whole UTF-8 characters, the stop strings, and the parser.
 
+    Stop strings that the reasoning could merely repeat are left to the parser, which knows where it ends.
     A stage may hold text back, so a token can give no event or several. Feed tokens until the engine
     ends the sequence or `stopped` is true, and then call `finish` once for the rest.
     """
@@ -31,15 +38,25 @@ class Transcriber:
         self._stop_tokens = stop_tokens
         self._markers = shape.markers
         self._characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._stops = StopScanner(stops)
-        self._parser = ReplyParser(shape) if self._markers else None
+        answer_stops = [stop for stop in stops if spares_reasoning(stop, shape)]
+        self._stops = StopScanner([stop for stop in stops if stop not in answer_stops])
+        self._parser = ReplyParser(shape, answer_stops) if self._markers else None
         self._drop_first_space = new_text and vocabulary.pads_start
         self.reasoning_tokens = 0
 
     @property
     def stopped(self) -> bool:
         """The text has ended the reply, which the engine cannot know."""
-        return self._stops.found is not None or bool(self._parser and self._parser.complete)
+        return self._stop_string is not None or bool(self._parser and self._parser.complete)
+
+    @property
+    def _stop_string(self) -> str | None:
+        # The parser sees only text that comes before a stop string found here.
+        return (self._parser.stop_string if self._parser else None) or self._stops.found
+
+    @property
+    def _in_reasoning(self) -> bool:
+        return self._parser is not None and self._parser.in_reasoning
 
     def feed(self, token: int) -> list[Event]:
         piece = b"" if token in self._stop_tokens else self._vocabulary.visible_piece(token, self._markers)
@@ -47,8 +64,9 @@ class Transcriber:
             piece = piece.removeprefix(b" ")
             self._drop_first_space = False
         text = self._characters.decode(piece)
+        was_in_reasoning = self._in_reasoning
         events = self._parse(self._stops.feed(text))
-        if self._parser and self._parser.in_reasoning:
+        if was_in_reasoning and self._in_reasoning:
             self.reasoning_tokens += 1
         return events
 
@@ -59,10 +77,12 @@ class Transcriber:
             rest = self._stops.feed(cut_character) + self._stops.flush()
         events = self._parse(rest)
         if self._parser:
-            events += self._parser.finish(finish)
-            if finish == "stop" and self._parser.call_count:
-                finish = "tool_calls"
-        return events, End(finish, self._stops.found)
+            events += self._parser.finish(finish, self._stops.found)
+        if finish == "length" and self._stop_string:  # it was in the text that had been held back
+            finish = "stop"
+        if finish == "stop" and self._parser and self._parser.call_count:
+            finish = "tool_calls"
+        return events, End(finish, self._stop_string)
 
     def _parse(self, text: str) -> list[Event]:
         if self._parser:

@@ -64,6 +64,24 @@ def test_tool_choice_none_and_no_parallel_calls(scripted):
     assert (len(choice["message"]["tool_calls"]), choice["finish_reason"]) == (1, "tool_calls")
 
 
+def test_a_tool_that_is_not_allowed_is_not_called(scripted):
+    tools = [*TOOLS, {"type": "function", "function": {"name": "sub"}}]
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS}}
+    message = choice_of(scripted, tools=tools, tool_choice=allowed)["message"]
+    assert [call["function"]["name"] for call in message["tool_calls"]] == ["add"]
+
+
+@pytest.mark.parametrize(("stop", "content"), [(["see", "re."], "Su"), (["</think>"], "")])
+def test_of_the_stop_strings_only_its_closing_tag_ends_the_reasoning(scripted, stop, content):
+    choice = choice_of(scripted, stop=stop)
+    message = choice["message"]
+    assert (message["reasoning_content"], message["content"] or "", choice["finish_reason"]) == (
+        "Let me see.",
+        content,
+        "stop",
+    )
+
+
 @pytest.mark.parametrize(
     "switch", [{"reasoning_effort": "none"}, {"chat_template_kwargs": {"enable_thinking": False}}]
 )

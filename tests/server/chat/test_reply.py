@@ -1,6 +1,7 @@
 """Reasoning and tool calls in each format: parsed, and enforced by grammar."""
 
 import json
+import time
 from dataclasses import replace
 from functools import partial
 
@@ -12,6 +13,7 @@ from llguidance import LLMatcher, LLTokenizer
 from tests.support.checkpoints import END, byte_tokenizer
 from tokometer.chat.constraints import reply_grammar
 from tokometer.chat.formats import REASONING_FORMATS, TOOL_FORMATS
+from tokometer.chat.parsing.calls import CallScanner
 from tokometer.chat.reply import ReplyParser
 from tokometer.chat.shape import ReplyShape
 from tokometer.chat.transcriber import Transcriber
@@ -31,10 +33,11 @@ WRITTEN = {
     "llama-3": "\n".join(OBJECTS).replace("arguments", "parameters"),
     "mistral": f"[TOOL_CALLS] [{', '.join(OBJECTS)}]",
     "mistral-named": f"[TOOL_CALLS]weather[ARGS]{FIRST}[TOOL_CALLS]weather[ARGS]{SECOND}",
+    "mistral-named-id": f"[TOOL_CALLS]weather[ARGS]{FIRST}[TOOL_CALLS]weather[ARGS]{SECOND}",
     "granite-3": f"<|tool_call|>[{', '.join(OBJECTS)}]",
 }
 CALLS = [("weather", json.loads(FIRST)), ("weather", json.loads(SECOND))]
-TOKENIZER = byte_tokenizer(special=["[TOOL_CALLS]", "[ARGS]", "<|tool_call|>", "<|python_tag|>"])
+TOKENIZER = byte_tokenizer(special=["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "<|tool_call|>", "<|python_tag|>"])
 
 
 def shape_of(name, **options):
@@ -86,15 +89,112 @@ def test_a_prompt_may_open_the_reasoning():
     assert parse(ReplyShape(reasoning=THINK, starts_reasoning=True), "Hm.</think>Yes") == ("Hm.", "Yes", [])
 
 
-@given(st.sampled_from(list(FORMATS)), st.sampled_from(["stop", "length"]), st.booleans(), st.data())
-def test_parsing_does_not_depend_on_where_the_chunks_split(name, finish, starts_reasoning, data):
-    format = FORMATS[name]
-    parts = ["<think>", "</think>", format.open, format.close or "<", WRITTEN[name], "{", " ", "\n", "word"]
-    text = "".join(data.draw(st.lists(st.sampled_from(parts), max_size=8)))
+def test_a_call_id_stays_out_of_the_name_even_if_the_template_shows_none():
+    for name in ("mistral-named", "mistral-named-id"):
+        transcriber = Transcriber(Vocabulary(TOKENIZER), frozenset({END}), [], shape_of(name), True)
+        tokens = TOKENIZER.encode(f"[TOOL_CALLS]weather[CALL_ID]a1b2c3d4e[ARGS]{SECOND}")
+        events = [event for token in tokens for event in transcriber.feed(token)]
+        assert summary(events + transcriber.finish("stop")[0]) == ("", "", CALLS[1:])
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_call_is_sent_before_the_next_one_ends(name):
+    text = WRITTEN[name].partition("12")[0]
+    assert summary(ReplyParser(shape_of(name)).feed(text)) == ("", "", CALLS[:1])
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_single_call_ends_the_reply(name):
+    parser = ReplyParser(shape_of(name, single_call=True))
+    assert (summary(parser.feed(WRITTEN[name])), parser.complete) == (("", "", CALLS[:1]), True)
+
+
+@pytest.mark.parametrize("finish", ["stop", "length"])
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_reply_that_ends_anywhere_has_no_wrong_value(name, finish):
+    for end in range(len(WRITTEN[name])):
+        written = WRITTEN[name][:end]
+        _, text, calls = parse(shape_of(name), [written], finish)
+        if finish == "length":
+            assert calls == CALLS[: len(calls)]
+        for (_, arguments), (_, whole) in zip(calls, CALLS, strict=False):
+            assert "city" in arguments
+            assert arguments.items() <= whole.items()
+        assert calls or text == written
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_calls_before_one_that_is_cut_are_calls(name):
+    _, text, calls = parse(shape_of(name), WRITTEN[name].partition("12")[0] + "1", "length")
+    assert (calls, "weather" in text, text[-1]) == (CALLS[:1], True, "1")
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_tagged_call_of_an_unknown_tool_is_passed_on_but_not_of_a_barred_one(name):
+    other = Tool("other")
+    unknown = ReplyShape(tool_format=FORMATS[name], tools=[other])
+    called = [tool for tool, _ in parse(unknown, WRITTEN[name])[2]]
+    assert called == ([] if FORMATS[name].bare else ["weather", "weather"])
+    barred = replace(unknown, barred_tools=frozenset({"weather"}))
+    assert parse(barred, WRITTEN[name]) == ("", WRITTEN[name], [])
+
+
+FRAGMENTS = [
+    *("<think>", "</think>", "<response>", "</response>", "<function=weather>", "</function>"),
+    *("<parameter=city>", "</parameter>", "[ARGS]", "[CALL_ID]", "weather", "```", "word", OBJECTS[1]),
+    *"{}[]<\"'\\,: \n",
+]
+
+
+@st.composite
+def replies(draw):
+    """A format's name, and its calls amid fragments of markup, with a stretch taken out."""
+    name = draw(st.sampled_from(list(FORMATS)))
+    markup = st.sampled_from([*sorted(FORMATS[name].markers), WRITTEN[name]])
+    text = "".join(draw(st.lists(markup | st.sampled_from(FRAGMENTS), max_size=12)))
+    start = draw(st.integers(0, len(text)))
+    return name, text[:start] + text[start + draw(st.integers(0, 12)) :]
+
+
+@given(replies(), st.sampled_from(["stop", "length"]), st.booleans(), st.booleans(), st.data())
+def test_parsing_does_not_depend_on_where_the_chunks_split(reply, finish, starts_reasoning, single, data):
+    name, text = reply
     cuts = sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=8)))
     pieces = [text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]
-    shape = shape_of(name, reasoning=THINK, starts_reasoning=starts_reasoning)
+    reasoning = data.draw(st.sampled_from(REASONING_FORMATS[:2]))
+    shape = shape_of(name, reasoning=reasoning, starts_reasoning=starts_reasoning, single_call=single)
     assert parse(shape, pieces, finish) == parse(shape, [text], finish) == parse(shape, text, finish)
+
+
+@given(replies(), st.sampled_from(["model", "stop_string", "length"]))
+def test_every_character_is_text_or_part_of_a_call(reply, ending):
+    name, text = reply
+    scanner = CallScanner(shape_of(name))
+    parts = [part for character in text for part in scanner.feed(character)] + scanner.finish(ending)
+    assert "".join(part if isinstance(part, str) else part.source for part in parts) == text
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "repeated"),
+    [
+        ("hermes", '<tool_call>{"name": "weather", "arguments": {"city": "', "a\\n</tool_call>"),
+        ("hermes", "", '<tool_call>{"'),
+        ("hermes", "<tool_call>", '{"a": ['),
+        ("hermes", "<think>a", " " * 8),
+        ("hermes", "<think>", f"<tool_call>{OBJECTS[1]}</tool_call>"),
+        ("qwen-xml", "<function=weather>\n<parameter=city>\n", "a\n</parameter>\n</function>\n"),
+        ("qwen-xml", "", "<function=weather>\n<parameter=city>\n"),
+    ],
+)
+def test_time_is_linear_in_the_length(name, start, repeated):
+    def seconds(length):
+        text = start + repeated * (length // len(repeated))
+        pieces = [text[at : at + 16] for at in range(0, len(text), 16)]
+        began = time.process_time()
+        parse(shape_of(name, reasoning=THINK), pieces)
+        return time.process_time() - began
+
+    assert seconds(100_000) < 40 * seconds(10_000)
 
 
 def grammar_allows(name, text, tool=TOOL, free_text=False, **options):

@@ -1,0 +1,100 @@
+"""Reads the JSON that models write, and writes it again without changing a value."""
+
+import json
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+MAX_DEPTH = 100  # well within the stack of whatever reads the value next
+PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+TOKEN = re.compile(r"""\s*+("(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|[\w.+-]++|[{}\[\],:])""", re.DOTALL)
+PYTHON_ESCAPE = re.compile(r'\\.|"', re.DOTALL)
+# A backslash before a slash is an escape in JSON, and is itself in Python.
+JSON_ESCAPES = {"\\'": "'", '"': '\\"', "\\x": "\\u00", "\\/": "\\\\/"}
+
+
+class Numeral(float):
+    """A number that keeps its spelling, since a float would round a long one."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
+def finite_numeral(text: str) -> Numeral:
+    number = Numeral(text)
+    if not math.isfinite(number):
+        raise ValueError("the number is too large")
+    return number
+
+
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A key may come again with the same value. With another, one of the two would be lost."""
+    members: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in members and write_json(members[key]) != write_json(value):
+            raise ValueError("a key has two values")
+        members[key] = value
+    return members
+
+
+def tokens_of(text: str) -> list[str]:
+    text = text.rstrip()
+    tokens = []
+    depth = 0
+    at = 0
+    while at < len(text):
+        match = TOKEN.match(text, at)
+        if not match:
+            raise ValueError("the text is not JSON")
+        token = match[1]
+        if token in ("{", "["):
+            depth += 1
+        elif token in ("}", "]"):
+            depth -= 1
+        if depth > MAX_DEPTH:
+            raise ValueError("the value is nested too deeply")
+        tokens.append(token)
+        at = match.end()
+    return tokens
+
+
+def repair(tokens: list[str]) -> list[str]:
+    """Turn Python's strings and words into JSON's, and drop trailing commas."""
+    repaired: list[str] = []
+    for token in tokens:
+        if token.startswith("'"):
+            inside = PYTHON_ESCAPE.sub(lambda found: JSON_ESCAPES.get(found[0], found[0]), token[1:-1])
+            token = f'"{inside}"'
+        elif token in ("}", "]") and repaired[-1:] == [","]:
+            repaired.pop()
+        repaired.append(PYTHON_WORDS.get(token, token))
+    return repaired
+
+
+def read_json(text: str) -> tuple[Any, bool]:
+    """The value, and whether the text needed repair. Raises a ValueError if the value would be a guess."""
+    tokens = tokens_of(text)
+    repaired = repair(tokens)
+    value = json.loads(
+        " ".join(repaired),
+        strict=False,  # models write line breaks in strings as they are
+        object_pairs_hook=unique_keys,
+        parse_float=finite_numeral,
+        parse_constant=finite_numeral,
+    )
+    return value, repaired != tokens
+
+
+def write_json(value: Any, quote: Callable[[str], str] = str) -> str:
+    """JSON spaced as chat templates write it. `quote` is applied to the inside of each key and string."""
+    if isinstance(value, dict):
+        members = [f"{write_json(key, quote)}: {write_json(item, quote)}" for key, item in value.items()]
+        return "{" + ", ".join(members) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join([write_json(item, quote) for item in value]) + "]"
+    if isinstance(value, str):
+        inside = json.dumps(value, ensure_ascii=False)[1:-1]
+        inside = inside.encode(errors="backslashreplace").decode()  # escapes half a surrogate pair again
+        return f'"{quote(inside)}"'
+    return value.text if isinstance(value, Numeral) else json.dumps(value)
