@@ -13,8 +13,6 @@ from tokometer_exporter.responses import to_json
 from .fields import SHOWN_TYPE_LENGTH
 
 TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "summary_text", "reasoning_text")
-# Parts of no other type than these keep their text under one of these keys, or their parts.
-TEXT_KEYS = ("text", "refusal", "content", "resource")
 MEDIA = {
     "an image": ("image", "image_url", "input_image", "computer_screenshot"),
     "a sound": ("audio", "audio_url", "input_audio"),
@@ -23,7 +21,8 @@ MEDIA = {
 }
 # Documents of these types may happen to be valid UTF-8, and are still no text.
 BINARY_TYPES = ("application/pdf", "image/", "audio/", "video/")
-OPAQUE_KEYS = ("type", "cache_control", "encrypted_content", "encrypted_index")
+INNER_KEYS = ("content", "resource")
+OPAQUE_KEYS = ("type", "id", "tool_use_id", "cache_control", "encrypted_content", "encrypted_index")
 
 
 @dataclass(frozen=True)
@@ -86,17 +85,19 @@ def read_document(document: dict[str, Any]) -> Parts:
 
 
 def read_other(kind: str, part: dict[str, Any]) -> Parts:
-    """Providers keep adding kinds of result. They hold text or further parts, or else they are records."""
-    for key in TEXT_KEYS:
-        inner = part.get(key)
-        if isinstance(inner, dict):
-            return read_other(kind, inner) if "type" not in inner else read_part(inner)
-        if inner and isinstance(inner, str | list):
-            return read_parts(inner)
+    """Providers keep adding kinds of part, such as the results of their own tools.
+
+    One with a text is that text. Any other is shown as its fields, followed by the parts within it.
+    """
+    if isinstance(part.get("text"), str):
+        return Parts(part["text"])
     if "blob" in part or "data" in part:
         return leave_out(f"a part of type {kind[:SHOWN_TYPE_LENGTH]!r}")
-    record = {key: value for key, value in part.items() if key not in OPAQUE_KEYS and value}
-    return Parts(to_json(record) if record else "")
+    fields = {key: value for key, value in part.items() if value and key not in (*OPAQUE_KEYS, *INNER_KEYS)}
+    parts = [Parts(to_json(fields))] if fields else []
+    for inner in filter(None, map(part.get, INNER_KEYS)):
+        parts.append(read_part({"type": kind} | inner) if isinstance(inner, dict) else read_parts(inner))
+    return join_parts(parts)
 
 
 def read_part(part: Any) -> Parts:
@@ -104,7 +105,9 @@ def read_part(part: Any) -> Parts:
         return Parts(part)
     if not isinstance(part, dict):
         raise ValueError("a part must be text or an object")
-    kind = str(part.get("type") or "text")
+    kind = part.get("type") or "text"
+    if not isinstance(kind, str):
+        raise ValueError("a part's type must be a string")
     for what, kinds in MEDIA.items():
         if kind in kinds:
             return leave_out(what)

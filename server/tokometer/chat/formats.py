@@ -1,7 +1,6 @@
 """How models write tool calls and reasoning. A new family is an entry here."""
 
 import json
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -105,12 +104,9 @@ def tool_format_of(template: str) -> ToolFormat | None:
     return format if format.bare or format.open in template else None
 
 
-def write_calls(calls: list[ToolCall], format: ToolFormat, quote: Callable[[str], str]) -> str:
-    """Calls as the model writes them. The arguments of each must be a JSON object.
-
-    `quote` is applied to names, ids, keys and strings, and not to the format's own markup.
-    """
-    bodies = [write_body(call, format, quote) for call in calls]
+def write_calls(calls: list[ToolCall], format: ToolFormat) -> str:
+    """Calls as the model writes them. The arguments of each must be a JSON object."""
+    bodies = [write_body(call, format) for call in calls]
     if format.body == "list":
         return f"{format.open}[{', '.join(bodies)}]" if calls else ""
     if format.bare:
@@ -120,18 +116,18 @@ def write_calls(calls: list[ToolCall], format: ToolFormat, quote: Callable[[str]
     return "".join(format.open + body for body in bodies)
 
 
-def write_body(call: ToolCall, format: ToolFormat, quote: Callable[[str], str]) -> str:
+def write_body(call: ToolCall, format: ToolFormat) -> str:
     arguments = json.loads(call.arguments, parse_float=Numeral)
     if format.body == "xml":
-        lines = [f"{FUNCTION_OPEN}{quote(call.name)}>"]
+        lines = [f"{FUNCTION_OPEN}{call.name}>"]
         for key, value in arguments.items():
-            text = quote(value) if isinstance(value, str) else write_json(value, quote)
-            lines += [f"{PARAMETER_OPEN}{quote(key)}>", text, PARAMETER_CLOSE]
+            text = value if isinstance(value, str) else write_json(value)
+            lines += [f"{PARAMETER_OPEN}{key}>", text, PARAMETER_CLOSE]
         return "\n".join([*lines, FUNCTION_CLOSE])
     if format.body == "named":
-        call_id = format.id_tag + quote(call.id) if format.id_tag else ""
-        return quote(call.name) + call_id + ARGS_TAG + write_json(arguments, quote)
+        call_id = format.id_tag + call.id if format.id_tag else ""
+        return call.name + call_id + ARGS_TAG + write_json(arguments)
     members = {"name": call.name, format.arguments_key: arguments}
     if format.id_key:
         members[format.id_key] = call.id
-    return "{" + ", ".join(f'"{key}": {write_json(value, quote)}' for key, value in members.items()) + "}"
+    return "{" + ", ".join(f'"{key}": {write_json(value)}' for key, value in members.items()) + "}"

@@ -3,7 +3,6 @@
 import json
 import math
 import re
-from collections.abc import Callable
 from typing import Any
 
 MAX_DEPTH = 100  # well within the stack of whatever reads the value next
@@ -86,15 +85,14 @@ def read_json(text: str) -> tuple[Any, bool]:
     return value, repaired != tokens
 
 
-def write_json(value: Any, quote: Callable[[str], str] = str) -> str:
-    """JSON spaced as chat templates write it. `quote` is applied to the inside of each key and string."""
+def write_json(value: Any) -> str:
+    """JSON spaced as chat templates write it."""
     if isinstance(value, dict):
-        members = [f"{write_json(key, quote)}: {write_json(item, quote)}" for key, item in value.items()]
+        members = [f"{write_json(key)}: {write_json(item)}" for key, item in value.items()]
         return "{" + ", ".join(members) + "}"
     if isinstance(value, list):
-        return "[" + ", ".join([write_json(item, quote) for item in value]) + "]"
+        return "[" + ", ".join([write_json(item) for item in value]) + "]"
     if isinstance(value, str):
-        inside = json.dumps(value, ensure_ascii=False)[1:-1]
-        inside = inside.encode(errors="backslashreplace").decode()  # escapes half a surrogate pair again
-        return f'"{quote(inside)}"'
+        text = json.dumps(value, ensure_ascii=False)
+        return text.encode(errors="backslashreplace").decode()  # escapes half a surrogate pair again
     return value.text if isinstance(value, Numeral) else json.dumps(value)

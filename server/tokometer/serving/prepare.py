@@ -151,6 +151,8 @@ class Preparer:
         if generation.ignore_eos:
             return generation.stop_tokens
         tokens = generation.stop_tokens | self.checkpoint.stop_tokens
+        if isinstance(generation.source, Chat):  # a base model's config may not name the end of a turn
+            tokens |= self.template.end_tokens
         if generation.infill:
             tokens |= self.infill_template.end_tokens
         return tokens

@@ -62,9 +62,9 @@ TWO_CALLS = {
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_calls_are_written_as_the_model_writes_them_and_markup_is_not_quoted(name):
-    call = ToolCall("id", "f", r'{"k":"\u00e9","n":[1.50,true]}')
-    assert write_calls([call, call], FORMATS[name], str.upper) == TWO_CALLS[name]
+def test_calls_are_written_as_the_model_writes_them(name):
+    call = ToolCall("ID", "F", r'{"K":"\u00c9","N":[1.50,true]}')
+    assert write_calls([call, call], FORMATS[name]) == TWO_CALLS[name]
 
 
 PIECES = ["</tool_call>", "<tool_call>", "</function>", "```", "null", "1", *"\"'\\{}]\n é"]
@@ -81,6 +81,6 @@ SCHEMA = {"properties": {"name": {"type": "string"}, "id": {"type": "array"}}}
 @given(st.sampled_from(list(FORMATS)), st.lists(ARGUMENTS, max_size=3))
 def test_what_is_written_is_read_back(name, arguments):
     calls = [ToolCall("a1b2c3d4e", "f", json.dumps(each)) for each in arguments]
-    text = write_calls(calls, FORMATS[name], str)
+    text = write_calls(calls, FORMATS[name])
     reply = transcribe(shape_with(name, SCHEMA), text)
     assert (reply.text, calls_of(reply)) == ("", [("f", each) for each in arguments])

@@ -1,0 +1,56 @@
+"""Runs a model's Jinja template on messages as they stand."""
+
+import json
+from typing import Any
+
+from ..generation import Message, Tool, ToolCall
+
+
+class TemplateFailure(Exception):
+    """The template refused its input, or broke on it."""
+
+
+def tool_json(tool: Tool) -> dict[str, Any]:
+    parameters = tool.parameters or {"type": "object", "properties": {}}
+    return {
+        "type": "function",
+        "function": {"name": tool.name, "description": tool.description or "", "parameters": parameters},
+    }
+
+
+def call_json(call: ToolCall) -> dict[str, Any]:
+    """Templates expect parsed arguments."""
+    function = {"name": call.name, "arguments": json.loads(call.arguments)}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def message_json(message: Message) -> dict[str, Any]:
+    optional = {
+        "reasoning_content": message.reasoning,
+        "tool_calls": [call_json(call) for call in message.tool_calls],
+        "tool_call_id": message.tool_call_id,
+        "name": message.name,
+    }
+    present = {key: value for key, value in optional.items() if value}
+    return {"role": message.role, "content": message.content, **present}
+
+
+def render(
+    tokenizer: Any,
+    messages: list[Message],
+    tools: list[Tool] | None,
+    open_reply: bool,
+    variables: dict[str, Any],
+) -> str:
+    """`open_reply` ends the text with the header of the assistant's turn."""
+    try:
+        text: str = tokenizer.apply_chat_template(
+            [message_json(message) for message in messages],
+            tools=None if tools is None else [tool_json(tool) for tool in tools],
+            add_generation_prompt=open_reply,
+            tokenize=False,
+            **variables,
+        )
+    except Exception as error:  # a template is a program, and can raise anything
+        raise TemplateFailure(str(error) or type(error).__name__) from error
+    return text
