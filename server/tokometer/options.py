@@ -167,6 +167,12 @@ def serve_parameters() -> list[click.Parameter]:
         ),
         setting(Settings, "--max-body-bytes", "Largest request body.", type=COUNT),
         setting(
+            Settings,
+            "--max-stored-bytes",
+            "Memory for stored responses, split equally among the API keys; 0 stores none.",
+            type=click.IntRange(min=0),
+        ),
+        setting(
             Settings, "--heartbeat", "Seconds of silence before a stream gets an empty event.", type=SECONDS
         ),
         setting(

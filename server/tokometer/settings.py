@@ -44,6 +44,7 @@ class Settings:
     slo_token_gap: float = 0.2
     max_queue: int = 256
     max_body_bytes: int = 8 << 20
+    max_stored_bytes: int = 256 << 20
     heartbeat: float = 10
     client_timeout: float = 60
     shutdown_timeout: float = 30

@@ -122,6 +122,9 @@ def other_routes(visit):
     refused = visit.generate("/v1/completions", headers=NO_KEY).headers.get("x-request-id")
     for request_id in (done, refused, "unknown"):
         visit.call("GET /v1/requests/{id}", f"/v1/requests/{request_id}")
+    stored = visit.generate("/v1/responses").json()["id"]
+    for method in ("GET", "DELETE", "GET"):
+        visit.call(f"{method} /v1/responses/{{id}}", f"/v1/responses/{stored}")
     visit.call("GET /v1/models/{name}", "/v1/models/org/name")
     visit.call("GET /metrics as OpenMetrics", headers=metrics.OPENMETRICS)
     visit.call("GET /v1/models from another origin", headers={"Origin": ORIGIN})

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.release import commands, libraries, servers
-from tests.release.released import check, check_each
+from tests.release.released import LISTS, check, check_each, corrections
 
 
 @pytest.fixture(scope="module")
@@ -17,6 +17,10 @@ def served(tmp_path_factory):
 @pytest.mark.parametrize("name", servers.LISTS)
 def test_a_server_offers_what_was_released(served, name):
     check(name, served[name])
+
+
+def test_each_correction_is_of_a_released_field():
+    assert corrections().keys() <= set((LISTS / "fields.txt").read_text().splitlines())
 
 
 def test_the_commands_offer_what_was_released(tmp_path):

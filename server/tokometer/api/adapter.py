@@ -9,6 +9,7 @@ from tokometer_exporter.responses import error_json, to_json
 from ..errors import RequestError
 from ..generation import Event, Generation, Reply, ScoredToken
 from ..serving.job import Job
+from .store import Records
 
 Json = dict[str, Any]
 Events = list[tuple[int, Event]]  # each with its choice's index
@@ -39,9 +40,9 @@ def logprob_entry(score: ScoredToken) -> Json:
 class Adapter(ABC):
     """One request in one protocol: reads it into a Generation, and writes the job's events back.
 
-    The constructor calls `read`, which raises a RequestError for a bad body. A whole response is then one
-    call of `whole`. A stream is `opening`, then `stream` or `heartbeat` as time passes, and it ends with
-    the last `stream` or with `failure`. An adapter sends nothing itself, and books nothing.
+    The constructor calls `read`, which raises a RequestError for a bad body. `recall` comes next. A whole
+    response is then one call of `whole`. A stream is `opening`, then `stream` or `heartbeat` as time passes,
+    and it ends with the last `stream` or with `failure`. An adapter sends nothing itself, and books nothing.
     """
 
     id_prefix: ClassVar[str]  # of the response's id
@@ -61,6 +62,14 @@ class Adapter(ABC):
 
     @abstractmethod
     def read(self, body: Json) -> Generation: ...
+
+    async def recall(self, records: Records, room: int) -> int:
+        """Complete `generation` with the stored turns that the request refers to, and return their bytes.
+
+        Raises a RequestError if one is missing, or if they take more than `room` bytes. The adapter may
+        put its own response into `records`.
+        """
+        return 0
 
     def answer_at_once(self) -> Json | None:
         """The answer to a request that asks for no generation."""

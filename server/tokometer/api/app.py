@@ -31,8 +31,10 @@ from ..settings import Settings
 from .access import Access
 from .catalog import Catalog
 from .generate import LocalRoutes
+from .openai_responses import stored_response_routes
 from .protocols import protocol_of
 from .respond import error_response
+from .store import Store
 from .unread import DiscardUnreadBody
 
 Check = Callable[[Headers], object]  # raises a RequestError
@@ -40,9 +42,12 @@ Check = Callable[[Headers], object]  # raises a RequestError
 
 def create_app(service: Service, access: Access) -> Starlette:
     catalog = Catalog(service)
+    store = Store(service.settings.max_stored_bytes, access.key_names)
     need_a_key = [
         Route("/v1/models", catalog.models),
         Route("/v1/models/{name:path}", catalog.model),
+        Route("/models", catalog.models),
+        Route("/models/{name:path}", catalog.model),
         Route("/tokenize", catalog.tokenize, methods=["POST"]),
         Route("/detokenize", catalog.detokenize, methods=["POST"]),
         Route("/v1/messages/count_tokens", catalog.count_tokens, methods=["POST"]),
@@ -53,7 +58,8 @@ def create_app(service: Service, access: Access) -> Starlette:
     public = [Route("/api/version", catalog.ollama_version), *page_routes(chat=True)]
     routes = [
         # These check access themselves, so that a refusal is booked and logged.
-        *LocalRoutes(service, access).routes(),
+        *LocalRoutes(service, access, store).routes(),
+        *stored_response_routes(store, access),
         *monitoring_routes(service, access),
         *guard(need_a_key, access.check_browser, access.check_key),
         *guard(public, access.check_browser),
@@ -99,7 +105,7 @@ def assemble(routes: list[Route], settings: Settings, ledger: Ledger, access: Ac
             access.origins,
             allow_methods=["*"],
             allow_headers=["*"],
-            expose_headers=["X-Request-Id", "Retry-After"],
+            expose_headers=["X-Request-Id", "Retry-After", "X-Schema-Skipped"],
         )
         middleware.append(cors)
     return Starlette(

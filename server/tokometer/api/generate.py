@@ -1,6 +1,5 @@
 """The way of every generation request, whichever API carries it and wherever its model runs."""
 
-import asyncio
 import logging
 import secrets
 from abc import ABC, abstractmethod
@@ -24,22 +23,22 @@ from ..settings import Settings
 from .access import Access
 from .adapter import Adapter, Json
 from .body import parse_json, read_body
+from .offload import by_size
 from .protocols import PROTOCOLS
 from .respond import JobResponse, error_response
+from .store import Records, Store
 
 log = logging.getLogger("tokometer.api")
 
 T = TypeVar("T")
-INLINE_BYTES = 64 << 10  # larger bodies are parsed on a thread
 ID_BYTES = 12
 REQUEST_ID = "tokometer.request_id"  # in the scope of a request that an entry point has forwarded
+RECORDS = "tokometer.records"  # there too: what stands in for the entry point's store
 
 
 async def parse(body: bytes, read: Callable[[Json], T]) -> T:
     """What `read` makes of the body's JSON."""
-    if len(body) <= INLINE_BYTES:
-        return read(parse_json(body))
-    return await asyncio.to_thread(lambda: read(parse_json(body)))
+    return await by_size(len(body), lambda: read(parse_json(body)))
 
 
 @dataclass
@@ -50,13 +49,15 @@ class Incoming:
     protocol: type[Adapter]
     info: RequestInfo
     body: bytes = b""  # that of a caller without access is never read
+    records: Records | None = None  # those of the caller's key
 
 
 class GenerationRoutes(ABC):
     """Takes a request through the access checks, its adapter and the resolver of names, to `answer`.
 
     Any exception on the way, or from `answer`, goes to `reject`. So every request gets one outcome and a
-    response in its API's shape. A single server and an entry point differ only in those two methods.
+    response in its API's shape. A single server and an entry point differ only in those two methods,
+    and in `records_of`.
     """
 
     def __init__(self, settings: Settings, access: Access, names: ModelNames, ledger: Ledger) -> None:
@@ -81,9 +82,17 @@ class GenerationRoutes(ABC):
             adapter = await parse(incoming.body, lambda fields: protocol(fields, info.id))
             info.model = self._names.resolve(adapter.generation.model)
             adapter.model = info.model
+            incoming.records = self.records_of(incoming)
+            info.size += await adapter.recall(
+                incoming.records, room=self._settings.max_body_bytes - info.size
+            )
             return await self.answer(incoming, adapter)
         except Exception as error:
             return self.reject(incoming, error)
+
+    @abstractmethod
+    def records_of(self, incoming: Incoming) -> Records:
+        """The stored responses that this caller may use."""
 
     @abstractmethod
     async def answer(self, incoming: Incoming, adapter: Adapter) -> Response: ...
@@ -122,9 +131,14 @@ class GenerationRoutes(ABC):
 class LocalRoutes(GenerationRoutes):
     """Answers with this process's own models."""
 
-    def __init__(self, service: Service, access: Access) -> None:
+    def __init__(self, service: Service, access: Access, store: Store) -> None:
         super().__init__(service.settings, access, service.pool.names, service.ledger)
         self._service = service
+        self._store = store
+
+    def records_of(self, incoming: Incoming) -> Records:
+        borrowed: Records | None = incoming.http.scope.get(RECORDS)
+        return borrowed or self._store.shelf(incoming.info.key)
 
     async def answer(self, incoming: Incoming, adapter: Adapter) -> Response:
         incoming.body = b""  # or it would stay in memory while the request waits to be tokenised

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from dataclasses import dataclass
 
-from ..generation import End, Reasoning, Text, ToolCall
+from ..generation import End, Reasoning, ScoredToken, Text, ToolCall
 from .adapter import Adapter, Events, Json, named_event
 
 
@@ -30,6 +30,9 @@ class SegmentAdapter(Adapter):
         self.segments: list[Segment] = []
         self.end: End | None = None
 
+    def token_scored(self, score: ScoredToken) -> None:
+        """Only a protocol that asks for log-probabilities is given any."""
+
     @abstractmethod
     def segment_opened(self, segment: Segment) -> list[Json]: ...
 
@@ -51,20 +54,22 @@ class SegmentAdapter(Adapter):
         return "".join(map(named_event, payloads))
 
     def whole(self, events: Events) -> Json:
-        self._advance(events)
+        self.advance(events)
         return self.response()
 
     def stream(self, events: Events, last: bool) -> str:
-        payloads = self._advance(events)
+        payloads = self.advance(events)
         return self.write(payloads + self.closing() if last else payloads)
 
-    def _advance(self, events: Events) -> list[Json]:
+    def advance(self, events: Events) -> list[Json]:
         payloads: list[Json] = []
         for _, event in events:
             if isinstance(event, End):
                 self.end = event
                 payloads += self._close_last()
-            elif isinstance(event, Text | Reasoning | ToolCall):
+            elif isinstance(event, ScoredToken):
+                self.token_scored(event)
+            else:
                 if not self._continues_last(event):
                     payloads += self._close_last()
                     payloads += self._open(event)

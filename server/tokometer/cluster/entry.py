@@ -16,6 +16,8 @@ from ..accounting import create_ledger
 from ..api.access import Access
 from ..api.app import assemble, guard
 from ..api.body import read_body
+from ..api.openai_responses import stored_response_routes
+from ..api.store import Store
 from ..errors import RequestError
 from ..settings import Settings
 from .forward import ForwardingRoutes
@@ -27,7 +29,8 @@ from .upstream import Upstream
 class EntryPoint:
     """The routes of a server with replicas. Serve `create_app` while `upstream` runs.
 
-    It answers the monitoring routes and the live page itself, and forwards every other request.
+    It answers the monitoring routes, the live page and the routes of stored responses itself, and forwards
+    every other request.
     """
 
     def __init__(
@@ -36,6 +39,7 @@ class EntryPoint:
         self._settings = settings
         self._access = access
         self._totals = ClusterTotals(create_ledger(settings, access.key_names))
+        self._store = Store(settings.max_stored_bytes, access.key_names)
         self.upstream = Upstream(settings, self._totals, deploy)
 
     def create_app(self) -> Starlette:
@@ -49,7 +53,8 @@ class EntryPoint:
         ]
         public = [health_route(self.upstream.health), *page_routes(chat=True)]
         routes = [
-            *ForwardingRoutes(self._settings, access, self.upstream).routes(),
+            *ForwardingRoutes(self._settings, access, self.upstream, self._store).routes(),
+            *stored_response_routes(self._store, access),
             *guard(figures, access.check_browser, access.check_monitor),
             *guard(public, access.check_browser),
             Route("/{path:path}", self._forward, methods=["GET", "POST", "PUT", "PATCH", "DELETE"]),

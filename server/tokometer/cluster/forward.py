@@ -6,9 +6,11 @@ from ..api.access import Access
 from ..api.adapter import Adapter
 from ..api.body import BodyError
 from ..api.generate import GenerationRoutes, Incoming
+from ..api.store import Records, Store
 from ..errors import RequestError
 from ..serving.names import ModelNames
 from ..settings import Settings
+from .loan import Loan
 from .relay import Relay
 from .router import conversation
 from .totals import Forwarded
@@ -21,9 +23,13 @@ class ForwardingRoutes(GenerationRoutes):
     A bad request is forwarded too, since Prometheus sees only the refusals that a replica books.
     """
 
-    def __init__(self, settings: Settings, access: Access, upstream: Upstream) -> None:
+    def __init__(self, settings: Settings, access: Access, upstream: Upstream, store: Store) -> None:
         super().__init__(settings, access, ModelNames(settings.models), upstream.totals.ledger)
         self._upstream = upstream
+        self._store = store
+
+    def records_of(self, incoming: Incoming) -> Records:
+        return Loan(self._store.shelf(incoming.info.key))
 
     async def answer(self, incoming: Incoming, adapter: Adapter) -> Response:
         return self._forward(incoming, adapter, conversation(adapter.generation, incoming.info.key))
@@ -40,4 +46,5 @@ class ForwardingRoutes(GenerationRoutes):
             return super().reject(incoming, error)
         info = incoming.info
         forwarded = Forwarded(info.id, info.model or self._names.first, info.arrival, info.key, info.trace)
-        return Relay(self._upstream, incoming.http, incoming.body, forwarded, adapter, session)
+        loan = incoming.records if isinstance(incoming.records, Loan) else None
+        return Relay(self._upstream, incoming.http, incoming.body, forwarded, adapter, session, loan)

@@ -1,6 +1,6 @@
 """What the entry point and a replica say to each other."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from starlette.types import Message
@@ -8,6 +8,8 @@ from starlette.types import Message
 from tokometer_exporter.ledger import Entry
 from tokometer_exporter.records import Work
 from tokometer_exporter.summary import Summary
+
+from ..api.store import Record
 
 Cursors = dict[str, int]  # for each replica, the last of its ledger's entries that the entry point has seen
 
@@ -20,6 +22,7 @@ class Call:
     body: bytes
     cursors: Cursors
     streams: int  # how many responses the entry point has open
+    lent: dict[str, Record]  # the stored responses that the request refers to
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,3 +46,4 @@ class Part:
     replica: str
     messages: list[Message]
     snapshot: Snapshot | None = None
+    records: dict[str, Record] = field(default_factory=dict)  # for the store, in the last part

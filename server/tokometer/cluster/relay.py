@@ -15,6 +15,7 @@ from ..api.generate import REQUEST_ID
 from ..api.protocols import protocol_of
 from ..api.respond import error_response, hang_up
 from ..errors import CLIENT_LEFT, RequestError
+from .loan import Loan
 from .messages import Call
 from .totals import Forwarded
 from .upstream import Upstream
@@ -30,7 +31,8 @@ class Relay(Response):
 
     A generation request has `forwarded`, and gets an outcome even if its replica dies or its client leaves.
     Unless it is going to be refused it also has an `adapter`, which can end a broken stream in the API's
-    shape, and a `session`, by which the router keeps a conversation on one replica.
+    shape, and a `session`, by which the router keeps a conversation on one replica. What the replica
+    stores goes into `loan` before the client gets the end of the response.
     """
 
     def __init__(
@@ -41,12 +43,15 @@ class Relay(Response):
         forwarded: Forwarded | None = None,
         adapter: Adapter | None = None,
         session: str = "",
+        loan: Loan | None = None,
     ) -> None:
         super().__init__()
         scope = {name: request.scope[name] for name in FORWARDED_SCOPE}
         if forwarded:
             scope[REQUEST_ID] = forwarded.id
-        self._call = Call(scope, body, upstream.totals.cursors, streams=len(upstream.responses))
+        lent = loan.lent if loan else {}
+        self._call = Call(scope, body, upstream.totals.cursors, streams=len(upstream.responses), lent=lent)
+        self._loan = loan
         self._upstream = upstream
         self._totals = upstream.totals
         self._forwarded = forwarded
@@ -96,6 +101,9 @@ class Relay(Response):
                 if part.snapshot:
                     self._ended = True
                     self._totals.take(part.snapshot)
+                if self._loan:
+                    for name, record in part.records.items():
+                        self._loan.put(name, record)
                 for message in part.messages:
                     await self._pass_on(message, send)
         except (RayError, RayServeException) as error:

@@ -16,11 +16,13 @@ from tokometer_exporter.summary import Summary
 from ..accounting import create_ledger
 from ..api.access import Access
 from ..api.app import assemble, create_app, monitoring_routes
+from ..api.generate import RECORDS
 from ..listener import authority, hypercorn_config
 from ..process import prepare_process
 from ..serving.service import Service
 from ..settings import Settings
 from ..waiting import first_of
+from .loan import Borrowed
 from .local import keep_replica_on_loopback
 from .messages import Call, Cursors, Part, Snapshot
 from .wire import Wire
@@ -57,7 +59,8 @@ class Replica:
     async def respond(self, call: Call) -> AsyncIterator[Part]:
         """When the client hangs up Ray cancels this, and the application sees the usual disconnect."""
         wire = Wire(call.body)
-        handler = asyncio.create_task(self._app(call.scope, wire.receive, wire.send))
+        records = Borrowed(call.lent)
+        handler = asyncio.create_task(self._app(call.scope | {RECORDS: records}, wire.receive, wire.send))
         self._handlers.add(handler)
         handler.add_done_callback(self._handlers.discard)
         handler.add_done_callback(wire.close)
@@ -69,7 +72,7 @@ class Replica:
                 if wire.closed.is_set():
                     break
                 yield Part(self._name, messages)
-            yield Part(self._name, messages, await self.snapshot(call.cursors))
+            yield Part(self._name, messages, await self.snapshot(call.cursors), records.added)
         finally:
             wire.close()
 

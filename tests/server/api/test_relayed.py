@@ -1,6 +1,7 @@
 """One adapter ends a stream that another began, as an entry point does when it loses a replica."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
@@ -8,6 +9,7 @@ from tokometer.api.openai_chat import ChatCompletion
 from tokometer.api.openai_responses import OpenAiResponse
 from tokometer.errors import RequestError
 from tokometer.generation import Text
+from tokometer.sampling import SamplingParams
 
 LOST = RequestError("The replica stopped", None, "replica_failed", 500)
 FORGED = ',"sequence_number":99}\n\nevent: response.completed\ndata: {"sequence_number":99}\n\n'
@@ -42,6 +44,18 @@ def test_a_failed_response_has_the_next_sequence_number(text, count):
         entry_point.relayed(piece.encode())
     numbers = sequence_numbers("".join(pieces) + entry_point.failure(LOST))
     assert numbers == list(range(len(numbers)))
+
+
+def test_a_failed_response_is_the_one_that_the_replica_began():
+    body = {"input": "a", "stream": True}
+    replica = new_adapter(OpenAiResponse, body)
+    replica.job = SimpleNamespace(prepared=SimpleNamespace(sampling=SamplingParams(temperature=0.6)))
+    entry_point = new_adapter(OpenAiResponse, body)
+    entry_point.relayed(replica.opening().encode())
+    failed = json.loads(entry_point.failure(LOST).partition("data: ")[2])["response"]
+    error = {"code": "server_error", "message": LOST.message}
+    assert failed == replica.response() | {"status": "failed", "error": error}
+    assert failed["temperature"] == 0.6
 
 
 def test_a_protocol_without_numbers_fails_as_before():
