@@ -114,6 +114,35 @@ def test_each_turn_of_a_conversation_finds_its_prefix(server):
         assert 32 < lines[1][1] < lines[2][1]
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_stored_response_is_found_and_so_is_its_prefix(server, stream):
+    topic = f"Whether it is {stream} is the topic that we shall discuss at length"
+    first = ask(server, "/v1/responses", topic, 2, stream)
+    second = ask(server, "/v1/responses", "Go on", 2, stream, previous_response_id=first.id)
+    assert replica_of(server, second.id) == replica_of(server, first.id)
+    assert second.timings["cache_n"] >= 64
+
+    stored = server.http.get(f"/v1/responses/{first.id}").json()
+    reference = {"type": "item_reference", "id": stored["output"][0]["id"]}
+    referring = ask(server, "/v1/responses", [{"content": topic}, reference, {"content": "Go on"}], 2, stream)
+    assert server.done(referring.id)["prompt"] == server.done(second.id)["prompt"]
+
+    assert server.http.delete(f"/responses/{first.id}").json()["deleted"]
+    refused = server.post("/v1/responses", input="And?", previous_response_id=second.id)
+    assert (refused.status_code, refused.json()["error"]["code"]) == (400, "previous_response_not_found")
+
+
+def test_a_stored_response_is_found_on_any_replica(server):
+    """Other instructions make it another conversation, which the router may send anywhere."""
+    first = ask(server, "/v1/responses", "Remember this", 2)
+    answers = [
+        ask(server, "/v1/responses", "Go on", 2, previous_response_id=first.id, instructions=f"{number:02}")
+        for number in range(40)
+    ]
+    assert {replica_of(server, answer.id) for answer in answers} == set(running(server))
+    assert len({server.done(answer.id)["prompt"] for answer in answers}) == 1
+
+
 def test_a_stream_arrives_while_it_runs_and_a_hang_up_aborts_it(server):
     for stream in (True, False):
         aborted = server.idle()["requests"]["aborted"]
