@@ -79,10 +79,10 @@ def save(model, folder, tokenizer=None, **options):
     return folder
 
 
-def save_scripted(folder, script):
+def save_scripted(folder, script, template=TEMPLATE):
     """A model that follows each token of the script with the next, whatever came before."""
     tokenizer = byte_tokenizer(
-        words=[word for word in script if len(word) > 1 and word not in [*TAGS, "<|end|>"]]
+        template, words=[word for word in script if len(word) > 1 and word not in [*TAGS, "<|end|>"]]
     )
     model = random_model(hidden_size=48, tie_word_embeddings=False, max_position_embeddings=2048)
     for name, parameter in model.named_parameters():

@@ -13,8 +13,9 @@ from ..generation import Chat, Generation, Message, Reasoning, Text, ToolCall, e
 from .adapter import Events, Json
 from .content import Content, Parts, join_parts
 from .fields import MAX_MESSAGES, MAX_TOOLS, Count, SamplingFields, Schema, Stops, missing
-from .openai_chat import ChatRole, Effort
+from .openai_chat import Effort
 from .openai_common import ResponseFormat
+from .openai_messages import ChatRole
 from .segments import Segment, SegmentAdapter
 from .tools import Function, ToolName
 

@@ -22,7 +22,7 @@ from .body import read_body
 from .fields import MAX_MESSAGES, Schema
 from .generate import parse
 from .ollama import timestamp
-from .openai_chat import ChatMessage, ChatTools, tool_options
+from .openai_messages import ChatMessage, ChatTools, tool_options
 
 T = TypeVar("T")
 OLLAMA_VERSION = "0.13.4"  # clients choose features by it; this is the oldest that `codex --oss` accepts

@@ -4,6 +4,7 @@ import logging
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
@@ -79,7 +80,7 @@ class GenerationRoutes(ABC):
             info.key = self._access.check_key(request.headers)
             incoming.body = await read_body(request, self._settings)
             info.size = len(incoming.body)
-            adapter = await parse(incoming.body, lambda fields: protocol(fields, info.id))
+            adapter = await parse(incoming.body, partial(self._read, incoming))
             info.model = self._names.resolve(adapter.generation.model)
             adapter.model = info.model
             incoming.records = self.records_of(incoming)
@@ -106,6 +107,13 @@ class GenerationRoutes(ABC):
         log.error("Cannot start request %s", info.id, exc_info=error)
         self._book_failure(info)
         return error_response(internal_error(), incoming.protocol.error_body, info.id)
+
+    def _read(self, incoming: Incoming, fields: Json) -> Adapter:
+        """The model is noted first, so that a refusal for any other field can name it."""
+        if isinstance(asked := fields.get("model"), str):
+            with suppress(RequestError):
+                incoming.info.model = self._names.resolve(asked)
+        return incoming.protocol(fields, incoming.info.id)
 
     def _book_refusal(self, info: RequestInfo, error: RequestError) -> None:
         model = info.model or self._ledger.default_model

@@ -24,7 +24,8 @@ from ..generation import Chat, Generation, Infill, Message, Prompt, Reply, ends_
 from .adapter import Adapter, Events, Json, collect, logprob_entry
 from .content import Parts, join_parts, leave_out
 from .fields import MAX_MESSAGES, Alternatives, SamplingFields, Schema, Stops
-from .openai_chat import ChatMessage, ChatTools, Effort, effort_options, tool_options
+from .openai_chat import Effort, effort_options
+from .openai_messages import ChatMessage, ChatTools, tool_options
 
 
 def timestamp(seconds: float | None = None) -> str:
@@ -248,6 +249,10 @@ class OllamaGenerate(OllamaAdapter):
     def read(self, body: Json) -> Generation:
         request = GenerateRequest.read(body)
         self.only_loads = not (request.prompt or request.suffix)
+        if request.images and (request.raw or request.suffix):
+            raise RequestError(
+                "images: the model is text-only; leave them out", "images", "unsupported_value"
+            )
         if request.raw:  # Ollama takes any suffix to be in the prompt already
             return request.generation([request.prompt], "prompt")
         if request.suffix:

@@ -6,152 +6,19 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from ..generation import Chat, Generation, Message, Reply, Role, ToolCall
+from ..generation import Chat, Generation, Message, Reply, ToolCall
 from .adapter import Json, logprob_entry
-from .content import Content, Parts, join_parts, read_parts
-from .fields import MAX_MESSAGES, MAX_TOOLS, Alternatives, Schema, missing, unsupported
+from .fields import MAX_MESSAGES, Alternatives, unsupported
 from .openai_common import OpenAiAdapter, OpenAiRequest, data
-from .tools import Arguments, CustomTool, Function, custom_arguments, custom_input
+from .openai_messages import ChatMessage, ChatTools, ToolChoice, ToolChoiceFields, tool_options
+from .tools import custom_input
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Verbosity = Literal["low", "medium", "high"]
-ChatRole = Annotated[Role, BeforeValidator(lambda role: "system" if role == "developer" else role)]
 # -1 is llama.cpp's "no limit".
 Limit = Annotated[
     Annotated[int, Field(ge=1)] | None, BeforeValidator(lambda value: None if value == -1 else value)
 ]
-
-
-class CalledFunction(Schema):
-    name: str
-    arguments: Arguments = "{}"
-
-
-class CustomCall(Schema):
-    name: str
-    input: str = ""
-
-
-class ChatToolCall(Schema):
-    id: str = ""
-    function: CalledFunction | None = None
-    custom: CustomCall | None = None
-
-    @model_validator(mode="after")
-    def _calls_something(self) -> Self:
-        if not (self.function or self.custom):
-            raise missing("function")
-        return self
-
-    def call(self) -> ToolCall:
-        if self.function:
-            return ToolCall(self.id, self.function.name, self.function.arguments)
-        assert self.custom
-        return ToolCall(self.id, self.custom.name, custom_arguments(self.custom.input))
-
-
-def is_thinking(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") in ("thinking", "reasoning", "redacted_thinking")
-
-
-class ChatMessage(Schema):
-    refused: ClassVar = {"function_call": (), "audio": ()}
-
-    role: ChatRole
-    content: Content = Parts()
-    refusal: str = ""
-    reasoning_content: str = ""
-    reasoning: str = ""
-    tool_calls: list[ChatToolCall] = Field(default_factory=list)
-    tool_call_id: str | None = None
-    name: str | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _lift_thinking(cls, data: Any) -> Any:
-        """Mistral's clients, and gateways from Anthropic's API, send reasoning as a part of the content."""
-        parts = data.get("content") if isinstance(data, dict) else None
-        if not isinstance(parts, list) or not any(map(is_thinking, parts)):
-            return data
-        thoughts = [
-            read_parts(part.get("thinking") or part.get("text") or "") for part in parts if is_thinking(part)
-        ]
-        return data | {
-            "content": [part for part in parts if not is_thinking(part)],
-            "reasoning": join_parts(thoughts).text,
-        }
-
-    def message(self) -> Message:
-        return Message(
-            self.role,
-            self.content.text or self.refusal,
-            self.reasoning_content or self.reasoning,
-            [call.call() for call in self.tool_calls],
-            self.tool_call_id,
-            self.name,
-            self.content.left_out,
-        )
-
-
-class ChatTool(Schema):
-    """One of any other type than these two is built in, such as web search."""
-
-    type: str = "function"
-    function: Function | None = None
-    custom: CustomTool | None = None
-
-    @model_validator(mode="after")
-    def _is_declared(self) -> Self:
-        if self.type in ("function", "custom") and not self.declared:
-            raise missing(self.type)
-        return self
-
-    @property
-    def declared(self) -> Function | CustomTool | None:
-        return {"function": self.function, "custom": self.custom}.get(self.type)
-
-
-ChatTools = Annotated[list[ChatTool], Field(max_length=MAX_TOOLS)]
-
-
-def tool_options(tools: list[ChatTool]) -> dict[str, Any]:
-    """As fields of a Chat."""
-    return {
-        "tools": [tool.declared.tool() for tool in tools if tool.declared],
-        "has_built_in_tools": not all(tool.declared for tool in tools),
-    }
-
-
-def spelled_out(choice: Any) -> Any:
-    """A bare mode, or a choice's details at either depth, as ToolChoice's fields."""
-    if isinstance(choice, str):
-        return {"type": "required" if choice == "any" else choice}  # Mistral's word
-    for key in ("function", "custom", "allowed_tools"):
-        if isinstance(choice, dict) and isinstance(choice.get(key), dict):
-            return {"type": key} | choice | choice[key]
-    return choice
-
-
-class AllowedTool(Schema):
-    name: str = ""
-
-
-class ToolChoiceFields(Schema):
-    type: Literal["auto", "none", "required", "function", "custom", "allowed_tools"] = "auto"
-    name: str = ""
-    mode: Literal["auto", "none", "required"] = "auto"
-    tools: list[Annotated[AllowedTool, BeforeValidator(spelled_out)]] = []
-
-    def options(self) -> dict[str, Any]:
-        """As fields of a Chat."""
-        if self.type in ("function", "custom"):
-            return {"tool_choice": "required", "required_tool": self.name}
-        if self.type == "allowed_tools":
-            return {"tool_choice": self.mode, "allowed_tools": frozenset(tool.name for tool in self.tools)}
-        return {"tool_choice": self.type}
-
-
-ToolChoice = Annotated[ToolChoiceFields, BeforeValidator(spelled_out)]
 
 
 def effort_options(effort: Effort | None, variables: dict[str, Any]) -> dict[str, Any]:
@@ -181,6 +48,12 @@ class ChatRequest(OpenAiRequest):
         "function_call": ("none", "auto"),
         "modalities": (["text"],),
         "echo": (False,),
+    }
+    instead: ClassVar = OpenAiRequest.instead | {
+        "functions": "tools",
+        "function_call": "tool_choice",
+        "documents": "a message that holds their text",
+        **dict.fromkeys(("echo", "chat_template"), "/v1/completions"),
     }
 
     messages: Annotated[list[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES)]

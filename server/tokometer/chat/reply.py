@@ -80,6 +80,9 @@ class ReplyParser:
         """The reply has made the one call that it may. Further text is ignored."""
         return self._shape.single_call and self.call_count > 0
 
+    def enable_stops(self, enabled: bool) -> None:
+        self._stops.enabled = enabled
+
     def feed(self, text: str) -> list[Event]:
         return self._route(*self._sections.feed(text))
 

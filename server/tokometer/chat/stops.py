@@ -16,9 +16,12 @@ class StopScanner:
         self._stops = stops
         self._held = ""
         self.found: str | None = None
+        self.enabled = True  # it may start switched off, and all text then passes
 
     def feed(self, piece: str) -> str:
         """The text that can be passed on now. Once `found` is set, the reply has ended: feed no more."""
+        if not self.enabled:
+            return piece
         text = self._held + piece
         # The one that ends first wins, as it would if the text came a character at a time.
         hits = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]

@@ -32,6 +32,7 @@ class Transcriber:
         stops: list[str],
         shape: ReplyShape,
         new_text: bool,
+        min_tokens: int = 0,
     ) -> None:
         """`new_text` says that the tokens start a text, and do not continue the prompt's."""
         self._vocabulary = vocabulary
@@ -42,6 +43,7 @@ class Transcriber:
         self._stops = StopScanner([stop for stop in stops if stop not in answer_stops])
         self._parser = ReplyParser(shape, answer_stops) if self._markers else None
         self._drop_first_space = new_text and vocabulary.pads_start
+        self._tokens_owed = min_tokens  # before a stop string counts
         self.reasoning_tokens = 0
 
     @property
@@ -64,6 +66,8 @@ class Transcriber:
             piece = piece.removeprefix(b" ")
             self._drop_first_space = False
         text = self._characters.decode(piece)
+        self._enable_stops(self._tokens_owed == 0)
+        self._tokens_owed = max(0, self._tokens_owed - 1)
         was_in_reasoning = self._in_reasoning
         events = self._parse(self._stops.feed(text))
         if was_in_reasoning and self._in_reasoning:
@@ -83,6 +87,11 @@ class Transcriber:
         if finish == "stop" and self._parser and self._parser.call_count:
             finish = "tool_calls"
         return events, End(finish, self._stop_string)
+
+    def _enable_stops(self, enabled: bool) -> None:
+        self._stops.enabled = enabled
+        if self._parser:
+            self._parser.enable_stops(enabled)
 
     def _parse(self, text: str) -> list[Event]:
         if self._parser:

@@ -54,7 +54,10 @@ class Prepared:
     def new_transcriber(self) -> Transcriber:
         source = self.generation.source
         new_text = isinstance(source, Chat) and not source.continue_last
-        return Transcriber(self.vocabulary, self.stop_tokens, self.generation.stop, self.shape, new_text)
+        stops = self.generation.stop
+        return Transcriber(
+            self.vocabulary, self.stop_tokens, stops, self.shape, new_text, self.sampling.min_tokens
+        )
 
 
 class TokenizerThread:
@@ -219,7 +222,8 @@ class Preparer:
         # The sampler can force only a tag that is one token.
         if tokens or shape.starts_reasoning:
             raise RequestError(
-                "thinking: this model's reasoning cannot be limited or switched off",
+                "thinking: this model's reasoning cannot be limited or switched off; "
+                "switch it on, with no budget",
                 "thinking",
                 "unsupported_value",
             )

@@ -202,7 +202,7 @@ def test_a_bad_request_names_its_field(smol, body, param, said):
         ("/v1/chat/completions", {"documents": [{"text": "a"}]}),
         ("/v1/completions", {"include_stop_str_in_output": True}),
         ("/v1/completions", {"skip_special_tokens": False}),
-        ("/v1/responses", {"include": ["message.output_text.logprobs"]}),
+        ("/v1/responses", {"conversation": "conv_1"}),
         ("/v1/completions", {"suffix": "end"}),
         ("/v1/completions", {"best_of": 3}),
         ("/v1/responses", {"tools": [{"type": "web_search"}], "tool_choice": "required"}),
@@ -212,6 +212,7 @@ def test_a_bad_request_names_its_field(smol, body, param, said):
         ),
         ("/api/chat", {"options": {"mirostat": 2}}),
         ("/api/generate", {"context": [1, 2]}),
+        ("/api/generate", {"images": ["AAAA"], "raw": True}),
     ],
 )
 def test_an_option_that_we_lack_is_refused_by_name(smol, path, option):

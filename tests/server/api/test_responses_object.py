@@ -87,10 +87,11 @@ def test_a_stream_that_overflows_the_context_fails_with_that_code():
 
 
 def test_a_schemas_format_is_reported_in_full():
+    schema = {"type": "integer"}
     response = start(
-        input="Hi", text={"format": {"type": "json_schema", "name": "a", "schema": {}}}
+        input="Hi", text={"format": {"type": "json_schema", "name": "a", "schema": schema}}
     ).response()
-    expected = {"type": "json_schema", "name": "a", "description": None, "schema": None, "strict": False}
+    expected = {"type": "json_schema", "name": "a", "description": None, "schema": schema, "strict": False}
     assert response["text"]["format"] == expected
 
 

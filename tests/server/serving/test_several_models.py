@@ -87,6 +87,11 @@ def test_an_unknown_name_gets_the_list_and_never_becomes_a_label(server):
     assert server.requests("refused") == sum(after.values())
 
 
+def test_a_refusal_for_another_field_names_the_model(server):
+    response = server.chat(model="bee:latest", temperature="hot")
+    assert server.line(response.headers["x-request-id"]).endswith(", model bee, param temperature")
+
+
 def test_tokens_are_those_of_the_named_model_and_need_no_load(server):
     before = by_model(server, "model_loads_total")
     counts = {name: server.post("/tokenize", model=name, prompt="Miaow").json()["count"] for name in CONTEXTS}

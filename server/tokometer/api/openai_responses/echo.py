@@ -32,7 +32,8 @@ def text_options(text: TextOptions) -> Json:
         format |= {
             "name": text.format.name,
             "description": text.format.description,
-            "schema": None,  # Open Responses allows nothing else here
+            # Open Responses' document allows only null, but OpenAI's SDKs and our released form have it.
+            "schema": text.format.wanted("text.format"),
             "strict": text.format.is_strict,
         }
     return {"format": format, "verbosity": text.verbosity}

@@ -9,7 +9,8 @@ from pydantic import BeforeValidator, Field, model_validator
 from ...generation import Message, ToolCall
 from ..content import Content, Parts
 from ..fields import MAX_MESSAGES, Schema, missing, unsupported
-from ..openai_chat import ChatRole, Effort
+from ..openai_chat import Effort
+from ..openai_messages import ChatRole
 from ..tools import Arguments, custom_arguments
 from .foreign import recast
 from .tools import Address, Declaration, Declarations, NamespaceName, Toolset
