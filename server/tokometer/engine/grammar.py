@@ -40,7 +40,7 @@ class Grammars:
     """Starts grammars for one tokenizer. llguidance's tables for it are built when first needed."""
 
     tokenizer_json: str
-    vocabulary: int
+    vocabulary: int  # the larger of the tokenizer's and the model's
     stop_tokens: frozenset[int]
 
     @cached_property

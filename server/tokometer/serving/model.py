@@ -41,7 +41,9 @@ class ModelReader:
         checkpoint = read_checkpoint(folder)
         config = checkpoint.config
         tokenizer_json = checkpoint.tokenizer.backend_tokenizer.to_str()
-        grammars = Grammars(tokenizer_json, config.vocabulary, checkpoint.stop_tokens)
+        # Most models pad their vocabulary, but Gemma 3 1B lacks its tokenizer's last token.
+        vocabulary = max(config.vocabulary, max(checkpoint.tokenizer.get_vocab().values()) + 1)
+        grammars = Grammars(tokenizer_json, vocabulary, checkpoint.stop_tokens)
         return Model(
             Preparer(name, checkpoint),
             EngineConfig(
