@@ -204,7 +204,7 @@ def chain(links):
     [
         (chain(3000), "too deep to compile"),
         ({"patternProperties": {f"^a{n}$": {} for n in range(10_000)}}, "s to compile"),
-        (chain(100) | {"uniqueItems": True}, "uniqueItems"),
+        (chain(100) | {"type": "integer", "minimum": 2, "maximum": 1}, "Unsatisfiable"),
     ],
     ids=range(3),
 )
