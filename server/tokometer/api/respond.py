@@ -1,8 +1,9 @@
 """Sends JSON, errors and a job's events to a client."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from urllib.parse import quote
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -12,6 +13,26 @@ from tokometer_exporter.responses import RETRY_AFTER_SECONDS, json_response
 from ..errors import CLIENT_LEFT, RequestError
 from ..settings import Settings
 from .adapter import Adapter, Json
+
+SKIPPED_HEADER = "X-Schema-Skipped"
+SKIPPED_BYTES = 2048  # nginx allows a response 4 KB of headers
+PATH_BYTES = 512
+
+
+def skipped_header(paths: Sequence[str]) -> str:
+    """The paths, percent-encoded and between commas. Those that do not fit are counted at the end."""
+    named: list[str] = []
+    size = 0
+    for path in paths:
+        text = quote(path, safe="#/$", errors="replace")
+        if len(text) > PATH_BYTES:  # its end names the keyword
+            text = f"{text[: PATH_BYTES // 2]}...{text[-PATH_BYTES // 2 :]}"
+        size += len(f"{text}, ")
+        if size > SKIPPED_BYTES:
+            named.append(f"and {len(paths) - len(named)} more")
+            break
+        named.append(text)
+    return ", ".join(named)
 
 
 def error_response(
@@ -54,6 +75,12 @@ class JobResponse(Response):
             watcher.cancel()
             self._job.abort()
 
+    def _job_headers(self) -> dict[str, str]:
+        headers = {"X-Request-Id": self._adapter.id}
+        if skipped := self._job.prepared.skipped_schema_parts:
+            headers[SKIPPED_HEADER] = skipped_header(skipped)
+        return headers
+
     async def _abort_on_disconnect(self, receive: Receive) -> None:
         await hang_up(receive)
         self._job.abort()
@@ -66,7 +93,7 @@ class JobResponse(Response):
         elif job.error:
             response = error_response(job.error, adapter.error_body, adapter.id)
         else:
-            response = json_response(adapter.whole(job.take_events()), headers={"X-Request-Id": adapter.id})
+            response = json_response(adapter.whole(job.take_events()), headers=self._job_headers())
         await response(scope, receive, send)
 
     async def _stream(self, send: Send) -> None:
@@ -80,8 +107,8 @@ class JobResponse(Response):
             b"content-type": adapter.stream_type.encode(),
             b"cache-control": b"no-cache",
             b"x-accel-buffering": b"no",  # nginx would hold the events back
-            b"x-request-id": adapter.id.encode(),
         }
+        headers |= {name.lower().encode(): value.encode() for name, value in self._job_headers().items()}
         await send({"type": "http.response.start", "status": 200, "headers": list(headers.items())})
         await write(adapter.opening())
         while True:
