@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from .formats import ARGS_TAG, ReasoningFormat, ToolFormat
+from .formats import ARGS_TAG, FUNCTION_CLOSE, FUNCTION_OPEN, ReasoningFormat, ToolFormat
 from .lark import ANY_TEXT, Rules, containing, either, json_rule, literal
 from .schema_subset import Schema
 from .shape import ReplyShape
@@ -14,9 +14,7 @@ from .vocabulary import Vocabulary
 SPACE = r"/[ \t\r\n]{1,4}/?"  # bounded, or a small model would pad for ever
 BETWEEN_BARE_CALLS = r"/[ \t\r\n;,]{1,4}/?"
 CALL_ID = "/[a-zA-Z0-9]{9}/"
-FUNCTION_OPEN = "<function="
 NAME_END = ">\n"
-FUNCTION_CLOSE = "</function>"
 
 
 @dataclass(frozen=True)
@@ -91,7 +89,7 @@ class ReplyGrammar:
 
     def _reasoning_tags(self) -> list[str]:
         tags = self._shape.reasoning
-        return [tags.open, tags.close, *(tags.answer_tags or ())] if tags else []
+        return sorted(tags.markers) if tags else []
 
     def _reasoning(self, after: str) -> str:
         tags = self._shape.reasoning
@@ -162,11 +160,12 @@ class ReplyGrammar:
     def _object_call(self, format: ToolFormat, lead: str) -> str:
         """All before the arguments is one terminal, so that it outlasts any text that starts alike."""
         kind = '/"type": ?"function", ?/?' if format.bare else ""  # Llama often writes this first
+        call_id = f'(/, ?"{format.id_key}": ?"/ {CALL_ID} /"/)?' if format.id_key else ""
         calls = []
         for arguments, names in self._names.items():
             name = either(map(json_string, names))
             head = f'{lead} "{{" {kind} /"name": ?/ {name} /, ?"{format.arguments_key}": ?/'
-            calls.append(f'{self._rules.terminal(head)} {arguments} "}}"')
+            calls.append(f'{self._rules.terminal(head)} {arguments} {call_id} "}}"')
         return self._rules.rule(either(calls))
 
     def _more_bare_calls(self, format: ToolFormat) -> str:

@@ -36,6 +36,8 @@ class ToolPolicy:
         if chat.tools and self._obstacle:
             self._warn(self._obstacle)
             return replace(chat, tools=[])
+        if chat.tools and not chat.callable_tools:  # allowed_tools may leave none
+            return replace(chat, tool_choice="none")
         return chat
 
     def _check_required(self, chat: Chat) -> None:

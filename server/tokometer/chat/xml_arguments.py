@@ -7,12 +7,13 @@ reads as one of the other types is of that type.
 from collections import defaultdict
 from typing import Any
 
+from .formats import PARAMETER_CLOSE, PARAMETER_OPEN
 from .grammar_check import GrammarError, Probes
 from .lark import ANY_TEXT, Rules, containing, either, json_rule, literal, regex
 from .patterns import Untranslatable, unanchored
 from .schema_subset import TYPES, UNIONS, Schema, Subset, is_never, never
 
-VALUE_END = "\n</parameter>\n"
+VALUE_END = f"\n{PARAMETER_CLOSE}\n"
 ANY_NAME = r"/[^>\n]+/"
 NO_TEXT = '("a" & "b")'
 UNSATISFIABLE = "Unsatisfiable schema"  # llguidance's words
@@ -59,7 +60,7 @@ def any_parameters(rules: Rules) -> str:
 
 
 def opening(rules: Rules, name: str) -> str:
-    return rules.terminal(rf'"<parameter=" ({name}) ">\n"')
+    return rules.terminal(rf'"{PARAMETER_OPEN}" ({name}) ">\n"')
 
 
 def type_of(value: Any) -> str:

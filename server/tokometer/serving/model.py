@@ -45,7 +45,7 @@ class ModelReader:
         vocabulary = max(config.vocabulary, max(checkpoint.tokenizer.get_vocab().values()) + 1)
         grammars = Grammars(tokenizer_json, vocabulary, checkpoint.stop_tokens)
         return Model(
-            Preparer(name, checkpoint),
+            Preparer(name, checkpoint, settings.engine.quantize),
             EngineConfig(
                 folder, config, grammars, settings.engine, settings.log_format, turnstile=self._turnstile
             ),

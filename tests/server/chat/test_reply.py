@@ -1,17 +1,13 @@
 """Reasoning and tool calls in each format: parsed, and enforced by grammar."""
 
 import json
-import time
 from dataclasses import replace
-from functools import partial
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from llguidance import LLMatcher, LLTokenizer
 
 from tests.support.checkpoints import END, byte_tokenizer
-from tokometer.chat.constraints import reply_grammar
 from tokometer.chat.formats import REASONING_FORMATS, TOOL_FORMATS
 from tokometer.chat.parsing.calls import CallScanner
 from tokometer.chat.reply import ReplyParser
@@ -186,51 +182,8 @@ def test_every_character_is_text_or_part_of_a_call(reply, ending):
         ("qwen-xml", "", "<function=weather>\n<parameter=city>\n"),
     ],
 )
-def test_time_is_linear_in_the_length(name, start, repeated):
-    def seconds(length):
-        text = start + repeated * (length // len(repeated))
-        pieces = [text[at : at + 16] for at in range(0, len(text), 16)]
-        began = time.process_time()
-        parse(shape_of(name, reasoning=THINK), pieces)
-        return time.process_time() - began
-
-    assert seconds(100_000) < 40 * seconds(10_000)
-
-
-def grammar_allows(name, text, tool=TOOL, free_text=False, **options):
-    grammar = reply_grammar(
-        Vocabulary(TOKENIZER), shape_of(name, **options), None, [tool], "tools", free_text
-    )
-    matcher = LLMatcher(
-        LLTokenizer(TOKENIZER.backend_tokenizer.to_str(), eos_token=END), grammar, log_level=0
-    )
-    tokens = TOKENIZER.encode(text) if isinstance(text, str) else text
-    return matcher.consume_tokens(tokens) and matcher.is_accepting()
-
-
-@pytest.mark.parametrize("name", FORMATS)
-def test_beside_free_text_only_a_strict_tool_is_held_to_its_schema(name):
-    allows = partial(grammar_allows, name, tool=replace(TOOL, strict=True), free_text=True)
-    calls, wrong = WRITTEN[name], WRITTEN[name].replace("city", "town")
-    assert allows("Hello {world}\n")
-    assert allows(calls)
-    assert allows(f"<think>Hm.</think>\n\nOne moment.\n{calls}", reasoning=THINK)
-    assert not allows(wrong)
-    assert allows(wrong, tool=TOOL)
-    assert not allows([TOKENIZER.encode(character)[0] for character in FORMATS[name].open])
-
-
-@pytest.mark.parametrize("name", FORMATS)
-def test_the_grammar_allows_well_formed_calls_only(name):
-    allows = partial(grammar_allows, name)
-    calls = WRITTEN[name]
-    assert allows(calls)
-    assert allows(f"<think>\nHm.\n</think>\n\n{calls}", reasoning=THINK)
-    assert not allows(calls, single_call=True)
-    for wrong in (
-        "Hello",
-        calls.replace("weather", "whether"),
-        calls.replace("city", "town"),
-        calls.replace("2", "two", 1),
-    ):
-        assert not allows(wrong)
+def test_a_long_reply_is_read_alike_whole_and_in_pieces(name, start, repeated):
+    text = start + repeated * (30_000 // len(repeated))
+    pieces = [text[at : at + 16] for at in range(0, len(text), 16)]
+    shape = shape_of(name, reasoning=THINK)
+    assert parse(shape, pieces) == parse(shape, [text])

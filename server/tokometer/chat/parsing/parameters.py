@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from functools import reduce
 from operator import and_, or_
 from typing import Any
-from urllib.parse import unquote
 
 from ...generation import Tool
+from ..schema_refs import References
 
 JSON_TYPES = frozenset({"null", "boolean", "integer", "number", "string", "array", "object"})
 # Schemas that were written by hand, or made from a signature, may have Python's names.
@@ -76,6 +76,7 @@ class Parameters:
 
     def __init__(self, tool: Tool | None) -> None:
         self._root = (tool.parameters if tool else None) or {}
+        self._references = References(self._root)
         self._objects = self._reachable("allOf", "anyOf", "oneOf")
         self.names = {name for schema in self._objects for name in object_at(schema, "properties")}
         self.required = {
@@ -136,15 +137,5 @@ class Parameters:
 
     def _target(self, schema: dict[str, Any]) -> Any:
         """What the schema's `$ref` points at, or None if that is not in the tool's own schema."""
-        reference = schema.get("$ref")
-        if not isinstance(reference, str):
-            return None
-        start, *steps = unquote(reference).split("/")
-        target: Any = self._root if start == "#" else None
-        try:
-            for step in steps:
-                key = step.replace("~1", "/").replace("~0", "~")
-                target = target[int(key)] if isinstance(target, list) else target[key]
-        except (LookupError, TypeError, ValueError):
-            return None
-        return target
+        target = self._references.resolve(schema) if isinstance(schema.get("$ref"), str) else None
+        return target.schema if target else None
