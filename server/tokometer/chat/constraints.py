@@ -10,16 +10,16 @@ from llguidance import LLMatcher
 
 from ..errors import RequestError
 from ..generation import CUSTOM_INPUT, Chat, Generation, InputGrammar, Tool
-from .custom_input import InputWriter, check_input_grammar
-from .grammar_check import GrammarError, Probes, compile_error
-from .lark import Rules, json_rule, literal
-from .patterns import Untranslatable
-from .reply_grammar import Call, ReplyGrammar
-from .schema_reader import SchemaReader
-from .schema_subset import COMBINERS, Schema, Skipped, Subset
+from .grammar.custom_input import InputWriter, check_input_grammar
+from .grammar.grammar_check import GrammarError, Probes, compile_error
+from .grammar.lark import Rules, json_rule, literal
+from .grammar.patterns import Untranslatable
+from .grammar.reply_grammar import Call, ReplyGrammar
+from .grammar.schema_reader import SchemaReader
+from .grammar.schema_subset import COMBINERS, Schema, Skipped, Subset
+from .grammar.xml_arguments import XmlArguments, any_parameters, opening
 from .shape import ReplyShape
 from .vocabulary import Vocabulary
-from .xml_arguments import XmlArguments, any_parameters, opening
 
 MAX_SCHEMA_BYTES = 256 << 10
 JSON_SPACE = r"[ \n\t]{0,8}"

@@ -8,14 +8,14 @@ from typing import Any
 
 from ..errors import QUOTED_CHARACTERS, RequestError
 from ..generation import Chat, Message, Tool
-from .calls import render_with_text_beside_calls
-from .control import ControlTokens, new_mark
 from .formats import reasoning_format_of, tool_format_of
-from .history import recast
-from .inputs import Inputs
 from .length import check_rough_length
-from .renderer import TemplateFailure, render
-from .traits import Prober, needs_tool_list, takes_tools
+from .rendering.calls import render_with_text_beside_calls
+from .rendering.control import ControlTokens, new_mark
+from .rendering.history import recast
+from .rendering.inputs import Inputs
+from .rendering.renderer import TemplateFailure, render
+from .rendering.traits import Prober, needs_tool_list, takes_tools
 
 
 class ChatTemplate:

@@ -9,7 +9,7 @@ import pytest
 from pydantic import UUID4, BaseModel, Field, HttpUrl
 
 from tests.server.chat.grammars import Held, record
-from tokometer.chat import grammar_check
+from tokometer.chat.grammar import grammar_check
 from tokometer.errors import RequestError
 
 INTEGER = {"type": "integer"}

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..generation import Message, Tool, ToolCall
+from ...generation import Message, Tool, ToolCall
 from .renderer import TemplateFailure, render
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")

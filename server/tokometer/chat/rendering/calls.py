@@ -7,9 +7,9 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import replace
 
-from ..generation import Message, ToolCall
+from ...generation import Message, ToolCall
+from ..reply import CALL_ID_LENGTH
 from .control import new_mark
-from .reply import CALL_ID_LENGTH
 from .traits import Traits
 
 SHORT_ID = re.compile(rf"[A-Za-z0-9]{{{CALL_ID_LENGTH}}}")

@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Iterator
 
-from ..generation import InputGrammar
+from ...generation import InputGrammar
 from .grammar_check import GrammarError, Probes, compile_error
 from .lark import ANY_TEXT, Rules, containing, either, json_rule, literal, regex
 from .lark_reader import LarkGrammar, LarkReader, Node, escape

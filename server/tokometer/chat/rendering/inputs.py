@@ -5,10 +5,10 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from ..generation import Chat, Message, Tool, ToolCall
+from ...generation import Chat, Message, Tool, ToolCall
+from ..formats import ReasoningFormat
+from ..json_text import read_json
 from .control import ControlTokens
-from .formats import ReasoningFormat
-from .json_text import read_json
 from .traits import EFFORTS, Traits
 
 BILLING_HEADER = re.compile(r"^x-anthropic-billing-header.*\n*", re.MULTILINE)

@@ -4,9 +4,9 @@ import json
 from dataclasses import replace
 from itertools import takewhile
 
-from ..generation import Message
+from ...generation import Message
+from ..formats import ToolFormat, write_calls
 from .calls import fit_calls, one_call_a_turn, pair_results
-from .formats import ToolFormat, write_calls
 from .renderer import call_json
 from .traits import Traits
 

@@ -4,7 +4,8 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from ..errors import QUOTED_CHARACTERS
+from ...errors import QUOTED_CHARACTERS
+from ..schema_refs import ROOT, References, Target, child_path
 from .grammar_check import GrammarError, Probes
 from .lark import either, json_rule, literal, regex
 from .patterns import Untranslatable, irregular_part, unanchored
@@ -18,7 +19,6 @@ from .schema_keywords import (
     limits_nothing,
     unmet_form,
 )
-from .schema_refs import ROOT, References, Target, child_path
 from .schema_subset import COMBINERS, DEFINITIONS, TYPES, Schema, Skipped, Subset, is_never, never
 
 VERSIONED_UUID = re.compile(r"uuid([1-8])")  # pydantic's formats

@@ -7,7 +7,7 @@ reads as one of the other types is of that type.
 from collections import defaultdict
 from typing import Any
 
-from .formats import PARAMETER_CLOSE, PARAMETER_OPEN
+from ..formats import PARAMETER_CLOSE, PARAMETER_OPEN
 from .grammar_check import GrammarError, Probes
 from .lark import ANY_TEXT, Rules, containing, either, json_rule, literal, regex
 from .patterns import Untranslatable, unanchored

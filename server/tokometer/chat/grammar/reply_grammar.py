@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from .formats import ARGS_TAG, FUNCTION_CLOSE, FUNCTION_OPEN, ReasoningFormat, ToolFormat
+from ..formats import ARGS_TAG, FUNCTION_CLOSE, FUNCTION_OPEN, ReasoningFormat, ToolFormat
+from ..shape import ReplyShape
+from ..vocabulary import Vocabulary
 from .lark import ANY_TEXT, Rules, containing, either, json_rule, literal
 from .schema_subset import Schema
-from .shape import ReplyShape
-from .vocabulary import Vocabulary
 
 SPACE = r"/[ \t\r\n]{1,4}/?"  # bounded, or a small model would pad for ever
 BETWEEN_BARE_CALLS = r"/[ \t\r\n;,]{1,4}/?"

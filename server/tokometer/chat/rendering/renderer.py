@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from ..generation import Message, Tool, ToolCall
+from ...generation import Message, Tool, ToolCall
 
 
 class TemplateFailure(Exception):

@@ -1,0 +1,1 @@
+"""Writes schemas, tools and a reply's layout as llguidance's grammars."""

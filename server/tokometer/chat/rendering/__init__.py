@@ -1,0 +1,1 @@
+"""Fits a chat to a template, and renders it."""
