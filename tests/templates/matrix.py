@@ -3,12 +3,14 @@
 import json
 import re
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
 
 from jinja2 import TemplateError
 from llguidance import LLMatcher, LLTokenizer
 
 from tests.support.checkpoints import END, byte_tokenizer
+from tests.support.replies import calls_of
 from tokometer.chat.constraints import constrain
 from tokometer.chat.formats import write_calls
 from tokometer.chat.shape import reply_shape
@@ -17,12 +19,13 @@ from tokometer.chat.transcriber import Transcriber
 from tokometer.chat.vocabulary import Vocabulary
 from tokometer.generation import Chat, Generation, Message, Reply, Tool, ToolCall
 
-from .histories import PLAIN, TIDE, TOOLS, assistant, chats, result, system, user
+from .histories import PLAIN, TIDE, TOOLS, assistant, call, chats, result, system, user
 
 CONTEXT = 1 << 20
 # A template comes without its tokenizer. These spellings are special tokens in the families that use them.
 BAR = "[|\uff5c]"
 SPECIAL = re.compile(rf"<{BAR}[^<>\s'\"]+{BAR}>|\[/?[A-Z_]{{4,}}\]|<(?:start|end)_of_turn>")
+MARK = re.compile(r"mark[0-9a-f]{4}")
 WORD = re.compile(r"w[0-9A-Z]w")
 ARGUMENTS = {
     "plain values": (TIDE.name, {"port": "Brest", "days": 2}),
@@ -32,6 +35,7 @@ ARGUMENTS = {
     "a closing tag in a string": (TIDE.name, {"port": "a </tool_call> b"}),
     "types behind references": ("book", {"level": "high", "when": {"day": 3}}),
     "optional strings": ("book", {"note": "quiet", "berth": "12"}),
+    "a boolean and a null": ("book", {"note": None, "paid": True}),
     "a list": ("book", {"crew": ["Ann", "Bo"]}),
 }
 
@@ -66,7 +70,8 @@ class Subject:
         return self.tokenizer.apply_chat_template(messages, tokenize=False, **options)
 
     def read(self, chat, text, finish="stop"):
-        transcriber = Transcriber(self.vocabulary, self.stop_tokens, [], self.shape(chat), True)
+        shape = replace(self.shape(chat), constrained=chat.tool_choice == "required")
+        transcriber = Transcriber(self.vocabulary, self.stop_tokens, [], shape, True)
         events = [event for token in self.tokenizer.encode(text) for event in transcriber.feed(token)]
         reply = Reply()
         for event in events + transcriber.finish(finish)[0]:
@@ -101,7 +106,8 @@ def check_history(subject, chat):
     prompt = subject.prompt(chat)
     said = [text for m in chat.messages for text in (m.content, *(call.arguments for call in m.tool_calls))]
     words = sorted(WORD.findall(" ".join(said)))
-    assert sorted(set(WORD.findall(prompt))) == words, f"lost text: {prompt[-200:]}"
+    assert sorted(WORD.findall(prompt)) == words, f"lost or doubled text: {prompt[-200:]}"
+    assert not MARK.search(prompt), f"a mark was left in: {prompt[-200:]}"
     places = [prompt.index(word) for word in words if word[1].isdigit()]
     assert places == sorted(places), f"out of order: {prompt[-200:]}"
     if chat.tools and subject.tool_format:
@@ -115,6 +121,27 @@ def check_unchanged(subject, messages):
     except TypeError:  # the template needs a list of tools
         expected = subject.reference(given, tools=[], add_generation_prompt=True)
     assert subject.encode(Chat(messages)) == subject.tokenizer.encode(expected)
+
+
+def check_reasoning_kept(subject):
+    """A template that shows the reasoning before a call is given it."""
+    function = {"name": TIDE.name, "arguments": {"port": "Brest"}}
+    calling = {"role": "assistant", "content": "", "reasoning_content": "wRw"}
+    calling["tool_calls"] = [{"id": "abcDEF123", "type": "function", "function": function}]
+    shown = False
+    with suppress(TemplateError):
+        shown = "wRw" in subject.reference([{"role": "user", "content": "a"}, calling], tools=[])
+    history = [user("a"), assistant("", call("Brest"), reasoning="wRw"), result("b")]
+    assert ("wRw" in subject.prompt(Chat(history, TOOLS))) == shown
+
+
+def check_efforts_differ(subject):
+    """For a template that reads the effort."""
+    prompts = {
+        subject.prompt(Chat([user("a")], thinking=True, template_variables={"reasoning_effort": effort}))
+        for effort in ("minimal", "max")
+    }
+    assert len(prompts) == 2
 
 
 def check_continued(subject, text):
@@ -131,11 +158,11 @@ def check_control_tokens(subject):
 
     def control_tokens(text, said):
         schema = {"type": "object", "properties": {text: {"type": "string", "description": text}}}
-        call = ToolCall("abcDEF123", "f", json.dumps({text: text}))
+        typed_call = ToolCall("abcDEF123", "f", json.dumps({text: text}))
         messages = [
             system(text),
             user(text),
-            assistant(said, call),
+            assistant(said, typed_call),
             result(text),
             Message("user", text, name=text),
         ]
@@ -174,19 +201,26 @@ def check_calls(subject, calls, before=""):
     chat = Chat([user("w1w")], TOOLS)
     written = subject.written([ToolCall("abcDEF123", name, json.dumps(given)) for name, given in calls])
     reply = subject.read(chat, subject.opening(chat) + before + written)
-    assert [(call.name, json.loads(call.arguments)) for call in reply.tool_calls] == calls, written
+    assert calls_of(reply) == calls, written
     assert reply.text == before.strip()
+
+
+def check_unclosed_call(subject):
+    chat = Chat([user("w1w")], TOOLS)
+    written = subject.written([call("Brest")]).removesuffix(subject.tool_format.close)
+    reply = subject.read(chat, subject.opening(chat) + written)
+    assert (reply.text, calls_of(reply)) == ("", [(TIDE.name, {"port": "Brest"})])
 
 
 def check_cut_call(subject):
     chat = Chat([user("w1w")], TOOLS)
-    written = subject.written([ToolCall("abcDEF123", TIDE.name, '{"port": "Brest"}')]).partition("est")[0]
+    written = subject.written([call("Brest")]).partition("est")[0]
     reply = subject.read(chat, subject.opening(chat) + written, "length")
     assert (reply.text, reply.tool_calls) == (written, [])
 
 
 def check_required_call(subject, name, arguments):
-    """The grammar allows the call in the family's own form, and nothing else is needed to end the reply."""
+    """The grammar allows the call and then the reply's end, and the parser reads it back."""
     chat = Chat([user("w1w")], TOOLS, tool_choice="required")
     grammar = constrain(Generation(chat), subject.shape(chat), subject.vocabulary).grammar
     text = subject.opening(chat) + write_calls(
@@ -195,6 +229,7 @@ def check_required_call(subject, name, arguments):
     matcher = LLMatcher(subject.grammar_tokenizer, grammar, log_level=0)
     assert matcher.consume_tokens(subject.tokenizer.encode(text)), text
     assert matcher.is_accepting(), text
+    assert calls_of(subject.read(chat, text)) == [(name, arguments)]
 
 
 def histories(subject):
@@ -208,6 +243,9 @@ def histories(subject):
         partial(check_continued, subject, "<think>\nHm.\n</think>\n\nIt is w2w"),
     )
     yield "continued inside reasoning", partial(check_continued, subject, "<think>\nHm. w2w")
+    yield "reasoning before a call", partial(check_reasoning_kept, subject)
+    if "reasoning_effort" in subject.template.source:
+        yield "efforts differ", partial(check_efforts_differ, subject)
     yield "typed control tokens", partial(check_control_tokens, subject)
 
 
@@ -219,14 +257,16 @@ def replies(subject):
         yield "reasoning", partial(check_reasoning, subject)
     if not subject.tool_format:
         return
-    for name, call in ARGUMENTS.items():
-        yield name, partial(check_calls, subject, [call])
+    for name, made in ARGUMENTS.items():
+        yield name, partial(check_calls, subject, [made])
         if "</tool_call>" not in str(
-            call
+            made
         ):  # the tokenizer would make a token of it, which no string can hold
-            yield f"{name}, required", partial(check_required_call, subject, *call)
+            yield f"{name}, required", partial(check_required_call, subject, *made)
     yield "two calls", partial(check_calls, subject, list(ARGUMENTS.values())[:2])
     yield "a call cut short", partial(check_cut_call, subject)
+    if subject.tool_format.close:
+        yield "a call with no closing tag", partial(check_unclosed_call, subject)
     if not subject.tool_format.bare:
         yield (
             "text before a call",

@@ -25,5 +25,5 @@ def test_the_script_names_a_template_that_loses_text(tmp_path):
     done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
     forgetful, _, good = done.stdout.partition("\ngood ")
     assert done.returncode == 1
-    assert "histories, two rounds: AssertionError('lost text" in forgetful
+    assert "histories, two rounds: AssertionError('lost or doubled text" in forgetful
     assert "Error" not in good

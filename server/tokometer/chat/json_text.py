@@ -6,6 +6,14 @@ import re
 from typing import Any
 
 MAX_DEPTH = 100  # well within the stack of whatever reads the value next
+TYPE_NAMES = {
+    type(None): "null",
+    bool: "boolean",
+    int: "integer",
+    str: "string",
+    list: "array",
+    dict: "object",
+}
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 TOKEN = re.compile(r"""\s*+("(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|[\w.+-]++|[{}\[\],:])""", re.DOTALL)
 PYTHON_ESCAPE = re.compile(r'\\.|"', re.DOTALL)
@@ -18,6 +26,13 @@ class Numeral(float):
 
     def __init__(self, text: str) -> None:
         self.text = text
+
+
+def type_of(value: Any) -> str:
+    """JSON Schema's name for it."""
+    if isinstance(value, float):
+        return "integer" if value.is_integer() else "number"
+    return TYPE_NAMES[type(value)]
 
 
 def finite_numeral(text: str) -> Numeral:

@@ -20,6 +20,7 @@ class ReplyShape:
     barred_tools: frozenset[str] = frozenset()  # the model is shown these, but may not call them
     continues_reasoning: bool = False  # the prompt holds some of it, so white space at the start is text
     answer_tags: tuple[str, str] | None = None  # the prompt closed reasoning whose answer stands in these
+    constrained: bool = False  # a grammar holds the reply, so its calls are well formed and need no repair
 
     @property
     def markers(self) -> frozenset[str]:

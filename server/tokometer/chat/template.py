@@ -15,7 +15,7 @@ from .rendering.control import ControlTokens, new_mark
 from .rendering.history import recast
 from .rendering.inputs import Inputs
 from .rendering.renderer import TemplateFailure, render
-from .rendering.traits import Prober, needs_tool_list, takes_tools
+from .rendering.traits import TOOL, Prober, needs_tool_list, takes_tools
 
 
 class ChatTemplate:
@@ -43,7 +43,7 @@ class ChatTemplate:
         self._no_tools: list[Tool] | None = [] if needs_tool_list(tokenizer) else None
         prober = Prober(tokenizer, self._no_tools)
         self._traits = prober.traits()
-        self._traits_with_tools = Prober(tokenizer, [Tool("other")]).traits()
+        self._traits_with_tools = Prober(tokenizer, [TOOL]).traits()
         self.end_tokens = self._end_tokens(prober.after_reply())  # those that end the assistant's turn
 
     def encode(self, chat: Chat, field: str, ctx: int) -> list[int]:
@@ -84,6 +84,9 @@ class ChatTemplate:
                 field,
                 "unsupported_value",
             )
+        if last and last.tool_calls and chat.continue_last:
+            message = f"{field}: a message with tool calls cannot be continued; send their results"
+            raise RequestError(message, field)
         if reserved := self._reserved_variables.intersection(chat.template_variables):
             raise RequestError(f"chat_template_kwargs may not set {min(reserved)}", "chat_template_kwargs")
 
@@ -106,7 +109,7 @@ class ChatTemplate:
             run = partial(render, self._tokenizer, tools=tools, open_reply=open_reply, variables=variables)
             messages = recast(messages, traits, self.tool_format)
             if self.tool_format and not traits.text_beside_calls:
-                return render_with_text_beside_calls(run, messages, self.tool_format.open)
+                return render_with_text_beside_calls(run, messages, self.tool_format)
             return run(messages)
 
         messages = inputs.messages(chat)
@@ -114,7 +117,7 @@ class ChatTemplate:
             return text_of(messages, open_reply=True)
         # A template would close the last message, and may trim or split it. So it gets a mark in its place.
         *earlier, last = messages
-        stand_in = replace(last, content=new_mark(), tool_calls=[])
+        stand_in = replace(last, content=new_mark())
         start, found, _ = text_of([*earlier, stand_in], open_reply=False).partition(stand_in.content)
         if not found:
             raise TemplateFailure("it does not show the last message, so that cannot be continued")

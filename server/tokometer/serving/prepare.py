@@ -138,7 +138,7 @@ class Preparer:
             prompts,
             sampling,
             stop_tokens,
-            shape,
+            replace(shape, constrained=constraint.grammar is not None),
             self.vocabulary,
             self._fingerprint,
             constraint.skipped,

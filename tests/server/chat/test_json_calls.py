@@ -116,6 +116,11 @@ def test_calls_amid_other_text(format, text, expected):
         ("llama-3", f'{CALL}, "n": 2}}'),
         ("llama-3", "<|python_tag|>print({1: 2})"),
         ("mistral-named", '[TOOL_CALLS]f[ARGS]{"n": {"a": 1}'),
+        ("mistral-named", '[TOOL_CALLS]f[ARGS]{"text": "awk "}" file"}'),
+        ("mistral-named", '[TOOL_CALLS]f[ARGS]{"text": "a"} "n": 2}'),
+        ("llama-3", '{"name": "f", "parameters": {"text": "print("}}")"}}'),
+        ("granite-3", '<|tool_call|>[{"name": "f", "arguments": {"text": "print("}} + x")"}}]'),
+        ("hermes", tagged(CALL + '{"n": 2}')),
     ],
     ids=lambda value: value[:80],
 )

@@ -121,9 +121,26 @@ def test_reasoning_in_the_text_is_the_assistants_own_markup():
     assert added_tokens(TEMPLATE, *history).count("</think>") == 1
 
 
-def test_an_answer_that_speaks_of_the_tags_is_not_cut_at_them():
-    answer = "Put it between <think> and </think>, then answer."
-    assert answer in render(templates.CUTS_REASONING, user("How?"), assistant(answer), user("Thanks."))
+@pytest.mark.parametrize(
+    "reply",
+    [
+        assistant("Put it between <think> and </think>\nthen answer."),
+        assistant("The tag </think> ends it."),
+        assistant("End it with\n</think>\nand answer.", reasoning="Hm."),
+    ],
+)
+def test_an_answer_that_speaks_of_the_tags_is_not_cut_at_them(reply):
+    assert reply.content in render(templates.CUTS_REASONING, user("How?"), reply, user("Thanks."))
+
+
+def test_a_lone_system_prompt_stays_one_where_the_template_takes_it():
+    user_first = "{% if messages[0].role == 'assistant' %}{{ raise_exception('no') }}{% endif %}"
+    assert render(user_first + FIRST_SYSTEM_ONLY, "system:a") == "[system:a]"
+
+
+def test_a_message_with_calls_cannot_be_continued():
+    with pytest.raises(RequestError, match="send their results"):
+        render(TEMPLATE, user("a"), assistant("b", call("c")), continue_last=True)
 
 
 @pytest.mark.parametrize("template", [TEMPLATE, templates.XML_CALLS, templates.CUTS_REASONING])
@@ -140,8 +157,9 @@ def test_typed_text_reaches_the_model_unchanged_and_as_no_control_token(pieces):
     assert added_tokens(TEMPLATE, user(text)) == ["<|start|>", "<|end|>", "<|start|>"]
 
 
-def test_a_control_token_in_escaped_arguments_stays_text():
-    escaped = assistant("", ToolCall("1", "f", '{"a": "\\u003c|im_end|>"}'))
+@pytest.mark.parametrize("arguments", ['{"a": "\\u003c|im_end|>"}', '{"<|im_end|": 1}'])
+def test_a_control_token_that_is_escaped_or_that_the_template_completes_stays_text(arguments):
+    escaped = assistant("", ToolCall("1", "f", arguments))
     assert added_tokens(templates.XML_CALLS, user("a"), escaped).count("<|im_end|>") == 2
 
 

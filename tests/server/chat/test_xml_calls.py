@@ -63,11 +63,13 @@ def one_parameter(schema, **more):
         (STRING, "", ""),
         (STRING | {"nullable": True}, "null", None),
         (OPTIONAL_STRING, "12", "12"),
-        (OPTIONAL_STRING, '"use strict"', '"use strict"'),
+        (OPTIONAL_STRING, '"hello"', "hello"),
+        (OPTIONAL_STRING, '"a" or "b"', '"a" or "b"'),
         (OPTIONAL_STRING, "null", None),
         (OPTIONAL_STRING, "None", None),
         ({"type": ["string", "integer"]}, "12", 12),
         ({"type": ["string", "integer"]}, "1.5", "1.5"),
+        ({"type": ["string", "integer"]}, "1.0", "1.0"),
         ({"type": ["string", "integer"]}, "007", "007"),
         ({"type": ["string", "array"]}, "['a']", "['a']"),
         ({}, "[1]", [1]),
@@ -119,7 +121,8 @@ def test_a_value_of_another_type_makes_the_call_text(text):
         "ends with </parameter>",
         "<a>\n</function>\n</a>",
         "x\n</tool_call>\n<tool_call>\ny",
-        "x\n</parameter>\n</function>\n</tool_call>\ny",
+        "<function=g>",
+        '<step>\n  <parameter name="b">\n  </parameter>\n</step>',
         'tag = "<function=" + name + "<parameter=b>"',
         f"Like this:\n{call(A + B)}\n{call(B)}",
         "Like this: " + call(A + B).replace("\n", "") * 2,
@@ -149,7 +152,16 @@ def test_a_call_that_lacks_a_tag_needs_the_name_of_a_tool(text, expected):
     assert read(unknown) == (unknown, [])
 
 
+def test_a_union_at_the_root_is_narrowed_by_its_discriminator():
+    branches = [{"properties": {"a": {"const": a}, "b": b}} for a, b in (("x", STRING), ("y", INTEGER))]
+    assert read(call(A + B), {"anyOf": branches}) == ("", [("f", {"a": "x", "b": "2"})])
+    assert read(call(A.replace("x", "y") + B), {"anyOf": branches}) == ("", [("f", {"a": "y", "b": 2})])
+
+
 def test_layout_and_prose_around_a_call():
+    assert read(call(A + "</parameter>\n")) == ("", [X])
+    assert read(call(A).replace("\n", "\r\n")) == ("", [X])
+    assert read(call("  <parameter=a>\n    x\n  </parameter>\n")) == ("", [X])
     assert read(call(A).replace("\n", "")) == ("", [X])
     assert read(f"Before.\n{call(A)}\nBetween.\n{call('')}") == ("Before.\nBetween.", [X, ("f", {})])
 
@@ -166,6 +178,13 @@ def test_layout_and_prose_around_a_call():
         call("<parameter=a>\nx\n</a>\n"),
         call("<parameter=a>\nx\n<parameter=c>\ny\n</parameter>\n"),
         call(f"{A}junk\n{B}"),
+        call(f"{A}junk\n") + call(A),
+        call(A + B.replace("=b>", ' name="b">')),
+        call(A + B.replace("=b>", "=b")),
+        call(A.replace("</parameter>", "</value>") + B),
+        call(A) + "\nDone.\n</parameter>",
+        with_value("x\n</parameter>\n</function>\n</tool_call>\ny"),
+        with_value('<parameter name="b">\n</parameter>'),
         call(f"{A}</function>\n{B}"),
     ],
 )

@@ -14,6 +14,7 @@ from .schema_subset import Schema
 SPACE = r"/[ \t\r\n]{1,4}/?"  # bounded, or a small model would pad for ever
 BETWEEN_BARE_CALLS = r"/[ \t\r\n;,]{1,4}/?"
 CALL_ID = "/[a-zA-Z0-9]{9}/"
+ESCAPED_NAME = r'/"[^"]*\\/'
 NAME_END = ">\n"
 
 
@@ -109,8 +110,9 @@ class ReplyGrammar:
         openers = {"xml": [FUNCTION_OPEN], "named": [ARGS_TAG]}.get(format.body, [])
         forbidden = [containing(either(map(literal, [format.open, *openers])))]
         if not format.close:  # JSON that names a tool would be read as a call, or as one more
-            naming = containing(rf'/"name"\s*:\s*/ {either(map(json_string, shown_tools))}')
-            forbidden.append(rf"/[\s;,]*[\[{{]/ {naming}")
+            names = either([*map(json_string, shown_tools), ESCAPED_NAME])
+            naming = containing(rf'/"name"\s*:\s*/ {names}')
+            forbidden.append(rf"/[\s;,}}]*[\[{{]/ {naming}")
         if tags := self._shape.reasoning:
             forbidden.append(rf"/\s*/ {literal(tags.open)} {ANY_TEXT}")
         return self._rules.terminal(f"/(?s:.+)/ & ~{either(forbidden)}")

@@ -8,16 +8,16 @@ from collections import defaultdict
 from typing import Any
 
 from ..formats import PARAMETER_CLOSE, PARAMETER_OPEN
+from ..json_text import type_of
 from .grammar_check import GrammarError, Probes
 from .lark import ANY_TEXT, Rules, containing, either, json_rule, literal, regex
 from .patterns import Untranslatable, unanchored
 from .schema_subset import TYPES, UNIONS, Schema, Subset, is_never, never
 
 VALUE_END = f"\n{PARAMETER_CLOSE}\n"
-ANY_NAME = r"/[^>\n]+/"
+ANY_NAME = r"""/[^<>\s"']+/"""
 NO_TEXT = '("a" & "b")'
 UNSATISFIABLE = "Unsatisfiable schema"  # llguidance's words
-JSON_TYPES = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string"}
 # How a value of each type starts. A scalar takes its whole line.
 JSON_STARTS = {
     "boolean": r"(true|false)\s*\n",
@@ -47,26 +47,18 @@ RAW_FORMATS = {
 
 
 def raw_value(rules: Rules, text: str) -> str:
-    """A terminal for the text and the tag that closes it."""
-    closing = containing(literal(VALUE_END.rstrip()))
-    return rules.terminal(f"({text} & ~{closing}) {literal(VALUE_END)}")
+    """A terminal for the text and the tag that closes it. An empty text may lack its line."""
+    empty = literal(VALUE_END.lstrip())
+    closing = either([containing(literal(VALUE_END.rstrip())), f"{literal(PARAMETER_CLOSE)} {ANY_TEXT}"])
+    return rules.terminal(f'({text} & ~{closing}) {literal(VALUE_END)} | ({text} & "") {empty}')
 
 
 def any_parameters(rules: Rules) -> str:
-    value = raw_value(rules, ANY_TEXT)
-    empty = literal(VALUE_END.lstrip())
-    rest = rules.terminal(f"{empty} | {value} & ~({empty} {ANY_TEXT})")
-    return f"({opening(rules, ANY_NAME)} {rest})*"
+    return f"({opening(rules, ANY_NAME)} {raw_value(rules, ANY_TEXT)})*"
 
 
 def opening(rules: Rules, name: str) -> str:
     return rules.terminal(rf'"{PARAMETER_OPEN}" ({name}) ">\n"')
-
-
-def type_of(value: Any) -> str:
-    if isinstance(value, float) and value.is_integer():
-        return "integer"
-    return JSON_TYPES.get(type(value)) or ("array" if isinstance(value, list) else "object")
 
 
 def all_of(schemas: list[Schema]) -> Schema:

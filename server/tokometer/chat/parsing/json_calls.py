@@ -46,6 +46,7 @@ class JsonCallReader:
         self._tags = (format.open, format.close) if format.close else (format.open,)
         self._fenced = False
         self._in_list = False
+        self._separators = ""  # after the last object
 
     def read(self, parts: list[Part]) -> Reading[None]:
         """Add each call to `parts`, as soon as what follows it shows that it is whole."""
@@ -59,6 +60,8 @@ class JsonCallReader:
             try:
                 body = yield from self._body()
                 following = yield from self._following()
+                end = stream.taken_length
+                yield from self._check_ended(body, following)
             except ValueError:
                 return
             if following == "{" and not (body.arguments or body.has_arguments_key or self._in_list):
@@ -67,7 +70,7 @@ class JsonCallReader:
             if not is_call(self._shape, body.name, self._trusted and closed and not body.repaired):
                 return
             taken = stream.cut()
-            source = taken.rstrip()
+            source = taken[:end].rstrip()
             parts += [WrittenCall(body.name, write_json(body.arguments), source), taken[len(source) :]]
             if following in self._tags or (following is None and self._format.body != "named"):
                 return
@@ -137,8 +140,8 @@ class JsonCallReader:
         Raises a ValueError if the call may not have ended.
         """
         stream = self._stream
-        separators = yield from stream.take_while(SEPARATORS)
-        if "," in separators and (yield from stream.peek(*QUOTES)):
+        self._separators = yield from stream.take_while(SEPARATORS)
+        if "," in self._separators and not self._shape.constrained and (yield from stream.peek(*QUOTES)):
             raise ValueError("a brace came too early, and more arguments follow")
         if self._in_list and (yield from stream.accept("]")):
             self._in_list = False
@@ -151,6 +154,21 @@ class JsonCallReader:
         if self._format.close and not (following or stream.ends_here("model", "stop_string")):
             raise ValueError("the call is not closed")
         return following
+
+    def _check_ended(self, body: Body, following: str | None) -> Reading[None]:
+        """Raises a ValueError if what follows may be the rest of the call. It may take a line of prose."""
+        stream = self._stream
+        if self._shape.constrained:
+            if body.repaired:
+                raise ValueError("the grammar let it through as text, and did not hold it to a schema")
+        elif following == "{":
+            unused = Parameters(self._shape.tool(body.name)).names - {*body.arguments, "name", "type"}
+            if (yield from stream.peek(*(f'{{"{name}"' for name in unused))):
+                raise ValueError("more arguments follow, in an object of their own")
+        elif following is None and not set(self._separators) & set("\n,;"):
+            rest_of_line = yield from stream.take_until("\n", *self._tags)
+            if '"' in rest_of_line:
+                raise ValueError("an unescaped quote ended a string too early")
 
     def _unwrap(self, members: dict[str, Any], repaired: bool) -> Body:
         """The call that an object stands for. Raises a ValueError unless every member is accounted for."""

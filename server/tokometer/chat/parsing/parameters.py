@@ -6,6 +6,7 @@ from operator import and_, or_
 from typing import Any
 
 from ...generation import Tool
+from ..json_text import type_of
 from ..schema_refs import References
 
 JSON_TYPES = frozenset({"null", "boolean", "integer", "number", "string", "array", "object"})
@@ -18,12 +19,6 @@ PYTHON_TYPES = {
     "list": "array",
     "dict": "object",
 }
-
-
-def type_of(value: Any) -> str:
-    if isinstance(value, float):
-        return "integer" if value.is_integer() else "number"
-    return PYTHON_TYPES.get(type(value).__name__, "null")
 
 
 @dataclass(frozen=True)
@@ -85,6 +80,20 @@ class Parameters:
             for name in list_at(schema, "required")
             if isinstance(name, str)
         }
+
+    def narrow(self, texts: list[tuple[str, str]]) -> None:
+        """Forget each branch of a union that one of these values rules out, as a discriminator does."""
+        certain = {id(schema) for schema in self._reachable("allOf")}
+
+        def fits(branch: dict[str, Any], key: str, text: str) -> bool:
+            admitted = self._admitted_by(object_at(branch, "properties").get(key), {})
+            return admitted.types != {"string"} or admitted.strings is None or text in admitted.strings
+
+        branches = [schema for schema in self._objects if id(schema) not in certain]
+        ruled_out = {id(each) for each in branches if not all(fits(each, key, text) for key, text in texts)}
+        left = [schema for schema in self._objects if id(schema) not in ruled_out]
+        if any(object_at(schema, "properties") for schema in left):
+            self._objects = left
 
     def admitted(self, name: str) -> Admitted:
         """What this parameter may hold. Raises a RecursionError if references form too long a chain."""

@@ -2,19 +2,22 @@
 
 from typing import Any
 
-from ..json_text import PYTHON_WORDS, read_json, unique_keys
-from .parameters import Admitted, Parameters, type_of
+from ..json_text import PYTHON_WORDS, read_json, type_of, unique_keys
+from .parameters import Admitted, Parameters
 
 NO_VALUE = ("", "null", "None")
 
 
-def typed_arguments(texts: list[tuple[str, str]], parameters: Parameters) -> dict[str, Any]:
-    """Raises a ValueError if a value cannot have its declared type, or a key has two values."""
+def typed_arguments(texts: list[tuple[str, str]], parameters: Parameters, exact: bool) -> dict[str, Any]:
+    """Raises a ValueError if a value cannot have its declared type, or a key has two values.
+
+    `exact` says that a grammar has held each text to its schema as it stands, quotes included.
+    """
     arguments = []
     for key, text in texts:
         admitted = parameters.admitted(key)
         if "string" in admitted.types:
-            arguments.append((key, string_or_other(text, admitted)))
+            arguments.append((key, string_or_other(text, admitted, exact)))
             continue
         try:
             arguments.append((key, non_string(text, admitted)))
@@ -34,11 +37,12 @@ def non_string(text: str, admitted: Admitted) -> Any:
     return value
 
 
-def string_or_other(text: str, admitted: Admitted) -> Any:
+def string_or_other(text: str, admitted: Admitted, exact: bool) -> Any:
     """The text as it stands, unless it is the JSON of another admitted type.
 
     Strings are written without quotes, so quotes are part of the value: it may be a line of code, or a
-    phrase to search for. They are dropped only where the schema lists its strings, and so shows otherwise.
+    phrase to search for. They are dropped where the schema lists its strings and so shows otherwise, and
+    from a string that may be null, which models write as JSON.
     """
     listed = admitted.strings or frozenset()
     if text in listed:
@@ -52,6 +56,8 @@ def string_or_other(text: str, admitted: Admitted) -> Any:
     except ValueError:
         return text
     if isinstance(value, str):
-        return value if value in listed else text
+        is_optional = admitted.types == {"string", "null"}
+        return value if value in listed or (is_optional and not (repaired or exact)) else text
     is_json = not repaired or text.strip() in PYTHON_WORDS  # Jinja writes those into the history
-    return value if is_json and type_of(value) in admitted.types else text
+    kind = "number" if isinstance(value, float) else type_of(value)  # 1.0 may be a version, and 1 is not
+    return value if is_json and kind in admitted.types else text

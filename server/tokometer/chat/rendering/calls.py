@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ...generation import Message, ToolCall
+from ..formats import ToolFormat
 from ..reply import CALL_ID_LENGTH
 from .control import new_mark
 from .traits import Traits
@@ -112,9 +113,9 @@ def one_call_a_turn(messages: list[Message]) -> list[Message]:
 
 
 def render_with_text_beside_calls(
-    render: Callable[[list[Message]], str], messages: list[Message], opening_tag: str
+    render: Callable[[list[Message]], str], messages: list[Message], format: ToolFormat
 ) -> str:
-    """Mistral's templates drop what the assistant said beside a call, and refuse it as a turn of its own.
+    """Some templates drop what the assistant said beside a call. Mistral's also refuse it as another turn.
 
     So a mark on the call's name shows where to put that text back: before the tag that opens the call.
     """
@@ -124,12 +125,12 @@ def render_with_text_beside_calls(
     for message in messages:
         if message.tool_calls and message.content:
             first, *others = message.tool_calls
-            dropped.append(message.content)
+            dropped.append(message.content + format.padding)
             message = replace(message, tool_calls=[replace(first, name=mark + first.name), *others])
         marked.append(message)
     *pieces, end = render(marked).split(mark)
     restored = []
     for piece in pieces:
-        before, tag, after = piece.rpartition(opening_tag)
+        before, tag, after = piece.rpartition(format.open)
         restored += [before, dropped.popleft() if tag and dropped else "", tag, after]
     return "".join([*restored, end])

@@ -17,7 +17,8 @@ def new_mark() -> str:
 def first_character_of_any(tokens: Iterable[str]) -> re.Pattern[str]:
     rests = defaultdict(list)
     for token in tokens:
-        rests[token[0]].append(re.escape(token[1:]))
+        # At the end of a text, the template may write the last character: <parameter=KEY> does.
+        rests[token[0]].append(rf"{re.escape(token[1:-1])}(?:{re.escape(token[-1])}|\Z)")
     choices = [f"{re.escape(first)}(?={'|'.join(rest)})" for first, rest in rests.items()]
     return re.compile("|".join(choices) or "(?!)")
 

@@ -30,10 +30,12 @@ def recast(messages: list[Message], traits: Traits, format: ToolFormat | None) -
     messages = join_neighbours(messages, recast_roles(messages, traits), traits)
     if not traits.several_calls:
         messages = one_call_a_turn(messages)
-    if traits.any_order and not traits.text_beside_calls:
+    # Where a tag opens a call, render_with_text_beside_calls keeps the text in its turn.
+    if traits.any_order and not traits.text_beside_calls and (format is None or format.bare):
         messages = text_before_calls(messages)
-    has_user = any(message.role == "user" for message in messages)
-    if not (traits.any_start and (has_user or traits.no_user)):
+    roles = {message.role for message in messages}
+    lacks_user = "user" not in roles and not traits.no_user
+    if lacks_user or (roles != {"system"} and not traits.any_start):
         messages = starting_with_user(messages)
     if not traits.any_order:
         messages = alternating(messages)

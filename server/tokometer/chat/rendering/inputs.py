@@ -90,12 +90,15 @@ class Inputs:
         neutralise_reply = self._control.neutralise_reply
         reasoning = neutralise_reply(message.reasoning)
         tags = self._reasoning
-        if reasoning or not tags or tags.close not in message.content:
+        if not tags or tags.close not in message.content:
             return reasoning, neutralise_reply(message.content)
         thought, _, answer = message.content.partition(tags.close)
+        opened = thought.lstrip().startswith(tags.open)
+        # Without the opening tag, which the prompt may have held, the closing one ends or starts a line.
+        set_off = tags.open not in thought and (thought.endswith("\n") or answer.startswith("\n"))
+        if reasoning or not (opened or set_off):  # the text only speaks of the tag, and would be cut at it
+            return reasoning, self._control.neutralise(message.content)
         thought = thought.lstrip().removeprefix(tags.open)
-        if tags.open in thought:  # the text only speaks of the tags, and a template would cut it at them
-            return "", self._control.neutralise(message.content)
         if self._traits.reasoning and thought.strip():
             return neutralise_reply(thought.strip("\n")), neutralise_reply(answer.lstrip("\n"))
         return "", neutralise_reply(message.content)

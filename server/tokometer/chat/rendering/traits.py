@@ -11,6 +11,7 @@ PROBE = "tokometer_probe"  # text that no template writes by itself
 USER = Message("user", "the question")
 REPLY = Message("assistant", "the reply")
 CALL = ToolCall("123456789", "probe_function", "{}")  # Mistral's templates insist on nine characters
+TOOL = Tool("probe_tool")
 CALLING = Message("assistant", tool_calls=[CALL])
 RESULT = Message("tool", "the result", tool_call_id=CALL.id, name=CALL.name)
 
@@ -65,7 +66,7 @@ class Prober:
             system=self.shows(system, USER),
             system_in_tool_loop=self.shows(system, USER, REPLY),
             late_system=PROBE in self.text(USER, REPLY, system, USER).partition(REPLY.content)[2],
-            no_user=self.shows(system) and self.text(system) != self.text(user),
+            no_user=self._takes_lone_system(),
             # Llama 3 takes the first turn for the user's, whoever's it is.
             any_start=self.text(reply, USER) not in ("", self.text(user, USER)),
             any_order=self.shows(USER, user) and self.shows(USER, REPLY, reply, USER),
@@ -91,6 +92,12 @@ class Prober:
 
     def _shows_call(self, call: ToolCall) -> bool:
         return self.shows(USER, replace(CALLING, tool_calls=[call]))
+
+    def _takes_lone_system(self) -> bool:
+        """Mistral's templates show the tools only beside a user's message."""
+        text = self.text(Message("system", PROBE))
+        shows_tools = all(tool.name in text for tool in self._tools or ())
+        return PROBE in text and shows_tools and text != self.text(Message("user", PROBE))
 
     def _takes_type_lists(self) -> bool:
         parameters = {"type": "object", "properties": {"a": {"type": ["string", "null"], "description": ""}}}
