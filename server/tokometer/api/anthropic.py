@@ -11,9 +11,9 @@ from tokometer_exporter.timings import timings
 from ..errors import RequestError
 from ..generation import Chat, Generation, Message, Reasoning, Text, ToolCall, ends_with_partial_reply
 from .adapter import Events, Json
-from .content import Content, Parts, join_parts
+from .content import Content, Parts, join_parts, read_parts
+from .effort import Effort
 from .fields import MAX_MESSAGES, MAX_TOOLS, Count, SamplingFields, Schema, Stops, missing
-from .openai_chat import Effort
 from .openai_common import ResponseFormat
 from .openai_messages import ChatRole
 from .segments import Segment, SegmentAdapter
@@ -47,7 +47,7 @@ class ContentBlock(Schema):
     @classmethod
     def _read_other_as_content(cls, block: Any) -> Any:
         if isinstance(block, dict) and block.get("type") not in STRUCTURAL_BLOCKS:
-            return {"content": [block]}
+            return {"content": read_parts([block])}
         return block
 
     def tool_result(self) -> Message:
@@ -80,7 +80,7 @@ class Turn(Schema):
 
 
 class AnthropicTool(Function):
-    """One of any other type than "custom" is built in, and the model would have to know it by its type."""
+    """One with a type of its own and no schema is built in: the model would have to know it by that type."""
 
     type: str = "custom"
     name: ToolName = ""
@@ -88,9 +88,13 @@ class AnthropicTool(Function):
 
     @model_validator(mode="after")
     def _is_named(self) -> Self:
-        if self.type == "custom" and not self.name:
+        if not (self.is_built_in or self.name):
             raise missing("name")
         return self
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.type != "custom" and self.parameters is None
 
 
 class ToolChoice(Schema):
@@ -132,8 +136,8 @@ class MessagesRequest(SamplingFields):
         effort = self.output_config.effort
         return Chat(
             [Message("system", system), *messages] if system else messages,
-            [tool.tool() for tool in self.tools if tool.type == "custom"],
-            has_built_in_tools=any(tool.type != "custom" for tool in self.tools),
+            [tool.tool() for tool in self.tools if not tool.is_built_in],
+            has_built_in_tools=any(tool.is_built_in for tool in self.tools),
             tool_choice="required" if choice.type == "any" or choice.type == "tool" else choice.type,
             required_tool=choice.name if choice.type == "tool" else None,
             parallel_tool_calls=not choice.disable_parallel_tool_use,

@@ -25,6 +25,8 @@ from .ollama import timestamp
 from .openai_messages import ChatMessage, ChatTools, tool_options
 
 T = TypeVar("T")
+# Continue takes a model to fill in the middle only if its template names Ollama's variable for the suffix.
+SUFFIX_MARK = "{# .Suffix is taken too #}"
 OLLAMA_VERSION = "0.13.4"  # clients choose features by it; this is the oldest that `codex --oss` accepts
 
 
@@ -141,7 +143,7 @@ class Catalog:
             {
                 "modelfile": "",
                 "parameters": f"num_ctx {supervisor.ctx}",
-                "template": template.source,
+                "template": template.source + (SUFFIX_MARK if capable["insert"] else ""),
                 "details": entry["details"],
                 "model_info": {
                     "general.architecture": facts.architecture,

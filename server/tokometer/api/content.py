@@ -1,7 +1,6 @@
 """Reads a message's content as text, whichever API's parts it comes in."""
 
 import base64
-import mimetypes
 from dataclasses import dataclass
 from typing import Annotated, Any
 from urllib.parse import unquote_to_bytes
@@ -14,13 +13,12 @@ from .fields import SHOWN_TYPE_LENGTH
 
 TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "summary_text", "reasoning_text")
 MEDIA = {
-    "an image": ("image", "image_url", "input_image", "computer_screenshot"),
-    "a sound": ("audio", "audio_url", "input_audio"),
+    "an image": ("image", "image_url", "input_image", "image_file", "image_embeds", "computer_screenshot"),
+    "a sound": ("audio", "audio_url", "input_audio", "audio_embeds"),
     "a video": ("video", "video_url", "input_video"),
-    "a file": ("container_upload",),
+    "a file": ("container_upload", "document_url"),
 }
-# Documents of these types may happen to be valid UTF-8, and are still no text.
-BINARY_TYPES = ("application/pdf", "image/", "audio/", "video/")
+PDF_START = b"%PDF-"  # a PDF may happen to be valid UTF-8, and is still no text
 INNER_KEYS = ("content", "resource")
 OPAQUE_KEYS = ("type", "id", "tool_use_id", "cache_control", "encrypted_content", "encrypted_index")
 
@@ -34,7 +32,7 @@ class Parts:
 
 
 def leave_out(what: str) -> Parts:
-    return Parts(f"[{what.capitalize()} was left out here, because you can read only text.]", what)
+    return Parts(f"[{what[0].upper()}{what[1:]} was left out here, because you can read only text.]", what)
 
 
 def join_parts(parts: list[Parts]) -> Parts:
@@ -46,28 +44,34 @@ def titled(body: Parts, *titles: Any) -> Parts:
     return join_parts([*(Parts(title) for title in titles if title and isinstance(title, str)), body])
 
 
-def file_text(data: bytes, media_type: str) -> Parts:
-    if media_type.startswith(BINARY_TYPES):
+def file_text(data: bytes) -> Parts:
+    """Its declared type is no guide: browsers take TypeScript for video."""
+    if data.startswith(PDF_START) or b"\0" in data:
         return leave_out("a file that is not text")
     try:
-        text = data.decode("utf-8-sig")
+        return Parts(data.decode("utf-8-sig"))
     except UnicodeDecodeError:
         return leave_out("a file that is not UTF-8 text")
-    return Parts(text)
+
+
+def base64_text(data: str) -> Parts:
+    try:
+        return file_text(base64.b64decode("".join(data.split()), validate=True))
+    except ValueError:
+        return leave_out("a file that is not valid base64")
 
 
 def read_file(file: dict[str, Any]) -> Parts:
     """OpenAI's: `file_data` is a data URL or bare base64. A URL is never fetched."""
     data = file.get("file_data")
-    name = file.get("filename")
     if not isinstance(data, str):
-        return titled(leave_out("a link to a file"), name)
-    if not data.startswith("data:"):
-        media_type = mimetypes.guess_type(str(name))[0] or ""
-        return titled(file_text(base64.b64decode(data), media_type), name)
-    header, _, payload = data.removeprefix("data:").partition(",")
-    content = base64.b64decode(payload) if header.endswith(";base64") else unquote_to_bytes(payload)
-    return titled(file_text(content, header), name)
+        body = leave_out("a link to a file")
+    elif data.startswith("data:"):
+        header, _, payload = data.partition(",")
+        body = base64_text(payload) if header.endswith(";base64") else file_text(unquote_to_bytes(payload))
+    else:
+        body = base64_text(data)
+    return titled(body, file.get("filename"))
 
 
 def read_document(document: dict[str, Any]) -> Parts:
@@ -77,8 +81,11 @@ def read_document(document: dict[str, Any]) -> Parts:
             body = Parts(text)
         case {"type": "content", "content": content}:
             body = read_parts(content)
-        case {"type": "base64", "data": str(data), "media_type": str(media_type)}:
-            body = file_text(base64.b64decode(data), media_type)
+        case {
+            "type": "base64",
+            "data": str(data),
+        }:
+            body = base64_text(data)
         case _:
             body = leave_out("a link to a file")
     return titled(body, document.get("title"), document.get("context"))
@@ -91,9 +98,9 @@ def read_other(kind: str, part: dict[str, Any]) -> Parts:
     """
     if isinstance(part.get("text"), str):
         return Parts(part["text"])
-    if "blob" in part or "data" in part:
+    if isinstance(part.get("blob", part.get("data")), str):  # base64
         return leave_out(f"a part of type {kind[:SHOWN_TYPE_LENGTH]!r}")
-    fields = {key: value for key, value in part.items() if value and key not in (*OPAQUE_KEYS, *INNER_KEYS)}
+    fields = {key: value for key, value in part.items() if key not in (*OPAQUE_KEYS, *INNER_KEYS)}
     parts = [Parts(to_json(fields))] if fields else []
     for inner in filter(None, map(part.get, INNER_KEYS)):
         parts.append(read_part({"type": kind} | inner) if isinstance(inner, dict) else read_parts(inner))
@@ -131,6 +138,8 @@ def read_part(part: Any) -> Parts:
 
 
 def read_parts(content: Any) -> Parts:
+    if isinstance(content, Parts):
+        return content
     if not isinstance(content, str | list):
         raise ValueError("must be a string or a list of parts")
     return join_parts([read_part(part) for part in content]) if isinstance(content, list) else Parts(content)

@@ -1,8 +1,7 @@
 """The parts that every API's request schema is built from."""
 
 import json
-from itertools import takewhile
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self, get_origin
 
 from pydantic import (
     AfterValidator,
@@ -42,6 +41,10 @@ def as_list(value: Any) -> Any:
 
 
 Count = Annotated[int, Field(ge=1)]
+# -1 is llama.cpp's "no limit".
+Limit = Annotated[
+    Annotated[int, Field(ge=1)] | None, BeforeValidator(lambda value: None if value == -1 else value)
+]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Probability = Annotated[float, Field(ge=0, le=1)]
@@ -64,16 +67,18 @@ def field_path(steps: list[str | int]) -> str:
     return path.removeprefix(".")
 
 
-def field_names(schema: type["Schema"]) -> set[str]:
-    """Every name that a schema, or any subclass of it, reads or refuses."""
-    own = {field.alias or name for name, field in schema.model_fields.items()} | set(schema.refused)
-    return own.union(*map(field_names, schema.__subclasses__()))
+def mapping_fields(schema: type["Schema"]) -> set[str]:
+    """The fields of a schema, and of its subclasses, whose keys are the client's own words."""
+    fields = schema.model_fields.items()
+    own = {field.alias or name for name, field in fields if get_origin(field.annotation) is dict}
+    return own.union(*map(mapping_fields, schema.__subclasses__()))
 
 
 def known_path(steps: list[str | int]) -> str:
-    """The path up to the first key that is the client's own word, such as one of logit_bias."""
-    names = field_names(Schema)
-    return field_path(list(takewhile(lambda step: isinstance(step, int) or step in names, steps)))
+    """The path up to the first key that the client chose, such as one of logit_bias."""
+    mappings = mapping_fields(Schema)
+    length = next((at + 1 for at, step in enumerate(steps) if step in mappings), len(steps))
+    return field_path(steps[:length])
 
 
 class Schema(BaseModel):

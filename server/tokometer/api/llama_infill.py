@@ -10,7 +10,7 @@ from tokometer_exporter.timings import timings
 from ..errors import RequestError
 from ..generation import ContextFile, End, Generation, Infill, LineLimits, Reply, Text
 from .adapter import Adapter, Events, Json, collect
-from .fields import MAX_CHOICES, Count, Schema
+from .fields import MAX_CHOICES, Limit, Schema
 from .openai_common import OpenAiRequest, data
 
 MAX_FILES = 1024
@@ -32,7 +32,7 @@ class InfillRequest(OpenAiRequest):
     input_suffix: str
     input_extra: Annotated[list[ExtraFile], Field(max_length=MAX_FILES)] = []
     prompt: str = ""  # the cursor's line, as far as it has been typed
-    max_tokens: Count | None = None
+    max_tokens: Limit = None
     n_cmpl: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
     n_indent: int = 0
     t_max_predict_ms: float = 0  # 0 or less is no limit

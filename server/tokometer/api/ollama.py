@@ -23,8 +23,8 @@ from ..errors import RequestError
 from ..generation import Chat, Generation, Infill, Message, Prompt, Reply, ends_with_partial_reply
 from .adapter import Adapter, Events, Json, collect, logprob_entry
 from .content import Parts, join_parts, leave_out
+from .effort import Effort, effort_options
 from .fields import MAX_MESSAGES, Alternatives, SamplingFields, Schema, Stops
-from .openai_chat import Effort, effort_options
 from .openai_messages import ChatMessage, ChatTools, tool_options
 
 

@@ -1,44 +1,17 @@
 """POST /v1/chat/completions"""
 
 from collections import Counter
-from itertools import takewhile
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
-from ..generation import Chat, Generation, Message, Reply, ToolCall
+from ..generation import Chat, Generation, Reply, ToolCall
 from .adapter import Json, logprob_entry
-from .fields import MAX_MESSAGES, Alternatives, unsupported
+from .effort import Effort, Verbosity, effort_options, with_verbosity
+from .fields import MAX_MESSAGES, Alternatives, Limit, unsupported
 from .openai_common import OpenAiAdapter, OpenAiRequest, data
 from .openai_messages import ChatMessage, ChatTools, ToolChoice, ToolChoiceFields, tool_options
 from .tools import custom_input
-
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-Verbosity = Literal["low", "medium", "high"]
-# -1 is llama.cpp's "no limit".
-Limit = Annotated[
-    Annotated[int, Field(ge=1)] | None, BeforeValidator(lambda value: None if value == -1 else value)
-]
-
-
-def effort_options(effort: Effort | None, variables: dict[str, Any]) -> dict[str, Any]:
-    """Fields of a Chat. The template's own switch, if it is among the variables, wins over the effort."""
-    given = {name: value for name, value in variables.items() if value is not None}
-    switch = given.get("enable_thinking", given.get("thinking"))
-    by_effort = effort not in ("none", "minimal") if effort else None
-    return {
-        "thinking": switch if isinstance(switch, bool) else by_effort,
-        "template_variables": {"reasoning_effort": effort} | given if effort else given,
-    }
-
-
-def with_verbosity(messages: list[Message], verbosity: Verbosity) -> list[Message]:
-    """Open models have no such setting, so they are told, after the opening system messages."""
-    if verbosity == "medium":
-        return messages
-    opening = list(takewhile(lambda message: message.role == "system", messages))
-    wish = Message("system", "Answer briefly." if verbosity == "low" else "Answer in detail.")
-    return [*opening, wish, *messages[len(opening) :]]
 
 
 class ChatRequest(OpenAiRequest):
@@ -88,7 +61,9 @@ class ChatCompletion(OpenAiAdapter):
         request = ChatRequest.read(body)
         self.include_usage = request.stream_options.include_usage
         self._calls_sent = Counter[int]()
-        self._custom_tools = {tool.custom.name for tool in request.tools if tool.custom}
+        self._custom_tools = {
+            tool.custom.name for tool in request.tools if tool.custom and tool.type == "custom"
+        }
         chat = Chat(
             with_verbosity([message.message() for message in request.messages], request.verbosity),
             parallel_tool_calls=request.parallel_tool_calls,

@@ -6,10 +6,17 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from ..generation import Message, Role, ToolCall
 from .content import Content, Parts, join_parts, read_parts
-from .fields import MAX_TOOLS, Schema, missing
-from .tools import Arguments, CustomTool, Function, custom_arguments
+from .fields import MAX_TOOLS, Schema, missing, unsupported
+from .tools import Arguments, CustomTool, Function, custom_arguments, spelled_out
 
-ChatRole = Annotated[Role, BeforeValidator(lambda role: "system" if role == "developer" else role)]
+
+def as_role(role: Any) -> Any:
+    if role == "function":
+        raise unsupported("the role function is not supported; use tools, and the role tool for a result")
+    return "system" if role == "developer" else role
+
+
+ChatRole = Annotated[Role, BeforeValidator(as_role)]
 
 
 class CalledFunction(Schema):
@@ -85,7 +92,7 @@ class ChatMessage(Schema):
 
 
 class ChatTool(Schema):
-    """One of any other type than these two is built in, such as web search."""
+    """One that declares neither is built in, such as web search. Ollama's clients may send any type."""
 
     type: str = "function"
     function: Function | None = None
@@ -99,7 +106,7 @@ class ChatTool(Schema):
 
     @property
     def declared(self) -> Function | CustomTool | None:
-        return {"function": self.function, "custom": self.custom}.get(self.type)
+        return self.custom if self.type == "custom" else self.function
 
 
 ChatTools = Annotated[list[ChatTool], Field(max_length=MAX_TOOLS)]
@@ -111,16 +118,6 @@ def tool_options(tools: list[ChatTool]) -> dict[str, Any]:
         "tools": [tool.declared.tool() for tool in tools if tool.declared],
         "has_built_in_tools": not all(tool.declared for tool in tools),
     }
-
-
-def spelled_out(choice: Any) -> Any:
-    """A bare mode, or a choice's details at either depth, as ToolChoice's fields."""
-    if isinstance(choice, str):
-        return {"type": "required" if choice == "any" else choice}  # Mistral's word
-    for key in ("function", "custom", "allowed_tools"):
-        if isinstance(choice, dict) and isinstance(choice.get(key), dict):
-            return {"type": key} | choice | choice[key]
-    return choice
 
 
 class AllowedTool(Schema):

@@ -71,3 +71,13 @@ def custom_input(arguments: str) -> str:
         case {"input": str(text), **others} if not others:
             return text
     return arguments
+
+
+def spelled_out(choice: Any) -> Any:
+    """A tool_choice that is a bare mode, or that nests its details, as one flat object."""
+    if isinstance(choice, str):
+        return {"type": "required" if choice == "any" else choice}  # Mistral's word
+    for key in ("function", "custom", "allowed_tools"):
+        if isinstance(choice, dict) and isinstance(choice.get(key), dict):
+            return {"type": key} | choice | choice[key]
+    return choice

@@ -45,6 +45,8 @@ def messages_of(path, *messages):
         {"type": "input_file", "filename": "a.txt", "file_data": ENCODED},
         {"type": "input_file", "file_data": "data:text/plain,the%20words"},
         {"type": "resource", "resource": {"uri": "file:///a", "text": "the words"}},
+        {"type": "input_file", "filename": "a.ts", "file_data": f"data:video/mp2t;base64,{ENCODED}"},
+        {"type": "json", "data": {"a": "the words"}},
         {"type": "compaction", "content": "the words"},
         {"type": "mcp_tool_result", "tool_use_id": "1", "content": [TEXT]},
         {"type": "server_tool_use", "id": "1", "name": "web_search", "input": {"query": "the words"}},
@@ -73,6 +75,19 @@ def test_a_block_that_holds_text_is_read_as_text(block):
         assert message.left_out is None
 
 
+def test_a_zero_in_a_result_is_kept():
+    [message] = messages_of("/v1/messages", REPLY | {"content": [{"type": "result", "return_code": 0}]})
+    assert message.content == '{"return_code":0}'
+
+
+@pytest.mark.parametrize("path", ADAPTERS)
+@pytest.mark.parametrize("kind", ["", "tool"])
+def test_a_tool_with_a_schema_is_offered_whatever_its_type(path, kind):
+    tool = FUNCTION | {"type": kind, "parameters": {}, "input_schema": {}}
+    chat = ADAPTERS[path](request_body(path, "Hi", 1, False, tools=[tool]), "id").generation.source
+    assert ([tool.name for tool in chat.tools], chat.has_built_in_tools) == (["add"], False)
+
+
 def test_thinking_among_the_parts_is_reasoning():
     parts = [{"type": "thinking", "thinking": [{"type": "text", "text": "Hm."}]}, TEXT]
     [message] = messages_of("/v1/chat/completions", REPLY | {"content": parts})
@@ -86,6 +101,7 @@ def test_thinking_among_the_parts_is_reasoning():
         ({"type": "file", "file": {"file_data": "data:application/pdf;base64,JVBERi0x"}}, "is not text"),
         ({"type": "file", "file": {"filename": "a.pdf", "file_data": "JVBERi0x"}}, "is not text"),
         ({"type": "file", "file": {"file_data": "data:text/plain;base64,/w=="}}, "is not UTF-8"),
+        ({"type": "document_url", "document_url": "data:application/pdf;base64,JVBERi0x"}, "holds a file"),
         ({"type": "file", "file": {"file_id": "file-1"}}, "a link to a file"),
         ({"type": "file", "file": {"file_data": "A"}}, "base64"),
     ],

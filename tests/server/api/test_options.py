@@ -115,6 +115,10 @@ def test_infill_refuses_in_llama_cpps_shape(coder, body, said):
 def test_only_a_model_with_the_tokens_can_insert(coder, scripted):
     assert "insert" in coder.post("/api/show").json()["capabilities"]
     assert "insert" not in scripted.post("/api/show").json()["capabilities"]
+    assert [".Suffix" in each.post("/api/show").json()["template"] for each in (coder, scripted)] == [
+        True,
+        False,
+    ]
     for response in (scripted.post("/infill", **GAP), scripted.complete(suffix="b")):
         assert response.status_code == 400
         assert "no tokens to fill in the middle; serve a code model" in response.text

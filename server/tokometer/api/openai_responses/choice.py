@@ -7,20 +7,11 @@ from pydantic import BeforeValidator, Field, model_validator
 from ...errors import RequestError
 from ..adapter import Json
 from ..fields import MAX_TOOLS, Schema, missing, unsupported
+from ..tools import spelled_out
 from .tools import TOOL_SEARCH, Address, NamespaceName, Toolset
 
 MODES = ("auto", "none", "required")
 NAMED_TYPES = ("function", "custom", "namespace")
-
-
-def spelled_out(choice: Any) -> Any:
-    """A bare mode as an object. Some clients nest the details, as chat completions do."""
-    if isinstance(choice, str):
-        return {"type": "required" if choice == "any" else choice}  # Mistral's word
-    for key in ("function", "custom", "allowed_tools"):
-        if isinstance(choice, dict) and isinstance(choice.get(key), dict):
-            return {"type": key} | choice | choice[key]
-    return choice
 
 
 class Selector(Schema):
@@ -43,9 +34,11 @@ class Selector(Schema):
             return [flat for flat, offer in offers if offer.address.namespace == self.name]
         if self.type not in NAMED_TYPES:
             return [flat for flat, offer in offers if offer.kind == self.type]
-        exact = [flat for flat, offer in offers if offer.address == Address(self.namespace, self.name)]
-        if exact or self.namespace:
-            return exact
+        address = Address(self.namespace, self.name)
+        if toolset.declares(address):
+            return [toolset.flat_name(address)]
+        if self.namespace:
+            return []
         # OpenAI's SDKs have no field for the namespace here.
         namesakes = [flat for flat, offer in offers if offer.address.name == self.name]
         if len(namesakes) > 1:

@@ -50,7 +50,7 @@ def reasoning_options(turn: Turn) -> Json | None:
 
 
 def request_fields(turn: Turn) -> Json:
-    """They say what the server did, where that is not what was asked for."""
+    """They are in the terms of Open Responses, which lacks some that a request may use."""
     request = turn.request
     return {
         "previous_response_id": request.previous_response_id or None,

@@ -8,8 +8,8 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from ...generation import Message, ToolCall
 from ..content import Content, Parts
+from ..effort import Effort
 from ..fields import MAX_MESSAGES, Schema, missing, unsupported
-from ..openai_chat import Effort
 from ..openai_messages import ChatRole
 from ..tools import Arguments, custom_arguments
 from .foreign import recast
@@ -43,7 +43,7 @@ class Item(Schema):
     """An input item of any type. Those that only other servers write have been recast as these."""
 
     type: str = "message"
-    id: str = ""
+    id: Annotated[str, BeforeValidator(lambda id: str(id) if isinstance(id, int) else id)] = ""
     role: ChatRole = "user"
     content: Content = Parts()
     summary: Content = Parts()

@@ -7,8 +7,8 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from ...errors import RequestError
 from ...generation import Chat, Generation, Message
+from ..effort import Effort, Verbosity, effort_options, with_verbosity
 from ..fields import Alternatives, Count, SamplingFields, Schema, missing, unsupported
-from ..openai_chat import Effort, Verbosity, effort_options, with_verbosity
 from ..openai_common import ResponseFormat
 from .choice import ToolChoice, ToolChoiceFields
 from .items import Item, Items, ReasoningOptions, conversation, declared_in, updated_effort

@@ -23,7 +23,7 @@ INPUT = "input"
 OUTPUT = "output"
 OBJECT = "object"
 WHY_NOT_FOUND = (
-    "Responses are kept in memory for the API key that made them, unless store is false, "
+    "A response that ran to its end is kept in memory for the API key that made it, unless store is false, "
     "until newer ones need the room (--max-stored-bytes) or the server restarts."
 )
 

@@ -32,13 +32,18 @@ class BuiltIn(Schema):
     type: str
 
 
+def is_function(tool: dict[str, Any]) -> bool:
+    """Whatever its type says. A search that the server would run has parameters too."""
+    return "name" in tool and "parameters" in tool and tool["type"] != TOOL_SEARCH
+
+
 def read_member(tool: Any) -> Function | CustomTool | BuiltIn:
     match tool:
         case {"type": "custom"}:
             return CustomTool.model_validate(tool)
         case {"type": "tool_search", "execution": "client"}:
             return ToolSearch.model_validate(tool)
-        case {"type": kind} if kind not in ("function", None):
+        case {"type": kind} if kind not in ("function", None) and not is_function(tool):
             return BuiltIn.model_validate(tool)
     return Function.model_validate(tool)
 
@@ -125,6 +130,9 @@ class Toolset:
         self.by_flat_name = {self.flat_name(address): offer for address, offer in self._offers.items()}
         if len(self.by_flat_name) < len(self._offers):
             raise RequestError("tools: a tool has the name that one in a namespace needs; rename it", "tools")
+
+    def declares(self, address: Address) -> bool:
+        return address in self._offers
 
     def flat_name(self, address: Address) -> str:
         """Also for a tool that an earlier turn called, and that is no longer declared."""
