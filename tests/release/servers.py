@@ -106,6 +106,7 @@ def refusals(visit):
         visit.call(f"POST {path}", json={"stream": "wrong"})
         visit.call(f"POST {path}", content="not JSON")
         visit.call(f"GET {path}")
+    visit.generate("/v1/completions", best_of=2)
     for route in ("GET /unknown", "GET /v1/requests?since=wrong", "GET /v1/requests?limit=wrong"):
         visit.call(route)
 

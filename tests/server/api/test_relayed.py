@@ -60,6 +60,7 @@ def test_a_failed_response_is_the_one_that_the_replica_began():
 
 def test_a_protocol_without_numbers_fails_as_before():
     adapter = new_adapter(ChatCompletion, {"messages": [{"role": "user", "content": "a"}], "stream": True})
+    adapter.job = SimpleNamespace(prepared=SimpleNamespace(fingerprint="fp"))
     before = adapter.failure(LOST)
     adapter.relayed(adapter.stream([(0, Text("word"))], last=False).encode())
     assert adapter.failure(LOST) == before

@@ -8,6 +8,8 @@ import openai
 import pytest
 
 from tests.support.apis import ask
+from tests.support.checkpoints import save_scripted
+from tests.support.server import serving
 
 USER = [{"role": "user", "content": "Hi"}]
 FUNCTION = {"name": "add", "parameters": {"type": "object", "properties": {"x": {"type": "integer"}}}}
@@ -64,11 +66,20 @@ def test_tool_choice_none_and_no_parallel_calls(scripted):
     assert (len(choice["message"]["tool_calls"]), choice["finish_reason"]) == (1, "tool_calls")
 
 
-def test_a_tool_that_is_not_allowed_is_not_called(scripted):
-    tools = [*TOOLS, {"type": "function", "function": {"name": "sub"}}]
-    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS}}
-    message = choice_of(scripted, tools=tools, tool_choice=allowed)["message"]
-    assert [call["function"]["name"] for call in message["tool_calls"]] == ["add"]
+def test_a_tool_is_called_only_if_it_is_allowed(tmp_path):
+    """The call is one token, because a grammar spells the bytes that it forces in tokens of its own choice."""
+    script = ["\n", "<tool_call>", '{"name": "add", "arguments": {"x": 1}}', "</tool_call>", "<|end|>"]
+    add, sub = tools = [*TOOLS, {"type": "function", "function": {"name": "sub"}}]
+
+    def reply(allowed):
+        choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [allowed]}}
+        return choice_of(server, tools=tools, tool_choice=choice, temperature=0)["message"]
+
+    with serving(save_scripted(tmp_path, script)) as server:
+        assert [call["function"]["name"] for call in reply(add)["tool_calls"]] == ["add"]
+        steered = json.dumps(reply(sub))
+    assert "sub" in steered
+    assert "add" not in steered
 
 
 @pytest.mark.parametrize(("stop", "content"), [(["see", "re."], "Su"), (["</think>"], "")])

@@ -43,8 +43,10 @@ def read_member(tool: Any) -> Function | CustomTool | BuiltIn:
             return CustomTool.model_validate(tool)
         case {"type": "tool_search", "execution": "client"}:
             return ToolSearch.model_validate(tool)
-        case {"type": kind} if kind not in ("function", None) and not is_function(tool):
-            return BuiltIn.model_validate(tool)
+        case {"type": kind} if kind not in ("function", None):
+            built_in = BuiltIn.model_validate(tool)  # also refuses a type that is no string
+            if not is_function(tool):
+                return built_in
     return Function.model_validate(tool)
 
 
