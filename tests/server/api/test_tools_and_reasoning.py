@@ -67,7 +67,7 @@ def test_tool_choice_none_and_no_parallel_calls(scripted):
 
 
 def test_a_tool_is_called_only_if_it_is_allowed(tmp_path):
-    """The call is one token, because a grammar spells the bytes that it forces in tokens of its own choice."""
+    """The call is one token, because a grammar spells the bytes that it forces in tokens that it picks."""
     script = ["\n", "<tool_call>", '{"name": "add", "arguments": {"x": 1}}', "</tool_call>", "<|end|>"]
     add, sub = tools = [*TOOLS, {"type": "function", "function": {"name": "sub"}}]
 
