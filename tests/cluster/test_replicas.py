@@ -81,7 +81,7 @@ def test_a_replicas_port_serves_only_monitoring_and_wants_the_token(server):
 
 
 @pytest.mark.parametrize("path", PATHS)
-def test_each_api_answers_streams_and_refuses_as_on_one_machine(server, path):
+def test_each_api_answers_streams_and_refuses_as_on_one_machine(server, tiny_folder, path):
     whole, streamed = (ask(server, path, "Hello", 24, stream) for stream in (False, True))
     assert whole.text == streamed.text != ""
     for answer in (whole, streamed):
@@ -90,7 +90,8 @@ def test_each_api_answers_streams_and_refuses_as_on_one_machine(server, path):
 
     refused = server.post(path, {"Authorization": "Bearer wrong"}, **request_body(path, "Hello", 2, False))
     assert (refused.status_code, "API key" in error_message(path, refused.json())) == (401, True)
-    assert replica_of(server, refused.headers["x-request-id"]) in running(server)
+    labels = server.line(f"id {refused.headers['x-request-id']}").partition(", replica ")[2]
+    assert labels in [f"{replica}, model {tiny_folder}" for replica in running(server)]
 
 
 def test_the_other_routes_are_forwarded(server, tiny_folder):
