@@ -1,11 +1,6 @@
 """The routes, and who may call each."""
 
-import os
-from collections.abc import Callable, Iterable
-from importlib.metadata import version
-
 from starlette.applications import Starlette
-from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
@@ -13,16 +8,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from tokometer_exporter.host import ProcessMeter
 from tokometer_exporter.ledger import Ledger
-from tokometer_exporter.metrics import Sources
 from tokometer_exporter.routes import (
     CountResponses,
-    health_route,
-    metrics_route,
     page_routes,
-    request_routes,
-    stats_route,
 )
 
 from ..errors import QUOTED_CHARACTERS, RequestError
@@ -31,13 +20,13 @@ from ..settings import Settings
 from .access import Access
 from .catalog import Catalog
 from .generate import LocalRoutes
+from .guard import guard
+from .monitoring import monitoring_routes
 from .openai_responses import stored_response_routes
 from .protocols import protocol_of
 from .respond import error_response
 from .store import Store
 from .unread import DiscardUnreadBody
-
-Check = Callable[[Headers], object]  # raises a RequestError
 
 
 def create_app(service: Service, access: Access) -> Starlette:
@@ -65,35 +54,6 @@ def create_app(service: Service, access: Access) -> Starlette:
         *guard(public, access.check_browser),
     ]
     return assemble(routes, service.settings, service.ledger, access)
-
-
-def monitoring_routes(service: Service, access: Access) -> list[Route]:
-    ledger = service.ledger
-    processes = {
-        "front": ProcessMeter(lambda: [os.getpid()]),
-        "engine": ProcessMeter(service.pool.engine_pids),
-    }
-    sources = Sources(ledger, version("tokometer"), processes)
-    figures = [metrics_route(sources), stats_route(ledger), *request_routes(ledger)]
-    return [
-        *guard([health_route(service.health)], access.check_browser),
-        *guard(figures, access.check_browser, access.check_monitor),
-    ]
-
-
-def guard(routes: Iterable[Route], *checks: Check) -> list[Route]:
-    """The same routes, each of which first runs the checks."""
-
-    def guarded(route: Route) -> Route:
-        async def endpoint(request: Request) -> Response:
-            for check in checks:
-                check(request.headers)
-            response: Response = await route.endpoint(request)
-            return response
-
-        return Route(route.path, endpoint, methods=route.methods)
-
-    return [guarded(route) for route in routes]
 
 
 def assemble(routes: list[Route], settings: Settings, ledger: Ledger, access: Access) -> Starlette:

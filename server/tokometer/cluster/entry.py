@@ -14,8 +14,9 @@ from tokometer_exporter.routes import health_route, page_routes, request_routes
 
 from ..accounting import create_ledger
 from ..api.access import Access
-from ..api.app import assemble, guard
+from ..api.app import assemble
 from ..api.body import read_body
+from ..api.guard import guard
 from ..api.openai_responses import stored_response_routes
 from ..api.store import Store
 from ..errors import RequestError

@@ -15,8 +15,9 @@ from tokometer_exporter.summary import Summary
 
 from ..accounting import create_ledger
 from ..api.access import Access
-from ..api.app import assemble, create_app, monitoring_routes
+from ..api.app import assemble, create_app
 from ..api.generate import RECORDS
+from ..api.monitoring import monitoring_routes
 from ..listener import authority, hypercorn_config
 from ..process import prepare_process
 from ..serving.service import Service

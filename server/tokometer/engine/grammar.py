@@ -19,6 +19,13 @@ class GrammarState:
     def __init__(self, matcher: LLMatcher) -> None:
         self._matcher = matcher
 
+    def ready(self, seconds: float = 0) -> bool:
+        """Whether `mask` would return or fail at once. This waits up to `seconds` for that."""
+        return True
+
+    def close(self) -> None:
+        """The sequence has ended."""
+
     def mask(self, logits: Tensor) -> None:
         """Rule out, in place, the tokens that may not come next."""
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)

@@ -13,6 +13,7 @@ from ..engine.turnstile import Turnstile
 from ..models.checkpoint import read_checkpoint
 from ..models.hub import locate
 from ..settings import Settings
+from .constrainer import Constrainer
 from .prepare import Preparer
 
 
@@ -21,6 +22,7 @@ class Model:
     """What the front keeps of a model, whether it is loaded or not."""
 
     preparer: Preparer
+    constrainer: Constrainer
     engine_config: EngineConfig
     facts: ModelFacts  # the few that are known before a load
     ctx: int  # the model's own limit; a load may find memory for less
@@ -46,6 +48,7 @@ class ModelReader:
         grammars = Grammars(tokenizer_json, vocabulary, checkpoint.stop_tokens)
         return Model(
             Preparer(name, checkpoint, settings.engine.quantize),
+            Constrainer(),
             EngineConfig(
                 folder, config, grammars, settings.engine, settings.log_format, turnstile=self._turnstile
             ),

@@ -1,4 +1,4 @@
-"""Works out all that a request needs before it is queued: tokens, sampling, grammar, reply shape."""
+"""Works out all that a request needs before it is queued: tokens, sampling, reply shape."""
 
 import asyncio
 import copy
@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from importlib.metadata import version
 from typing import Any, TypeVar
 
-from ..chat.constraints import constrain
 from ..chat.infill import InfillTemplate
 from ..chat.length import check_rough_length, too_long
 from ..chat.shape import ReplyShape, reply_shape
@@ -83,7 +82,7 @@ class TokenizerThread:
 class Preparer:
     """Prepares the requests of one model. It needs the checkpoint's tokenizer and settings, but no engine.
 
-    Templating, tokenising and compiling a grammar all block, so pass `prepare`, and any other use of
+    Templating and tokenising block, so pass `prepare`, and any other use of
     the tokenizer, to `run`. Whatever is wrong with a request raises a RequestError.
     """
 
@@ -120,16 +119,9 @@ class Preparer:
         self.check_tokens(list(generation.stop_tokens), "stop_token_ids")
         prompts = self._prompts(thread, generation, ctx)
         shape = self._shape(generation, prompts[0])
-        constraint = constrain(generation, shape, self.vocabulary)
-        if constraint.grammar and generation.ignore_eos:
-            raise RequestError(
-                "ignore_eos cannot be combined with a schema, or a tool that is required or strict",
-                "ignore_eos",
-            )
         stop_tokens = self._stop_tokens(generation)
         sampling = replace(
             sampling,
-            grammar=constraint.grammar,
             reasoning_budget=self._budget(generation, shape),
             logit_bias=sampling.logit_bias | self._bans(generation),
         )
@@ -138,10 +130,9 @@ class Preparer:
             prompts,
             sampling,
             stop_tokens,
-            replace(shape, constrained=constraint.grammar is not None),
+            shape,
             self.vocabulary,
             self._fingerprint,
-            constraint.skipped,
         )
 
     def check_length(self, prepared: Prepared, ctx: int) -> None:

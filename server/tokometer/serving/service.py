@@ -97,6 +97,7 @@ class Service:
         self._preparing += 1
         try:
             prepared = await preparer.run(info.size, lambda thread: preparer.prepare(thread, generation, ctx))
+            prepared = await supervisor.model.constrainer.apply(prepared)
         finally:
             self._preparing -= 1
         self.check_available(supervisor)  # the engine may have stopped meanwhile
