@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from .books import Books
-from .records import Trace, Work
+from .records import SequenceCounts, Trace, Work
 
 
 @dataclass
@@ -49,10 +49,22 @@ class Account:
         self._user = user
         self._prefill_booked_to: float | None = None
         self._last_outputs: dict[int, float] = {}  # when each choice last had output
+        self._sequences: SequenceCounts | None = None
 
     @property
     def admitted(self) -> bool:
         return self._prefill_booked_to is not None
+
+    @property
+    def sequences(self) -> SequenceCounts:
+        """Until its choices are counted, a request is one sequence."""
+        if self._sequences is not None:
+            return self._sequences
+        return SequenceCounts(running=1) if self.waiting_since is None else SequenceCounts(waiting=1)
+
+    def count_choices(self, running: int, waiting: int) -> None:
+        """Of the request's unfinished choices, so many hold a slot in the batch and so many wait for one."""
+        self._sequences = SequenceCounts(running, waiting)
 
     def admit(self, at: float, cached_tokens: int = 0) -> None:
         """The scheduler gives the request compute. Only the first admission ends its queue time."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from .histogram import Histograms
-from .records import CacheUse, Done, ModelStatus, Outcome, Work, ratio
+from .records import CacheUse, Done, ModelStatus, Outcome, SequenceCounts, Work, ratio
 from .records import ModelFacts as ModelFacts  # a released import path
 from .records import Step as Step  # a released import path
 
@@ -17,6 +17,9 @@ class InFlight(Protocol):
     """What the books read of an open account."""
 
     waiting_since: float | None
+
+    @property
+    def sequences(self) -> SequenceCounts: ...
 
 
 @dataclass
@@ -59,6 +62,7 @@ class Books:
     recent: deque[Done] = field(default_factory=lambda: deque(maxlen=RECENT_REQUESTS))
     # For each step of the last THROUGHPUT_SECONDS: when it ended, and its prefill and decode tokens.
     window: deque[tuple[float, int, int]] = field(default_factory=deque)
+    preparing: int = 0  # requests that wait for or use a tokenizer thread or the grammar compiler
 
     def set_status(self, status: ModelStatus) -> None:
         self.facts = status.facts
@@ -109,3 +113,7 @@ class Books:
     @property
     def running(self) -> int:
         return len(self.accounts) - self.waiting
+
+    @property
+    def sequences(self) -> SequenceCounts:
+        return sum((account.sequences for account in self.accounts), SequenceCounts())

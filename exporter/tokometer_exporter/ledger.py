@@ -113,6 +113,10 @@ class Ledger:
         """Count an HTTP response. `route` becomes a label, so it must be a pattern, not a client's path."""
         self.http_requests[route, status] += 1
 
+    def publish_preparing(self, model: str, requests: int) -> None:
+        """So many requests wait for or use a tokenizer thread or the grammar compiler. None is queued yet."""
+        self.books[model].preparing = requests
+
     def open(
         self,
         request_id: str,

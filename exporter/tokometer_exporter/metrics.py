@@ -143,6 +143,15 @@ REQUESTS = (
     ),
     gauge("requests_running", "running", "Requests that the engine is computing."),
     gauge("requests_waiting", "waiting", "Requests that are queued or preempted."),
+    gauge(
+        "requests_preparing",
+        "preparing",
+        "Requests that wait for or use a tokenizer thread or the grammar compiler, on any route.",
+    ),
+    gauge("sequences_running", "sequences.running", "Choices that hold a slot in the batch."),
+    gauge(
+        "sequences_waiting", "sequences.waiting", "Choices that wait for a slot, even if their request runs."
+    ),
 )
 
 LATENCY = (

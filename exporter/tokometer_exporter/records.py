@@ -68,6 +68,17 @@ class CacheUse:
     used_state_slots: int = 0
 
 
+@dataclass(frozen=True, slots=True)
+class SequenceCounts:
+    """Unfinished choices, each of which is one sequence to the engine."""
+
+    running: int = 0
+    waiting: int = 0
+
+    def __add__(self, other: "SequenceCounts") -> "SequenceCounts":
+        return SequenceCounts(self.running + other.running, self.waiting + other.waiting)
+
+
 @dataclass(slots=True)
 class Step:
     """One pass of the engine over a batch."""

@@ -52,6 +52,10 @@ def figures(summaries: Sequence[Summary], recent: Collection[Done]) -> dict[str,
             "decode_tps": sum(summary.throughput[1] for summary in summaries),
         },
         "requests": requests(summaries, recent),
+        "sequences": {
+            "running": sum(summary.sequences.running for summary in summaries),
+            "waiting": sum(summary.sequences.waiting for summary in summaries),
+        },
         "engine": {
             "prefill_seconds_total": round(
                 sum(summary.engine_prefill_seconds for summary in summaries), DECIMALS
@@ -98,6 +102,7 @@ def requests(summaries: Sequence[Summary], recent: Collection[Done]) -> dict[str
         "active": running + waiting,
         "running": running,
         "waiting": waiting,
+        "preparing": sum(summary.preparing for summary in summaries),
         **{outcome: sum(s.outcomes[outcome] for s in summaries) for outcome in get_args(Outcome)},
         "p95_ms": round(1000 * _quantile([done.seconds for done in recent], 0.95)),
         "ttft_mean_ms": round(1000 * ratio(sum(first_tokens), len(first_tokens))),

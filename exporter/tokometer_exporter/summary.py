@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from .books import Books
-from .records import ModelFacts, Outcome, Work
+from .records import ModelFacts, Outcome, SequenceCounts, Work
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +24,8 @@ class Summary:
     used_pages: int = 0
     used_state_slots: int = 0
     throughput: tuple[float, float] = (0.0, 0.0)  # prefill and decode tokens a second
+    preparing: int = 0
+    sequences: SequenceCounts = field(default_factory=SequenceCounts)
 
     @classmethod
     def of(cls, books: Books, now: float) -> Self:
@@ -40,6 +42,8 @@ class Summary:
             books.used_pages,
             books.used_state_slots,
             books.throughput(now),
+            books.preparing,
+            books.sequences,
         )
 
     def counters_only(self) -> "Summary":

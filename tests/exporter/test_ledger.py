@@ -14,6 +14,7 @@ from tokometer_exporter.metrics import Sources
 from tokometer_exporter.prometheus import LedgerCollector
 from tokometer_exporter.records import CacheUse, ModelStatus, Trace
 from tokometer_exporter.stats import find_request, recent_requests, stats
+from tokometer_exporter.summary import Summary
 from tokometer_exporter.timings import timings
 from tokometer_exporter.work import Refusal
 
@@ -71,6 +72,7 @@ def test_the_contracts_example_as_stats(ledger):
                 "active": 0,
                 "running": 0,
                 "waiting": 0,
+                "preparing": 0,
                 "completed": 1,
                 "aborted": 0,
                 "failed": 0,
@@ -194,6 +196,30 @@ def test_a_preempted_request_waits_while_its_clock_runs(ledger):
     account.admit(8.0)
     account.output(9.0, 1)
     assert (account.work.queue_seconds, account.work.decode_seconds) == (1, 7)
+
+
+def test_choices_that_wait_for_a_slot_are_shown_though_their_request_runs(ledger):
+    many, single = ledger.open("a", MODEL, 0.0), ledger.open("b", MODEL, 0.0)
+    assert stats(ledger)["sequences"] == {"running": 0, "waiting": 2}
+    many.admit(1.0)
+    many.count_choices(running=31, waiting=97)
+    single.admit(1.0)
+    view, found = stats(ledger), metrics(ledger)
+    assert view["sequences"] == view["models"][MODEL]["sequences"] == {"running": 32, "waiting": 97}
+    assert [found[f"tokometer_sequences_{state}",] for state in ("running", "waiting")] == [32, 97]
+    assert [view["requests"][state] for state in ("active", "running", "waiting")] == [2, 2, 0]
+    ledger.close(many, 2.0, "aborted")
+    assert stats(ledger)["sequences"] == {"running": 1, "waiting": 0}
+
+
+def test_gauges_are_summed_over_the_replicas_that_are_left(ledger):
+    ledger.publish_preparing(MODEL, 3)
+    ledger.open("a", MODEL, 0.0).count_choices(running=0, waiting=4)
+    assert metrics(ledger)["tokometer_requests_preparing",] == 3
+    replica = Summary.of(ledger.books[MODEL], 0.0)
+    view = stats(Ledger([MODEL]), [replica, replica, replica.counters_only()])
+    assert (view["requests"]["preparing"], view["requests"]["active"]) == (6, 2)
+    assert view["sequences"] == {"running": 0, "waiting": 8}
 
 
 @pytest.mark.parametrize(
