@@ -1,5 +1,6 @@
 """Sets up and ends a process that serves HTTP: a single server, an entry point or a replica."""
 
+import logging
 import os
 import resource
 import sys
@@ -10,11 +11,14 @@ from .settings import Settings
 
 MOST_OPEN_FILES = 65536
 OPEN_FILES_WITHOUT_A_HARD_LIMIT = 10240
+SWITCH_SECONDS = 0.001
 
 
 def prepare_process(settings: Settings) -> None:
     configure_logging(settings.log_format)
     raise_open_file_limit()
+    # The event loop gives up the GIL at each system call. A busy thread would keep it for 5 ms every time.
+    sys.setswitchinterval(SWITCH_SECONDS)
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads would take the engine's cores
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 
@@ -29,4 +33,5 @@ def raise_open_file_limit() -> None:
 def exit_now(status: int) -> NoReturn:
     """A thread that is downloading or tokenising cannot be stopped, and a normal exit would wait for it."""
     sys.stderr.flush()
+    logging.shutdown()
     os._exit(status)
