@@ -137,7 +137,7 @@ def test_a_huge_prompt_is_refused_before_all_of_it_is_tokenised(server, path):
 def test_killing_the_front_leaves_no_orphan(tiny_folder):
     with Server(tiny_folder) as server:
         # While it loads, the engine is not yet reading its socket.
-        [engine] = wait_for(psutil.Process(server.process.pid).children)
+        [engine] = wait_for(server.engines)
         server.process.kill()
         assert wait_for(lambda: gone(engine))
 

@@ -117,8 +117,17 @@ class Server:
 
     @property
     def engine(self):
-        [child] = psutil.Process(self.process.pid).children()
+        [child] = self.engines()
         return child
+
+    def engines(self):
+        """Oldest first."""
+        engines = []
+        for child in psutil.Process(self.process.pid).children():
+            with suppress(psutil.NoSuchProcess):
+                if "tokometer.engine.process" in child.cmdline():
+                    engines.append((child.create_time(), child.pid, child))
+        return [engine for *_, engine in sorted(engines)]
 
     def post(self, path, headers=None, **body):
         return self.http.post(path, json=body, headers=headers)
@@ -166,21 +175,10 @@ def serving(*arguments, **options):
         yield server.ready()
 
 
-def find_engine(server):
-    """The oldest. Libraries start short-lived children too, at first with the server's own command line."""
-    engines = []
-    for child in psutil.Process(server.process.pid).children():
-        with suppress(psutil.NoSuchProcess):
-            command = child.cmdline()
-            if sys.executable in command and "serve" not in command:
-                engines.append((child.create_time(), child.pid, child))
-    return min(engines)[-1] if engines else None
-
-
 @contextmanager
 def engine_paused(server):
     """Just after the start this holds the server in its loading phase, and later it holds requests."""
-    engine = wait_for(lambda: find_engine(server))
+    engine = wait_for(server.engines)[0]
     engine.suspend()
     try:
         yield

@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from types import SimpleNamespace
 
-import psutil
 import pytest
 from click.testing import CliRunner
 from prometheus_client.parser import text_string_to_metric_families
@@ -190,7 +189,7 @@ def test_only_a_hybrid_model_reports_state_slots(server):
 
 def test_a_crash_takes_one_model_out_until_it_is_asked_for_again(server):
     use(server, "ant", "bee")
-    psutil.Process(server.process.pid).children()[0].kill()
+    server.engines()[0].kill()
     [crashed] = wait_for(lambda: {"ant", "bee"} - loaded(server))
     assert use(server, *loaded(server))["finish"] != "failed"
     wait_for(lambda: by_model(server, "engine_restarts_total")[crashed] == 1)
