@@ -11,7 +11,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from tests.support.checkpoints import END, byte_tokenizer
 from tests.support.replies import calls_of
-from tokometer.chat.constraints import constrain
+from tokometer.chat.constraints import ConstraintWriter, demand_of
 from tokometer.chat.formats import write_calls
 from tokometer.chat.shape import reply_shape
 from tokometer.chat.template import ChatTemplate
@@ -222,7 +222,8 @@ def check_cut_call(subject):
 def check_required_call(subject, name, arguments):
     """The grammar allows the call and then the reply's end, and the parser reads it back."""
     chat = Chat([user("w1w")], TOOLS, tool_choice="required")
-    grammar = constrain(Generation(chat), subject.shape(chat), subject.vocabulary).grammar
+    demand = demand_of(Generation(chat), subject.shape(chat))
+    grammar = ConstraintWriter(demand, subject.vocabulary.added_token).write().grammar
     text = subject.opening(chat) + write_calls(
         [ToolCall("abcDEF123", name, json.dumps(arguments, ensure_ascii=False))], subject.tool_format
     )

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from llguidance import LLMatcher
@@ -14,12 +14,11 @@ from .grammar.custom_input import InputWriter, check_input_grammar
 from .grammar.grammar_check import GrammarError, Probes, compile_error
 from .grammar.lark import Rules, json_rule, literal
 from .grammar.patterns import Untranslatable
-from .grammar.reply_grammar import Call, ReplyGrammar
+from .grammar.reply_grammar import AddedToken, Call, ReplyGrammar
 from .grammar.schema_reader import SchemaReader
 from .grammar.schema_subset import COMBINERS, Schema, Skipped, Subset
 from .grammar.xml_arguments import XmlArguments, any_parameters, opening
 from .shape import ReplyShape
-from .vocabulary import Vocabulary
 
 MAX_SCHEMA_BYTES = 256 << 10
 JSON_SPACE = r"[ \n\t]{0,8}"
@@ -31,16 +30,25 @@ NOT_STRICT = (
 
 @dataclass(frozen=True)
 class Constraint:
-    grammar: str | None = None  # in llguidance's form, and known to compile
+    grammar: str  # in llguidance's form, and known to compile
     # The path of each keyword that the grammar does not enforce. A tool's paths start with its name.
     skipped: tuple[str, ...] = ()
 
 
-def constrain(generation: Generation, shape: ReplyShape, vocabulary: Vocabulary) -> Constraint:
-    """The grammar for the first of these that applies: a required call, a schema, a limit on chosen calls.
+@dataclass(frozen=True)
+class Demand:
+    """What a request demands of its reply. With the model's tokens, this alone decides its Constraint."""
 
-    Raises a RequestError for a schema that cannot be followed, or a strict one that cannot be enforced whole.
-    """
+    shape: ReplyShape
+    schema: Schema | None
+    strict_schema: bool
+    free_text: bool  # the model may answer in words, and only strict tools are held to their schemas
+    shown_tools: list[str]
+    field: str  # the one that an error names
+
+
+def demand_of(generation: Generation, shape: ReplyShape) -> Demand | None:
+    """The first of these that applies: a required call, a schema, a limit on chosen calls. This is quick."""
     chat = generation.source
     shown = chat.tools if isinstance(chat, Chat) else []
     required = isinstance(chat, Chat) and chat.tool_choice == "required"
@@ -48,8 +56,19 @@ def constrain(generation: Generation, shape: ReplyShape, vocabulary: Vocabulary)
     free_text = not required and schema is None
     limits_calls = any(tool.strict for tool in shape.tools) or len(shape.tools) < len(shown)
     if free_text and not (shape.tool_format and limits_calls):
-        return Constraint()
-    return ConstraintWriter(generation, shape, vocabulary, schema, free_text, shown).write()
+        return None
+    tools = [
+        replace(tool, description=None, parameters=tool.parameters if tool.strict or not free_text else None)
+        for tool in shape.tools
+    ]
+    return Demand(
+        replace(shape, tools=tools, barred_tools=frozenset()),
+        schema,
+        generation.strict_schema,
+        free_text,
+        shown_tools=[tool.name for tool in shown],
+        field="tools" if schema is None else generation.schema_field,
+    )
 
 
 def arguments_schema(tool: Tool) -> Schema:
@@ -64,6 +83,10 @@ def arguments_schema(tool: Tool) -> Schema:
     return {"additionalProperties": False} | schema
 
 
+def cannot_enforce(field: str, subject: str, cause: str) -> RequestError:
+    return RequestError(f"{field}: {subject} cannot be enforced: {cause}", field, "invalid_schema")
+
+
 @contextmanager
 def refusing(field: str, subject: str) -> Iterator[None]:
     """Turns what cannot be followed into a 400."""
@@ -71,36 +94,25 @@ def refusing(field: str, subject: str) -> Iterator[None]:
         yield
     except (GrammarError, RecursionError) as error:
         cause = error if isinstance(error, GrammarError) else "it is too deep to compile"
-        raise RequestError(
-            f"{field}: {subject} cannot be enforced: {cause}", field, "invalid_schema"
-        ) from error
+        raise cannot_enforce(field, subject, str(cause)) from error
 
 
 class ConstraintWriter:
-    """Writes the Constraint of one request.
+    """Writes the Constraint of one request. That can take any time or crash, so the server does it in a fork.
 
     The first draft assumes that llguidance can enforce each keyword that it knows. Only if that draft does
     not compile are the doubtful keywords tried, all together, and a new draft written.
     """
 
-    def __init__(
-        self,
-        generation: Generation,
-        shape: ReplyShape,
-        vocabulary: Vocabulary,
-        schema: Schema | None,
-        free_text: bool,
-        shown_tools: list[Tool],
-    ) -> None:
-        """With `free_text` the model may answer in words, and only strict tools are held to their schemas."""
-        self._generation = generation
-        self._shape = shape
-        self._vocabulary = vocabulary
-        self._schema = schema
-        self._free_text = free_text
-        self._shown_tools = [tool.name for tool in shown_tools]
-        self._field = "tools" if schema is None else generation.schema_field
-        self._in_xml = bool(shape.tool_format and shape.tool_format.body == "xml")
+    def __init__(self, demand: Demand, added_token: AddedToken) -> None:
+        self._shape = demand.shape
+        self._added_token = added_token
+        self._schema = demand.schema
+        self._strict_schema = demand.strict_schema
+        self._free_text = demand.free_text
+        self._shown_tools = demand.shown_tools
+        self._field = demand.field
+        self._in_xml = bool(self._shape.tool_format and self._shape.tool_format.body == "xml")
         self._probes = Probes()
         # These belong to the latest draft.
         self._rules = Rules()
@@ -108,6 +120,7 @@ class ConstraintWriter:
         self._refusals: list[RequestError] = []
 
     def write(self) -> Constraint:
+        """Raises a RequestError for a schema that cannot be followed, or is strict and not enforced whole."""
         self._check_size()
         for tool in self._shape.tools:
             if tool.input_grammar:
@@ -149,7 +162,7 @@ class ConstraintWriter:
         self._refusals = []
         schema = None if self._schema is None else self._reply_schema(self._schema)
         calls = [self._call(tool) for tool in self._shape.tools]
-        grammar = ReplyGrammar(self._shape, self._vocabulary, self._rules, calls)
+        grammar = ReplyGrammar(self._shape, self._added_token, self._rules, calls)
         if self._free_text and self._shape.tool_format:
             return grammar.with_text(self._shape.tool_format, self._shown_tools)
         return grammar.without_text(schema)
@@ -158,7 +171,7 @@ class ConstraintWriter:
         subset = SchemaReader(schema, self._probes).read()
         for part in subset.skipped:
             self._skipped.append(part.path)
-            if self._generation.strict_schema or part.kind == "malformed":
+            if self._strict_schema or part.kind == "malformed":
                 self._refuse(self._field, "the schema", part)
         return subset.standalone(subset.root)
 
@@ -185,8 +198,7 @@ class ConstraintWriter:
             schema = subset.standalone(subset.root)
             call = Call(tool.name, self._rules.rule(json_rule(schema)), schema)
             if error := self._probes.errors.ask(json_rule(schema)):
-                message = f"tools: {subject} cannot be enforced: {error}"
-                self._refusals.append(RequestError(message, "tools", "invalid_schema"))
+                self._refusals.append(cannot_enforce("tools", subject, error))
         for part in subset.skipped:
             self._skipped.append(tool.name + part.path)
             if tool.strict and part.kind != "layout":

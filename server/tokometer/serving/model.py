@@ -48,7 +48,7 @@ class ModelReader:
         grammars = Grammars(tokenizer_json, vocabulary, checkpoint.stop_tokens)
         return Model(
             Preparer(name, checkpoint, settings.engine.quantize),
-            Constrainer(),
+            Constrainer(grammars.tokenizer, checkpoint.tokenizer.get_added_vocab()),
             EngineConfig(
                 folder, config, grammars, settings.engine, settings.log_format, turnstile=self._turnstile
             ),

@@ -7,10 +7,9 @@ from functools import cache
 from llguidance import LLMatcher, LLTokenizer
 
 from tests.support.checkpoints import END, byte_tokenizer
-from tokometer.chat.constraints import constrain
+from tokometer.chat.constraints import ConstraintWriter, demand_of
 from tokometer.chat.formats import TOOL_FORMATS
 from tokometer.chat.shape import ReplyShape
-from tokometer.chat.vocabulary import Vocabulary
 from tokometer.generation import Chat, Generation
 
 NAMES = ["hermes", "qwen-xml", "llama-3", "mistral", "mistral-named", "granite-3"]
@@ -24,13 +23,6 @@ SPECIAL = [
     "<response>",
     "</response>",
 ]
-
-
-class NoTags:
-    """A vocabulary in which each tag is spelled out."""
-
-    def added_token(self, text):
-        return None
 
 
 @cache
@@ -67,9 +59,13 @@ class Held:
         chat = Chat([], list(tools), choice, allowed_tools=allowed)
         shape = ReplyShape(tool_format=FORMATS.get(format, format), tools=chat.callable_tools, **shape)
         generation = replace(Generation(chat), json_schema=schema, strict_schema=strict)
-        constraint = constrain(generation, shape, NoTags() if spelled else Vocabulary(tokenizers()[0]))
-        self.grammar = constraint.grammar
-        self.skipped = list(constraint.skipped)
+        self.grammar = None
+        self.skipped = []
+        if demand := demand_of(generation, shape):
+            added_tokens = {} if spelled else tokenizers()[0].get_added_vocab()
+            constraint = ConstraintWriter(demand, added_tokens.get).write()
+            self.grammar = constraint.grammar
+            self.skipped = list(constraint.skipped)
         self._tokenizer = tokenizer_without_tags() if spelled else tokenizers()[1]
         self._encode = spelling if spelled else tokenizers()[0].encode
 

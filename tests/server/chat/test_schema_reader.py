@@ -167,13 +167,12 @@ def test_a_pattern_that_matches_only_listed_names_is_no_dead_end(pattern):
 
 def test_skipping_takes_few_compiles(monkeypatch):
     compiled = []
-    compile_here = grammar_check.compile_here
-    monkeypatch.setattr(grammar_check, "HARMLESS_BYTES", 1 << 20)
+    compile_error = grammar_check.compile_error
     monkeypatch.setattr(
-        grammar_check, "compile_here", lambda lark: compiled.append(lark) or compile_here(lark)
+        grammar_check, "compile_error", lambda lark: compiled.append(lark) or compile_error(lark)
     )
     properties = {f"a{n}": STRING | {"pattern": f"^a{n}$"} for n in range(200)}
     properties |= {f"b{n}": STRING | {"pattern": f"(?!{n})", "format": f"f{n}"} for n in range(200)}
     properties["c"] = STRING | {"pattern": "[^]"}
     assert len(Held(schema=record(**properties)).skipped) == 401
-    assert len(compiled) < 40
+    assert 0 < len(compiled) < 40

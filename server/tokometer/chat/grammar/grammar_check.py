@@ -1,24 +1,14 @@
 """Asks llguidance about grammars, before the engine is given one.
 
-A long chain of `$ref`s overflows llguidance's stack, and thousands of properties take it minutes. So large
-questions are answered in a child process, which runs this module and may crash or be killed.
+A long chain of `$ref`s overflows llguidance's stack, and a short pattern can take it minutes. So the server
+asks only in a process that may crash or be killed.
 """
 
-import json
 import re
-import resource
-import signal
-import subprocess
-import sys
-import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
-HARMLESS_BYTES = 4 << 10  # a grammar this short can neither overflow the stack nor take long
-CPU_SECONDS = 1
-STACK_BYTES = 2 << 20  # a quarter of the engine's, so that what passes here is safe there
 MAX_QUESTION_BYTES = 16 << 20
 CAUSE_CHARACTERS = 600
 SOURCE_LINE = re.compile(r" *\d+ \| ")
@@ -53,20 +43,17 @@ def cause_in(error: str) -> str:
     return " ".join(lines)[:CAUSE_CHARACTERS]
 
 
-def compile_here(lark: str) -> str:
+def compile_error(lark: str) -> str:
+    """Why the grammar does not compile, or an empty string if it does."""
     failed, notes = LLMatcher.validate_grammar_with_warnings(LLMatcher.grammar_from_lark(lark))
     return cause_in(notes[0]) if failed else ""
-
-
-def grammar_errors(grammars: list[str]) -> list[str]:
-    return [compile_here(lark) for lark in grammars]
 
 
 def rule_errors(bodies: list[str]) -> list[str]:
     """Compiles the rules together, and halves only a group that fails."""
     names = [f"rule{number}" for number in range(len(bodies))]
     rules = [f"{name}: {body}" for name, body in zip(names, bodies, strict=True)]
-    error = compile_here("\n".join([f"start: {' '.join(names)}", *rules]))
+    error = compile_error("\n".join([f"start: {' '.join(names)}", *rules]))
     if not error or len(bodies) == 1:
         return [error] * len(bodies)
     half = len(bodies) // 2
@@ -87,30 +74,6 @@ def emptiness(terminals: list[str]) -> list[str]:
 
 
 Check = Callable[[list[str]], list[str]]
-CHECKS: tuple[Check, ...] = (grammar_errors, rule_errors, emptiness)
-
-
-def run_check(check: Check, questions: list[str]) -> list[str]:
-    """An answer for each question. Raises a GrammarError if they are too much for llguidance."""
-    if sum(map(len, questions)) <= HARMLESS_BYTES:
-        return check(questions)
-    child = subprocess.run(
-        [sys.executable, "-P", "-m", __name__, str(CHECKS.index(check))],
-        input=json.dumps(questions).encode(),
-        capture_output=True,
-    )
-    if child.returncode == -signal.SIGPROF:
-        raise GrammarError(f"it takes over {CPU_SECONDS} s to compile")
-    if child.returncode in (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT):
-        raise GrammarError("it is too deep to compile")
-    child.check_returncode()
-    answers: list[str] = json.loads(child.stdout)
-    return answers
-
-
-def compile_error(lark: str) -> str:
-    """Why the grammar does not compile, or an empty string if it does."""
-    return run_check(grammar_errors, [lark])[0]
 
 
 class Questions:
@@ -141,7 +104,7 @@ class Questions:
         """Answer the open questions, and say whether there were any."""
         questions = list(self._open)
         self._open.clear()
-        answers = run_check(self._check, questions) if questions else []
+        answers = self._check(questions) if questions else []
         self._answers.update(zip(questions, answers, strict=True))
         return bool(questions)
 
@@ -152,12 +115,3 @@ class Probes:
     def __init__(self) -> None:
         self.errors = Questions(rule_errors)  # why does this rule not compile?
         self.empty = Questions(emptiness)  # does no text match this terminal?
-
-
-if __name__ == "__main__":
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    threading.stack_size(STACK_BYTES)
-    signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # processor time, so a busy machine refuses no more
-    with ThreadPoolExecutor(1) as thread:
-        result = thread.submit(CHECKS[int(sys.argv[1])], json.load(sys.stdin)).result()
-    json.dump(result, sys.stdout)

@@ -2,12 +2,11 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from ..formats import ARGS_TAG, FUNCTION_CLOSE, FUNCTION_OPEN, ReasoningFormat, ToolFormat
 from ..shape import ReplyShape
-from ..vocabulary import Vocabulary
 from .lark import ANY_TEXT, Rules, containing, either, json_rule, literal
 from .schema_subset import Schema
 
@@ -16,6 +15,8 @@ BETWEEN_BARE_CALLS = r"/[ \t\r\n;,]{1,4}/?"
 CALL_ID = "/[a-zA-Z0-9]{9}/"
 ESCAPED_NAME = r'/"[^"]*\\/'
 NAME_END = ">\n"
+
+AddedToken = Callable[[str], int | None]  # the token that stands for this whole tag, if there is one
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,9 @@ def json_string(text: str) -> str:
 class ReplyGrammar:
     """Writes the grammar of one reply. Each private method returns a Lark expression, and may add rules."""
 
-    def __init__(self, shape: ReplyShape, vocabulary: Vocabulary, rules: Rules, calls: list[Call]) -> None:
+    def __init__(self, shape: ReplyShape, added_token: AddedToken, rules: Rules, calls: list[Call]) -> None:
         self._shape = shape
-        self._vocabulary = vocabulary
+        self._added_token = added_token
         self._rules = rules
         self._calls = calls
         self._names: dict[str, list[str]] = defaultdict(list)  # of the tools that take the same arguments
@@ -70,11 +71,11 @@ class ReplyGrammar:
 
     def _tag(self, text: str) -> str:
         """The tag's own token if it has one, or else its spelling."""
-        token = self._vocabulary.added_token(text)
+        token = self._added_token(text)
         return literal(text) if token is None else f"<[{token}]>"
 
     def _has_token(self, tag: str) -> bool:
-        return self._vocabulary.added_token(tag) is not None
+        return self._added_token(tag) is not None
 
     def _mentions(self, text: str, tags: Iterable[str]) -> str:
         """Text in which these tags mean nothing. No terminal matches a tag's own token."""

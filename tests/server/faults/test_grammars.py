@@ -1,0 +1,101 @@
+"""No schema makes another client wait, even one who sends a schema too."""
+
+import json
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from tests.support.schemas import (
+    closed,
+    endless_forced_text,
+    many_properties,
+    ordinary,
+    response_format,
+    slow_to_compile,
+)
+from tests.support.server import gone, serving, wait_for
+
+
+@pytest.fixture(scope="module")
+def server(tiny_folder):
+    with serving(tiny_folder) as server:
+        engine = server.engine
+        assert_ordinary_schema_is_served(server)
+        yield server
+        assert server.engine == engine
+
+
+@pytest.fixture
+def pool():
+    with ThreadPoolExecutor() as pool:
+        yield pool
+
+
+def ask(server, schema, **body):
+    return server.complete(**{"response_format": response_format(schema), "max_tokens": 16} | body)
+
+
+def assert_ordinary_schema_is_served(server):
+    schema = ordinary()
+    assert json.loads(ask(server, schema).json()["choices"][0]["text"]) == schema["const"]
+
+
+def compiler(server):
+    """The front's child that forks for each compile."""
+    [process] = set(psutil.Process(server.process.pid).children()) - {server.engine}
+    return process
+
+
+def grammar_processes(server):
+    [process] = server.engine.children()
+    return set(process.children())
+
+
+def test_a_short_pattern_that_is_slow_to_compile_is_refused(server, pool):
+    heavy = pool.submit(ask, server, slow_to_compile(classes=600), n=128)
+    wait_for(compiler(server).children)
+    assert server.complete(max_tokens=1).status_code == 200
+    assert_ordinary_schema_is_served(server)
+    assert not heavy.done()
+    error = heavy.result().json()["error"]
+    assert (error["code"], "over 2 s to compile" in error["message"]) == ("invalid_schema", True)
+
+
+def test_a_mask_that_has_no_end_fails_its_request_alone(server):
+    response = ask(server, closed(a={"type": "boolean"}, b=endless_forced_text()), max_tokens=300)
+    assert response.json()["error"]["code"] == "generation_failed"
+    assert "the grammar failed" in response.json()["error"]["message"]
+    assert_ordinary_schema_is_served(server)
+
+
+def test_the_compiler_is_light_ignores_signals_and_is_replaced(server):
+    process = compiler(server)
+    if hasattr(process, "memory_maps"):
+        assert not [each.path for each in process.memory_maps() if "libtorch" in each.path]
+    for number in (signal.SIGINT, signal.SIGTERM):
+        process.send_signal(number)
+    assert_ordinary_schema_is_served(server)
+    assert compiler(server) == process
+    process.kill()
+    wait_for(lambda: gone(process))
+    assert_ordinary_schema_is_served(server)
+
+
+def test_a_second_turn_compiles_nothing_and_no_process_outlives_the_server(tiny_folder):
+    functions = [{"name": f"tool{n}", "parameters": many_properties(20), "strict": True} for n in range(10)]
+    tools = [{"type": "function", "function": function} for function in functions]
+    with serving(tiny_folder) as server:
+        assert psutil.Process(server.process.pid).children(recursive=True) == [server.engine]
+        assert server.chat("One", tools=tools).status_code == 200
+        front_compiler = compiler(server)
+        built = grammar_processes(server)
+        front_compiler.suspend()
+        try:
+            assert server.chat("Two", tools=tools).status_code == 200
+        finally:
+            front_compiler.resume()
+        assert (compiler(server), grammar_processes(server)) == (front_compiler, built)
+        processes = psutil.Process(server.process.pid).children(recursive=True)
+    wait_for(lambda: all(map(gone, processes)))
