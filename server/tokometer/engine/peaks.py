@@ -1,13 +1,26 @@
-"""Measures the limits that decode and prefill run into."""
+"""Measures the limits that decode and prefill run into, as they are when nothing else runs.
 
+On a CPU, a trial of a few milliseconds seldom has all its cores to itself. Another program takes one, or the
+kernel wakes two of the pool's threads on the same one, or another virtual machine uses the core's second
+hardware thread. Each of these can halve a reading, so the CPU's trials are short, and their threads apart.
+"""
+
+import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import cycle
 from typing import NamedTuple
 
+import psutil
 import torch
+from torch import Tensor
 
 from tokometer_kernels.interface import Kernels, Quantization
 from tokometer_kernels.memory import map_bytes
+
+from .hardware import usable_cores
 
 
 class ProbeSizes(NamedTuple):
@@ -19,9 +32,13 @@ class ProbeSizes(NamedTuple):
 
 
 MIB = 1 << 20
-CPU_PROBE = ProbeSizes(read_bytes=384 * MIB, rows=192, width=1024)  # the product's operands stay in cache
+# The product's operands stay in cache, and one thread can finish it within a time slice.
+CPU_PROBE = ProbeSizes(read_bytes=384 * MIB, rows=48, width=1024)
 GPU_PROBE = ProbeSizes(read_bytes=4096 * MIB, rows=8192, width=8192)  # each lasts far longer than a launch
-SECONDS_EACH = 0.15
+BURST_BYTES = 8 * MIB  # what each thread reads in one trial, which also fits a time slice
+ROUNDS = 5  # the CPU's two probes take turns, so that a bad moment cannot cover all of either
+ROUND_SECONDS = 0.03
+SECONDS_EACH = ROUNDS * ROUND_SECONDS
 
 
 class Peaks(NamedTuple):
@@ -31,16 +48,17 @@ class Peaks(NamedTuple):
     operations_per_second: float
 
 
-def best_seconds(kernels: Kernels, action: Callable[[], None]) -> float:
-    action()  # the first call may compile
-    kernels.synchronize()
-    best = float("inf")
-    deadline = time.perf_counter() + SECONDS_EACH
-    while (start := time.perf_counter()) < deadline:
-        action()
-        kernels.synchronize()
-        best = min(best, time.perf_counter() - start)
-    return best
+class Product(NamedTuple):
+    """A matrix product that is ready to run again and again."""
+
+    run: Callable[[], None]
+    operations: int
+
+    @classmethod
+    def record(cls, kernels: Kernels, weight: Tensor, rows: int, quantize: Quantization | None) -> "Product":
+        matrix = kernels.pack(weight, quantize=quantize)
+        x, out = torch.randn(2, rows, len(weight), dtype=kernels.dtype, device=kernels.device)
+        return cls(kernels.capture(lambda: kernels.linear(x, matrix, out)), 2 * rows * weight.numel())
 
 
 def measure_peaks(
@@ -52,10 +70,93 @@ def measure_peaks(
     size = max(1, min(read_bytes, spare_bytes // 2) // MIB) * MIB
     memory = map_bytes(size) if device == "cpu" else torch.empty(size, dtype=torch.uint8, device=device)
     memory.fill_(1)  # pages that were never written would not be read from memory
-    matrix = kernels.pack(torch.randn(width, width, dtype=dtype, device=device), quantize=quantize)
-    x, out = torch.randn(2, rows, width, dtype=kernels.dtype, device=device)
-    product = kernels.capture(lambda: kernels.linear(x, matrix, out))
+    weight = torch.randn(width, width, dtype=dtype, device=device)
+    record = partial(Product.record, weight=weight, rows=rows, quantize=quantize)
+    if device == "cpu" and kernels.instruction_set != "reference":
+        return compiled_cpu_peaks(kernels, memory, record)
+    return plain_peaks(kernels, memory, record)
+
+
+def time_trials(kernels: Kernels, action: Callable[[], None], seconds: float) -> list[float]:
+    """The wall time of each trial. There is at least one, even if the process is stopped meanwhile."""
+    trials: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while (start := time.perf_counter()) < deadline or not trials:
+        action()
+        kernels.synchronize()
+        trials.append(time.perf_counter() - start)
+    return trials
+
+
+def best_seconds(kernels: Kernels, action: Callable[[], None], seconds: float) -> float:
+    action()  # the first call may compile, and fills the caches
+    kernels.synchronize()
+    return min(time_trials(kernels, action, seconds))
+
+
+def plain_peaks(kernels: Kernels, memory: Tensor, record: Callable[[Kernels], Product]) -> Peaks:
+    """The best trials of the whole device, for a GPU and for PyTorch's own threads."""
+    product = record(kernels)
+    read = partial(kernels.read_memory, memory)
     return Peaks(
-        bytes_per_second=size / best_seconds(kernels, lambda: kernels.read_memory(memory)),
-        operations_per_second=2 * rows * width * width / best_seconds(kernels, product),
+        bytes_per_second=len(memory) / best_seconds(kernels, read, SECONDS_EACH),
+        operations_per_second=product.operations / best_seconds(kernels, product.run, SECONDS_EACH),
     )
+
+
+def compiled_cpu_peaks(kernels: Kernels, memory: Tensor, record: Callable[[Kernels], Product]) -> Peaks:
+    """Cores compute independently, so one thread's best stands for each. They share the way to memory."""
+    single = new_pool(1, kernels.instruction_set)
+    product = record(single)
+    bandwidths = []
+    product_seconds = []
+    with threads_apart(kernels.threads, kernels.instruction_set) as readers:
+        burst_bytes = min(len(memory), readers.threads * BURST_BYTES)
+        bursts = cycle(burst for burst in memory.split(burst_bytes) if len(burst) == burst_bytes)
+        for _ in range(ROUNDS):
+            product_seconds.append(best_seconds(single, product.run, ROUND_SECONDS))
+            bandwidths.append(bandwidth(readers, lambda: readers.read_memory(next(bursts)), burst_bytes))
+    cores = min(kernels.threads, usable_cores())
+    return Peaks(max(bandwidths), cores * product.operations / min(product_seconds))
+
+
+def bandwidth(readers: Kernels, read_burst: Callable[[], None], burst_bytes: int) -> float:
+    """The sustained rate by the threads' CPU time, which leaves out their waits for a core.
+
+    Threads that ran at different times did not compete for memory, and so seem too fast. The rate is
+    therefore at most that of the best burst by the wall clock.
+    """
+    started = time.process_time()
+    trials = time_trials(readers, read_burst, ROUND_SECONDS)
+    seconds_per_thread = (time.process_time() - started) / readers.threads
+    return burst_bytes / max(seconds_per_thread / len(trials), min(trials))
+
+
+def new_pool(threads: int, instruction_set: str) -> Kernels:
+    from tokometer_kernels.cpu import CpuKernels  # the other back ends work without the extension
+
+    return CpuKernels(threads, instruction_set)
+
+
+@contextmanager
+def threads_apart(threads: int, instruction_set: str) -> Iterator[Kernels]:
+    """A new pool in which no two threads, the caller's included, can share a CPU."""
+    if not hasattr(os, "sched_getaffinity"):
+        yield new_pool(threads, instruction_set)
+        return
+    cpus = sorted(os.sched_getaffinity(0))
+    earlier = thread_ids()
+    pool = new_pool(min(threads, len(cpus)), instruction_set)
+    members = [0, *(thread_ids() - earlier)]  # 0 is the caller
+    with suppress(OSError):  # a sandbox may forbid it
+        for place, thread in enumerate(members):
+            os.sched_setaffinity(thread, cpus[place :: len(members)])
+    try:
+        yield pool
+    finally:
+        with suppress(OSError):
+            os.sched_setaffinity(0, cpus)
+
+
+def thread_ids() -> set[int]:
+    return {thread.id for thread in psutil.Process().threads()}
