@@ -1,5 +1,6 @@
 """One request's figures while it is in flight."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 from .books import Books
@@ -21,6 +22,9 @@ class Account:
     Call `admit` first, then `prefill` and `output` as steps end. Each call books tokens together with the
     seconds that they took: to the request, to its model and to its API key. So a speed taken between any two
     polls is true. Every `at` is on the ledger's clock.
+
+    The prefill ends at the first output of any choice. Queue and prefill seconds therefore add up to the
+    time to first token, in whatever order the choices are admitted and computed.
     """
 
     def __init__(
@@ -46,6 +50,7 @@ class Account:
         self.exemplar = {"request_id": request_id}
         if trace:
             self.exemplar["trace_id"] = trace.trace_id
+        self.decode_seconds_by_choice: defaultdict[int, float] = defaultdict(float)  # of those that decoded
         self._user = user
         self._prefill_booked_to: float | None = None
         self._last_outputs: dict[int, float] = {}  # when each choice last had output
@@ -83,17 +88,19 @@ class Account:
         self.waiting_since = at
 
     def prefill(self, at: float, tokens: int) -> None:
-        """Prompt tokens were computed for the first time."""
-        assert self._prefill_booked_to is not None
-        self._book(prompt_tokens=tokens, prefill_seconds=at - self._prefill_booked_to)
-        self._prefill_booked_to = at
+        """Prompt tokens were computed for the first time. After the first output they are late."""
+        self._book(prompt_tokens=tokens)
+        if self.time_to_first_token is None:
+            self._extend_prefill(at)
+        elif at != self._prefill_booked_to:  # the step of the first output is still part of the prefill
+            self._book(late_prompt_tokens=tokens)
 
     def recompute(self, tokens: int) -> None:
         """Tokens were computed again, after a preemption or for a further choice."""
         self.books.engine.recomputed_tokens += tokens
 
     def output(self, at: float, tokens: int, choice: int = 0) -> None:
-        """A choice got tokens. Its first output ends the prefill, so only later ones count as decode."""
+        """A choice got tokens. Those of its first output come from its prompt, and are no decode."""
         previous = self._last_outputs.get(choice)
         self._last_outputs[choice] = at
         histograms = self.books.histograms
@@ -101,9 +108,11 @@ class Account:
             self._book(completion_tokens=tokens)
         else:
             self._book(completion_tokens=tokens, decode_tokens=tokens, decode_seconds=at - previous)
+            self.decode_seconds_by_choice[choice] += at - previous
             histograms.token_gap.observe((at - previous) / tokens, self.exemplar, at, times=tokens)
         if self.time_to_first_token is None:
-            self.time_to_first_token = at - self.arrival
+            self._extend_prefill(at)
+            self.time_to_first_token = self.work.queue_seconds + self.work.prefill_seconds
             histograms.time_to_first_token.observe(self.time_to_first_token, self.exemplar, at)
 
     def speculate(self, drafted_tokens: int, accepted_tokens: int) -> None:
@@ -113,6 +122,13 @@ class Account:
     def use_engine(self, seconds: float) -> None:
         """Charge the request's share of a step to its API key."""
         self._user.engine_seconds += seconds
+
+    def _extend_prefill(self, at: float) -> None:
+        if self._prefill_booked_to is None:
+            self.admit(at)
+        else:
+            self._book(prefill_seconds=at - self._prefill_booked_to)
+            self._prefill_booked_to = at
 
     def _book(self, **amounts: float) -> None:
         for work in (self.work, self.books.work, self._user.work):

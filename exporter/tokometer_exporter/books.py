@@ -38,6 +38,8 @@ class EngineTotals:
     preemptions: int = 0
     restarts: int = 0
     loads: int = 0
+    best_bytes_per_second: float = 0.0  # of any one step
+    best_operations_per_second: float = 0.0
 
 
 @dataclass(eq=False)
@@ -63,6 +65,7 @@ class Books:
     # For each step of the last THROUGHPUT_SECONDS: when it ended, and its prefill and decode tokens.
     window: deque[tuple[float, int, int]] = field(default_factory=deque)
     preparing: int = 0  # requests that wait for or use a tokenizer thread or the grammar compiler
+    refusals: Counter[str] = field(default_factory=Counter)  # by reason
 
     def set_status(self, status: ModelStatus) -> None:
         self.facts = status.facts
@@ -85,6 +88,10 @@ class Books:
         totals.stall_seconds += prefill_seconds * step.decoding_sequences
         totals.bytes_read += step.bytes_read
         totals.operations += step.operations
+        totals.best_bytes_per_second = max(totals.best_bytes_per_second, ratio(step.bytes_read, step.seconds))
+        totals.best_operations_per_second = max(
+            totals.best_operations_per_second, ratio(step.operations, step.seconds)
+        )
         totals.evicted_pages += step.evicted_pages
         totals.drafted_tokens += step.drafted_tokens
         totals.accepted_tokens += step.accepted_tokens

@@ -4,35 +4,40 @@ import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 
+class ProcessReading(NamedTuple):
+    """One process, as it was last read."""
+
+    cpu_seconds: float = 0.0
+    resident_bytes: int = 0
+
+
 class ProcessMeter:
-    """CPU seconds and resident bytes of the processes in one role. The seconds outlive a restart."""
+    """CPU seconds and resident bytes of the processes in one role. The seconds outlive a restart.
+
+    A process that cannot be read, as when no descriptor is free, keeps its last figures until it can.
+    """
 
     def __init__(self, pids: Callable[[], Iterable[int]]) -> None:
         self._pids = pids
-        self._processes: dict[int, psutil.Process] = {}
-        self._seconds_seen: dict[int, float] = {}
+        self._readings: dict[int, ProcessReading] = {}
         self.cpu_seconds = 0.0
         self.resident_bytes = 0
 
     def refresh(self) -> None:
-        processes = {}
-        seen = {}
-        self.resident_bytes = 0
-        for pid in self._pids():
-            with suppress(psutil.Error):
-                process = self._processes.get(pid) or psutil.Process(pid)
+        self._readings = {pid: self._readings.get(pid, ProcessReading()) for pid in self._pids()}
+        for pid, before in self._readings.items():
+            with suppress(psutil.Error, OSError):
+                process = psutil.Process(pid)
                 times = process.cpu_times()
-                memory = process.memory_info()
-                processes[pid] = process
-                seen[pid] = times.user + times.system
-                self.cpu_seconds += max(0.0, seen[pid] - self._seconds_seen.get(pid, 0.0))
-                self.resident_bytes += memory.rss
-        self._processes = processes
-        self._seconds_seen = seen
+                now = ProcessReading(times.user + times.system, process.memory_info().rss)
+                self._readings[pid] = now
+                self.cpu_seconds += max(0.0, now.cpu_seconds - before.cpu_seconds)
+        self.resident_bytes = sum(reading.resident_bytes for reading in self._readings.values())
 
 
 class EnergyMeter:

@@ -10,6 +10,7 @@ from typing import NamedTuple, cast
 from .account import Account, KeyTotals
 from .books import RECENT_REQUESTS, Books
 from .records import CacheUse, Done, Finish, ModelStatus, Refusal, Step, Trace, ratio
+from .refusals import reason_of
 from .sinks import DEFAULT_SINKS, Sink, deliver
 
 NO_MODEL = "(none)"  # stands for the model of a refused request that names none of several
@@ -64,6 +65,7 @@ class Ledger:
         self.objectives = objectives or Objectives()
         self.books = {model: Books(model, last_step_at=self.started) for model in models}
         self.refused_without_model = 0
+        self.refusals_without_model: Counter[str] = Counter()  # the same, by reason
         self.keys = {key: KeyTotals() for key in keys}
         self.http_requests: Counter[tuple[str, int]] = Counter()
         self.entries: deque[Entry] = deque(maxlen=RECENT_REQUESTS)
@@ -160,10 +162,13 @@ class Ledger:
 
     def refuse(self, refusal: Refusal) -> None:
         """End a request that was never queued."""
+        reason = reason_of(refusal.code)
         if books := self.books.get(refusal.model):
             books.outcomes["refused"] += 1
+            books.refusals[reason] += 1
         else:
             self.refused_without_model += 1
+            self.refusals_without_model[reason] += 1
         self.enter(refusal)
 
     def settle(self, done: Done) -> None:
@@ -196,5 +201,5 @@ class Ledger:
             histograms.prefill.observe(work.prefill_seconds, account.exemplar, at)
             histograms.prompt_length.observe(work.prompt_tokens, account.exemplar, at)
             histograms.output_length.observe(work.completion_tokens, account.exemplar, at)
-        if work.decode_tokens:
-            histograms.decode.observe(work.decode_seconds, account.exemplar, at)
+        for seconds in account.decode_seconds_by_choice.values():
+            histograms.decode.observe(seconds, account.exemplar, at)

@@ -12,17 +12,22 @@ from .histogram import Histogram
 from .host import EnergyMeter, ProcessMeter
 from .ledger import NO_MODEL, Ledger
 from .records import Outcome, ratio
+from .refusals import REASONS
+from .starvation import EngineMeter, ThrottleMeter, stolen_seconds
 
 
 @dataclass
 class Sources:
-    """All that a scrape reads. `processes` has a meter for each value of the `process` label."""
+    """All that a scrape reads. `processes` has a meter for each `process` label, `engines` for each model."""
 
     ledger: Ledger
     version: str
     processes: dict[str, ProcessMeter] = field(default_factory=dict)
     energy: EnergyMeter = field(default_factory=EnergyMeter)
     gpus: GpuMeter = field(default_factory=GpuMeter)
+    engines: dict[str, EngineMeter] = field(default_factory=dict)
+    throttling: ThrottleMeter = field(default_factory=ThrottleMeter)
+    dropped_log_lines: Callable[[], int] | None = None
 
 
 Value = float | Histogram
@@ -84,6 +89,25 @@ def per_process(kind: Kind, name: str, source: str, help: str) -> Metric:
     return Metric(kind, name, help, ("process",), read)
 
 
+def per_engine(name: str, source: str, help: str) -> Metric:
+    def read(sources: Sources) -> Samples:
+        for model, meter in sources.engines.items():
+            if (value := getattr(meter, source)) is not None:
+                yield (model,), value
+
+    return Metric("counter", name, help, ("model",), read)
+
+
+def per_server(name: str, sensor: Callable[[Sources], float | None], help: str) -> Metric:
+    """A counter with no label, which is absent while its sensor gives None."""
+
+    def read(sources: Sources) -> Samples:
+        value = sensor(sources)
+        return [] if value is None else [((), value)]
+
+    return Metric("counter", name, help, (), read)
+
+
 def per_gpu(kind: Kind, name: str, sensor: Callable[[GpuMeter, str], float | None], help: str) -> Metric:
     def read(sources: Sources) -> Samples:
         for uuid in sorted({books.facts.gpu_uuid for books in sources.ledger.books.values()} - {""}):
@@ -99,6 +123,14 @@ def outcomes(sources: Sources) -> Samples:
             yield (books.model, outcome), books.outcomes[outcome]
     if len(sources.ledger.books) > 1:
         yield (NO_MODEL, "refused"), sources.ledger.refused_without_model
+
+
+def refusals(sources: Sources) -> Samples:
+    ledger = sources.ledger
+    by_model = {books.model: books.refusals for books in ledger.books.values()}
+    if len(ledger.books) > 1:
+        by_model[NO_MODEL] = ledger.refusals_without_model
+    return [((model, reason), counts[reason]) for model, counts in by_model.items() for reason in REASONS]
 
 
 def verdicts(sources: Sources) -> Samples:
@@ -133,6 +165,10 @@ REQUESTS = (
     counter(
         "work.cached_prompt_tokens", "Prompt tokens that the prefix cache supplied, counted at admission."
     ),
+    counter(
+        "work.late_prompt_tokens",
+        "Prompt tokens computed after their request's first output, as in a list of prompts.",
+    ),
     counter("work.completion_tokens", "All generated tokens."),
     counter("work.decode_tokens", "Generated tokens after a choice's first output."),
     counter("work.queue_seconds", "Seconds from arrival to admission, summed per request."),
@@ -140,6 +176,13 @@ REQUESTS = (
     counter("work.decode_seconds", "Seconds from first to last output, summed per request."),
     Metric(
         "counter", "requests_total", "Generation requests that have ended.", ("model", "outcome"), outcomes
+    ),
+    Metric(
+        "counter",
+        "refusals_total",
+        "Generation requests that were refused, by the error's code.",
+        ("model", "reason"),
+        refusals,
     ),
     gauge("requests_running", "running", "Requests that the engine is computing."),
     gauge("requests_waiting", "waiting", "Requests that are queued or preempted."),
@@ -158,7 +201,7 @@ LATENCY = (
     histogram("time_to_first_token_seconds", "time_to_first_token", "Arrival to first output."),
     histogram("request_queue_seconds", "queue", "Arrival to admission."),
     histogram("request_prefill_seconds", "prefill", "Admission to first output."),
-    histogram("request_decode_seconds", "decode", "First to last output, of requests that decoded."),
+    histogram("request_decode_seconds", "decode", "First to last output, of each choice that decoded."),
     histogram(
         "token_gap_seconds", "token_gap", "Time between tokens, one observation for each decode token."
     ),
@@ -238,6 +281,35 @@ CAPACITY = (
         "facts.peak_operations_per_second",
         "Matrix-product rate in the model's weight format, measured at start-up.",
     ),
+    gauge(
+        "ceiling_bytes_per_second",
+        lambda books, _: max(books.facts.peak_bytes_per_second, books.engine.best_bytes_per_second),
+        "The peak bandwidth, or that of the fastest step if it was higher.",
+    ),
+    gauge(
+        "ceiling_operations_per_second",
+        lambda books, _: max(books.facts.peak_operations_per_second, books.engine.best_operations_per_second),
+        "The peak matrix-product rate, or that of the fastest step if it was higher.",
+    ),
+)
+
+CPU = (
+    per_engine("engine_cpu_seconds_total", "cpu_seconds", "CPU time of the model's engine."),
+    per_engine(
+        "engine_cpu_wait_seconds_total",
+        "wait_seconds",
+        "Time that the engine's threads were runnable and had no core. Absent without Linux's schedstat.",
+    ),
+    per_server(
+        "cpu_throttled_seconds_total",
+        lambda sources: sources.throttling.seconds(),
+        "Time that a CPU quota held the server back, summed over CPUs. Absent without cgroup CPU control.",
+    ),
+    per_server(
+        "cpu_steal_seconds_total",
+        lambda _: stolen_seconds(),
+        "Time that a hypervisor took from the machine, as the mean of its CPUs. Absent outside Linux.",
+    ),
 )
 
 KEYS = (
@@ -273,7 +345,11 @@ SERVER = (
     ),
     gauge("model_context_tokens", "facts.ctx", "The longest request that fits."),
     gauge("model_weight_bytes", "facts.weight_bytes", "Memory that the weights take."),
-    gauge("model_load_seconds", "facts.load_seconds", "How long the engine's last start took."),
+    gauge(
+        "model_load_seconds",
+        "facts.load_seconds",
+        "The last load, from when it was asked for: the wait for memory and the process's start included.",
+    ),
     gauge("engine_threads", "facts.threads", "Threads that run the kernels."),
     per_process(
         "counter", "process_cpu_seconds_total", "cpu_seconds", "CPU time of the front and the engine."
@@ -283,6 +359,11 @@ SERVER = (
     ),
     Metric(
         "counter", "cpu_energy_joules_total", "Energy of the CPU packages. Absent without RAPL.", (), joules
+    ),
+    per_server(
+        "log_lines_dropped_total",
+        lambda sources: sources.dropped_log_lines() if sources.dropped_log_lines else None,
+        "Log lines that were lost because standard error was not being read.",
     ),
 )
 
@@ -303,6 +384,7 @@ SECTIONS = (
     ("Latency", LATENCY),
     ("Engine", ENGINE),
     ("Capacity", CAPACITY),
+    ("CPU", CPU),
     ("API keys", KEYS),
     ("Server", SERVER),
     ("GPU", GPU),

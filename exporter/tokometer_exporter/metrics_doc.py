@@ -22,7 +22,8 @@ which count a shared step once, give the machine's speed. The `> 0` makes idle t
 sum(rate(tokometer_decode_tokens_total[1m])) / (sum(rate(tokometer_decode_seconds_total[1m])) > 0)
 
 # prefill
-sum(rate(tokometer_prompt_tokens_total[1m]) - rate(tokometer_cached_prompt_tokens_total[1m]))
+sum(rate(tokometer_prompt_tokens_total[1m]) - rate(tokometer_cached_prompt_tokens_total[1m])
+    - rate(tokometer_late_prompt_tokens_total[1m]))
   / (sum(rate(tokometer_prefill_seconds_total[1m])) > 0)
 ```"""
 

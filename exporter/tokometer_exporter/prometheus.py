@@ -27,6 +27,7 @@ class LedgerCollector(Collector):
 
     def __init__(self, sources: Sources) -> None:
         self._sources = sources
+        self._reported: set[str] = set()  # the metrics whose sensors have failed, which is logged once
 
     def render(self, accept: str = "") -> tuple[bytes, str]:
         """The page and its content type: OpenMetrics, with exemplars, if the scraper accepts it."""
@@ -34,13 +35,15 @@ class LedgerCollector(Collector):
         return encode(self), content_type
 
     def collect(self) -> Iterator[prometheus_client.Metric]:
-        for meter in self._sources.processes.values():
+        for meter in (*self._sources.processes.values(), *self._sources.engines.values()):
             meter.refresh()
         for metric in METRICS:
             try:
                 family = self._family(metric)
             except (OSError, ValueError) as error:  # a sensor that fails must not fail the scrape
-                log.warning("Cannot read %s: %s", metric.full_name, error)
+                if metric.name not in self._reported:
+                    self._reported.add(metric.name)
+                    log.warning("Cannot read %s: %s", metric.full_name, error)
                 continue
             if family.samples:
                 yield family

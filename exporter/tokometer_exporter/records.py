@@ -108,6 +108,7 @@ class Work:
     decode_seconds: float = 0.0
     drafted_tokens: int = 0
     accepted_tokens: int = 0  # the drafts that the model confirmed
+    late_prompt_tokens: int = 0  # computed after the first output, and so outside `prefill_seconds`
 
     def add(self, amounts: dict[str, float]) -> None:
         for name, amount in amounts.items():

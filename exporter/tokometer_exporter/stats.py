@@ -18,6 +18,7 @@ REQUEST_COUNTERS = (
     "queue_seconds",
     "prefill_seconds",
     "decode_seconds",
+    "late_prompt_tokens",
 )
 
 

@@ -85,7 +85,7 @@ def test_the_contracts_example_as_stats(ledger):
                 "cached_prompt_tokens_total": 200,
             },
             **{"completion_tokens_total": 6, "decode_tokens_total": 5, "queue_seconds_total": 0.5},
-            **{"prefill_seconds_total": 2.0, "decode_seconds_total": 1.0},
+            **{"prefill_seconds_total": 2.0, "decode_seconds_total": 1.0, "late_prompt_tokens_total": 0},
         },
         "engine": {"prefill_seconds_total": 2.0, "decode_seconds_total": 1.0},
     }
@@ -153,9 +153,8 @@ def test_counters_exist_from_the_first_scrape(ledger):
     before = metrics(ledger)
     book_example(ledger, key="alice")
     assert before.keys() == metrics(ledger).keys()
-    assert {
-        value for (name, *_), value in before.items() if name.endswith("_total") and "joules" not in name
-    } == {0}
+    booked = {key: value for key, value in before.items() if not key[0].startswith("tokometer_cpu_")}
+    assert {value for (name, *_), value in booked.items() if name.endswith("_total")} == {0}
 
 
 def test_exemplars_carry_the_request_and_its_trace(ledger):
@@ -174,6 +173,16 @@ def test_a_mixed_step_is_split_by_its_tokens(ledger):
     )
     assert stats(ledger)["engine"] == {"prefill_seconds_total": 1.5, "decode_seconds_total": 0.5}
     assert metrics(ledger)["tokometer_decode_stall_seconds_total",] == 3
+
+
+def test_a_step_that_beats_a_peak_raises_its_ceiling(ledger):
+    facts = ModelFacts(peak_bytes_per_second=100, peak_operations_per_second=100)
+    ledger.publish(MODEL, ModelStatus(facts, ready=True, loaded=True))
+    ledger.book_step(MODEL, 50, Step(2.0, prefill_tokens=9, bytes_read=20, operations=248))
+    ledger.book_step(MODEL, 51, Step(1.0, decode_tokens=1, bytes_read=90, operations=5))
+    found = metrics(ledger)
+    names = ("peak_bytes", "peak_operations", "ceiling_bytes", "ceiling_operations")
+    assert [found[f"tokometer_{name}_per_second",] for name in names] == [100, 100, 100, 124]
 
 
 def test_a_request_that_leaves_the_queue_books_its_wait_and_no_rate(ledger, caplog):

@@ -74,10 +74,12 @@ class Benchmark:
             return after[f"tokometer_engine_{name}_total"] - before[f"tokometer_engine_{name}_total"]
 
         seconds = gained("prefill_seconds") + gained("decode_seconds")
+        bandwidth = after["tokometer_ceiling_bytes_per_second"]
+        compute = after["tokometer_ceiling_operations_per_second"]
         return {
             "tokens_per_second": speed,
-            "bandwidth_share": gained("read_bytes") / seconds / after["tokometer_peak_bytes_per_second"],
-            "compute_share": gained("operations") / seconds / after["tokometer_peak_operations_per_second"],
+            "bandwidth_share": gained("read_bytes") / seconds / bandwidth,
+            "compute_share": gained("operations") / seconds / compute,
         }
 
     def _counters(self) -> dict[str, float]:
