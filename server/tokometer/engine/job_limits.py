@@ -6,17 +6,14 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
 
-T = TypeVar("T")
 DATA_FIELD = 5  # of /proc/self/statm
 SECONDS_PER_CALL = 0.01
 BURST_SECONDS = 0.1
-WATCH_SECONDS = 0.02
+SPENT = signal.SIGVTALRM
 SLOW_NICENESS = 5
 
 
@@ -48,41 +45,54 @@ def limit_time(seconds: float) -> Iterator[None]:
 
 
 class Throttle:
-    """Runs calls on a thread, which it moves to the last core, at a low priority, while they are slow.
+    """Moves the thread that made it to the last core, and lowers its priority, when its calls are slow.
 
-    So all slow jobs together get one core at most. Each call earns SECONDS_PER_CALL of processor time, up to
-    BURST_SECONDS can be saved, and calls are slow from when that is spent until it has been saved again.
+    So all slow jobs together get one core at most. Each call earns SECONDS_PER_CALL of processor time, and up
+    to BURST_SECONDS can be saved. The thread is moved when that is spent, even in the middle of a call, and
+    gets its cores back once it has saved that much again. Its priority cannot be raised again.
+
+    Every thread of the process must have blocked SPENT.
     """
 
     def __init__(self) -> None:
         self._saved = BURST_SECONDS
-        self._start_thread()
+        self._slow = False
+        self._closed = False
+        self._thread_id = threading.get_native_id()
+        self._watcher = threading.Thread(target=self._watch)
+        self._watcher.start()
 
-    def run(self, call: Callable[[], T]) -> T:
+    @contextmanager
+    def call(self) -> Iterator[None]:
+        """What runs inside must release the GIL."""
         spent_at = time.process_time() + self._saved
-        future = self._executor.submit(call)
-        done = False
-        while not done:
-            done = bool(wait([future], WATCH_SECONDS).done)
-            if not self._slow and time.process_time() > spent_at:
-                self._slow_down()
-        left = max(0, spent_at - time.process_time())
-        self._saved = min(left + SECONDS_PER_CALL, BURST_SECONDS)
-        if self._slow and self._saved == BURST_SECONDS:  # a thread may not raise its priority again
-            self.close()
-            self._start_thread()
-        return future.result()
+        signal.setitimer(signal.ITIMER_VIRTUAL, self._saved)
+        yield
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        left = spent_at - time.process_time()
+        self._saved = min(max(left, 0) + SECONDS_PER_CALL, BURST_SECONDS)
+        if left < 0 and not self._slow:  # the timer is only as fine as the kernel's tick
+            self._set_slow(True)
+        elif self._slow and self._saved == BURST_SECONDS:
+            self._set_slow(False)
 
     def close(self) -> None:
-        self._executor.shutdown()
+        self._closed = True
+        os.kill(os.getpid(), SPENT)
+        self._watcher.join()
 
-    def _start_thread(self) -> None:
-        self._executor = ThreadPoolExecutor(1)
-        self._thread_id = self._executor.submit(threading.get_native_id).result()
-        self._slow = False
+    def _watch(self) -> None:
+        while True:
+            signal.sigwait({SPENT})
+            if self._closed:
+                return
+            self._set_slow(True)
 
-    def _slow_down(self) -> None:
-        self._slow = True
+    def _set_slow(self, slow: bool) -> None:
+        self._slow = slow
         if sys.platform == "linux":
-            os.sched_setaffinity(self._thread_id, {max(os.sched_getaffinity(0))})
-            os.setpriority(os.PRIO_PROCESS, self._thread_id, os.nice(0) + SLOW_NICENESS)
+            usual = self._watcher.native_id or 0  # that thread is never throttled
+            cores = os.sched_getaffinity(usual)
+            os.sched_setaffinity(self._thread_id, {max(cores)} if slow else cores)
+            niceness = os.getpriority(os.PRIO_PROCESS, usual) + SLOW_NICENESS
+            os.setpriority(os.PRIO_PROCESS, self._thread_id, niceness)

@@ -3,7 +3,9 @@
 A fork is also the only true copy of a matcher. Those of `deep_copy` share a lexer, with its lock and limits.
 """
 
+import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +13,7 @@ from functools import partial
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from .forking import Channel, Died, Forker, Job
-from .job_limits import Throttle, data_bytes, limit_memory, limit_time
+from .job_limits import SPENT, Throttle, data_bytes, limit_memory, limit_time
 
 COMPILE_SECONDS = 2  # the front's limit for one request, which covers the writing of its grammar too
 COMPILE_BYTES = 256 << 20
@@ -31,6 +33,7 @@ class Failed:
 
 
 Mask = bytes | Failed  # a bit for each token, set if it may come next
+Start = tuple[LLMatcher, bytes]  # a matcher at the start of its grammar, and its first mask
 
 
 @dataclass(frozen=True)
@@ -55,8 +58,7 @@ class TokenizerSpec:
             return Failed(f"this model's tokenizer cannot follow a grammar: {error}")
 
 
-def build(tokenizer: LLTokenizer | Failed, grammar: str) -> tuple[LLMatcher, bytes] | Failed:
-    """A matcher at the start of the grammar, and its first mask."""
+def build(tokenizer: LLTokenizer | Failed, grammar: str) -> Start | Failed:
     if isinstance(tokenizer, Failed):
         return tokenizer
     matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
@@ -69,29 +71,33 @@ def next_mask(matcher: LLMatcher) -> Mask:
     return Failed(matcher.get_error().splitlines()[0]) if matcher.is_error() else mask
 
 
-def mask_after(matcher: LLMatcher, token: int) -> Mask:
-    matcher.consume_token(token)
-    return next_mask(matcher)
-
-
 def set_up(spec: TokenizerSpec) -> Job:
     threading.stack_size(STACK_BYTES)
+    signal.pthread_sigmask(signal.SIG_BLOCK, {SPENT})
     return partial(serve_grammar, spec.load())
 
 
 def serve_grammar(tokenizer: LLTokenizer | Failed, channel: Channel) -> None:
     """Receive a grammar and build its matcher. Then fork for each sequence that is handed over."""
-    with closing(Throttle()) as throttle:  # a process that forks must have no other thread
-        size_before = data_bytes()
-        grammar = channel.receive()
-        limit_memory(2 * COMPILE_BYTES)
-        with limit_time(BUILD_SECONDS):
-            built = throttle.run(partial(build, tokenizer, grammar))
+    grammar = channel.receive()
+    # On a thread, or each sequence would inherit the priority that a slow build is left with.
+    with ThreadPoolExecutor(1) as thread:
+        built, size = thread.submit(build_within_limits, tokenizer, grammar).result()
     if isinstance(built, Failed):
         channel.send(built)
         return
-    channel.send(Built(data_bytes() - size_before))
+    channel.send(Built(size))
     Forker(channel.socket, partial(serve_sequence, *built)).run()
+
+
+def build_within_limits(tokenizer: LLTokenizer | Failed, grammar: str) -> tuple[Start | Failed, int]:
+    """Also gives the bytes that the process has grown by."""
+    with closing(Throttle()) as throttle:
+        size_before = data_bytes()
+        limit_memory(2 * COMPILE_BYTES)
+        with limit_time(BUILD_SECONDS), throttle.call():
+            built = build(tokenizer, grammar)
+        return built, data_bytes() - size_before + len(grammar)
 
 
 def serve_sequence(matcher: LLMatcher, first_mask: bytes, channel: Channel) -> None:
@@ -100,6 +106,7 @@ def serve_sequence(matcher: LLMatcher, first_mask: bytes, channel: Channel) -> N
     throttle = Throttle()
     limit_memory(SEQUENCE_BYTES)
     while not isinstance(token := channel.receive(), Died):
-        with limit_time(MASK_SECONDS):
-            mask = throttle.run(partial(mask_after, matcher, token))
+        with limit_time(MASK_SECONDS), throttle.call():
+            matcher.consume_token(token)
+            mask = next_mask(matcher)
         channel.send(mask)

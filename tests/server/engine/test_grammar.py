@@ -104,6 +104,19 @@ def test_slow_work_moves_to_one_core_at_a_low_priority(grammars, server):
     state.close()
 
 
+@on_linux
+def test_a_sequence_is_moved_in_the_middle_of_a_slow_mask(grammars, server):
+    [quick] = server.children()
+    state = grammars.start(SLOW_MASK)
+    allowed(state)
+    [built] = set(server.children()) - {quick}
+    [sequence] = built.children()
+    assert (sequence.nice(), sequence.cpu_affinity()) == (quick.nice(), quick.cpu_affinity())
+    state.advance(TOKENIZER.encode("a")[0])
+    wait_for(lambda: sequence.nice() > quick.nice())
+    assert (len(sequence.cpu_affinity()), state.ready()) == (1, False)
+
+
 def test_the_grammars_that_were_used_longest_ago_are_dropped(grammars, server, monkeypatch):
     monkeypatch.setattr(grammar_module, "CACHE_BYTES", 2 * grammar_module.LEAST_GRAMMAR_BYTES)
     [in_use] = server.children()
