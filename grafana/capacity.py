@@ -7,11 +7,14 @@ PER_SECOND = "suffix:/s"
 ENGINE = "{{instance}} {{model}}"
 NO_RAPL = "RAPL is not readable"
 NO_GPU = "No GPU"
+CORES = "suffix: cores"
+CEILING = "The ceiling is the peak measured at start-up, or the fastest step if one has beaten it."
 
 
 def rows() -> Rows:
     return {
         "Distance to the hardware's limit": limits(),
+        "CPU starvation": starvation(),
         "KV and prefix cache": caches(),
         "Batching and speculation": batching(),
         "Processes and energy": host(),
@@ -19,9 +22,9 @@ def rows() -> Rows:
     }
 
 
-def share_of_peak(counter: str, peak: str) -> str:
+def share_of_ceiling(counter: str, ceiling: str) -> str:
     return over(
-        rate(counter, "instance, model"), total(f"{engine_busy()} * {series(peak)}", "instance, model")
+        rate(counter, "instance, model"), total(f"{engine_busy()} * {series(ceiling)}", "instance, model")
     )
 
 
@@ -36,19 +39,51 @@ def limits() -> list[Panel]:
         ).axis_soft_max(1),
         lines(
             "Memory bandwidth used",
-            "Bytes that steps needed, over what the peak measured at start-up allows in their time. "
-            "This limits decode. The CPU's caches can take a small model past 100%.",
+            "Bytes that steps needed, over what the ceiling allows in their time. This limits decode. "
+            f"{CEILING} The CPU's caches can make a small model's steps that fast.",
             SHARE,
-            {ENGINE: share_of_peak("engine_read_bytes_total", "peak_bytes_per_second")},
+            {ENGINE: share_of_ceiling("engine_read_bytes_total", "ceiling_bytes_per_second")},
             8,
         ).axis_soft_max(1),
         lines(
             "Compute used",
-            "Operations of steps, over what the peak measured at start-up allows in their time. "
-            "This limits prefill and large batches.",
+            "Operations of steps, over what the ceiling allows in their time. "
+            f"This limits prefill and large batches. {CEILING}",
             SHARE,
-            {ENGINE: share_of_peak("engine_operations_total", "peak_operations_per_second")},
+            {ENGINE: share_of_ceiling("engine_operations_total", "ceiling_operations_per_second")},
             8,
+        ).axis_soft_max(1),
+    ]
+
+
+def starvation() -> list[Panel]:
+    used = rate("engine_cpu_seconds_total", "instance, model")
+    waited = rate("engine_cpu_wait_seconds_total", "instance, model")
+    return [
+        lines("Engine CPU by model", "Cores that each model's engine keeps busy.", CORES, {ENGINE: used}, 6),
+        lines(
+            "Waiting for a core",
+            "Of the time that the engine's threads were ready to run, the share in which they had no core: "
+            "other programs had it, or a quota held them back.",
+            SHARE,
+            {ENGINE: over(waited, f"{waited} + {used}")},
+            6,
+        )
+        .max(1)
+        .no_value("Idle, or not Linux"),
+        lines(
+            "Held back by a CPU quota",
+            "Depends on hardware: it needs a control group with the CPU controller, as a container has.",
+            CORES,
+            {"{{instance}}": rate("cpu_throttled_seconds_total", "instance")},
+            6,
+        ).no_value("No quota"),
+        lines(
+            "Stolen by the hypervisor",
+            "The share of this virtual machine's CPU time that went to others. It is not part of the wait.",
+            SHARE,
+            {"{{instance}}": rate("cpu_steal_seconds_total", "instance")},
+            6,
         ).axis_soft_max(1),
     ]
 
@@ -141,7 +176,7 @@ def host() -> list[Panel]:
         lines(
             "CPU",
             "Cores that the front and the engine keep busy.",
-            "suffix: cores",
+            CORES,
             {process: rate("process_cpu_seconds_total", "instance, process")},
         ),
         lines(

@@ -7,7 +7,8 @@ INSTANCE = "{{instance}}"
 
 
 def models() -> list[Panel]:
-    prefilled = f"({in_range('prompt_tokens_total')} - {in_range('cached_prompt_tokens_total')})"
+    untimed = f"{in_range('cached_prompt_tokens_total')} - {in_range('late_prompt_tokens_total')}"
+    prefilled = f"({in_range('prompt_tokens_total')} - {untimed})"
     return [
         bars(
             "Decode speed by model",

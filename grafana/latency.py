@@ -20,7 +20,9 @@ def rows() -> Rows:
             distribution(
                 "Prefill", f"Admission to first output. {DOTS}", SECONDS, "request_prefill_seconds", 8
             ),
-            distribution("Decode", f"First to last output. {DOTS}", SECONDS, "request_decode_seconds", 8),
+            distribution(
+                "Decode", f"Each choice's first to last output. {DOTS}", SECONDS, "request_decode_seconds", 8
+            ),
         ],
         "Why it is slow": causes(),
     }
@@ -30,7 +32,7 @@ def breakdown() -> list[Panel]:
     return [
         stacked(
             "Mean time in each phase",
-            "The mean of the requests that went through each phase in the interval.",
+            "The mean of the requests that went through each phase in the interval. Decode is by choice.",
             SECONDS,
             {phase: mean(f"request_{phase}_seconds", "") for phase in PHASES},
         ),

@@ -3,6 +3,8 @@
 from grafana_foundation_sdk.models.common import BigValueColorMode
 from grafana_foundation_sdk.models.dashboard import ValueMap, ValueMappingResult
 
+from tokometer_exporter.refusals import SERVER_REASONS
+
 from . import compare
 from .panels import (
     COUNT,
@@ -24,12 +26,13 @@ from .promql import (
     computed_prompt_tokens,
     decode_speed,
     in_range,
+    machine_prefill_speed,
     over,
-    prefill_speed,
     quantile,
     rate,
     series,
     total,
+    user_prefill_speed,
 )
 
 NO_KEYS = "No API keys are in use"
@@ -41,6 +44,7 @@ def rows() -> Rows:
         "Speed": speed(),
         "Traffic": traffic(),
         "Latency and errors": latency_and_errors(),
+        "Availability": availability(),
         "Who uses it": users(),
         "Models": compare.models(),
         "Replicas": compare.replicas(),
@@ -80,7 +84,7 @@ def headline() -> list[Panel]:
             "Prefill",
             "How fast one user's prompt is read. Cached tokens and queue time are left out.",
             SPEED,
-            prefill_speed("prefill_seconds_total", ""),
+            user_prefill_speed(""),
         ).decimals(0),
         number(
             "First token, p95",
@@ -127,9 +131,9 @@ def speed() -> list[Panel]:
         ),
         lines(
             "Prefill speed per user",
-            "Computed prompt tokens over the requests' prefill seconds.",
+            "Prompt tokens computed up to a request's first output, over the requests' prefill seconds.",
             SPEED,
-            {MODEL: prefill_speed("prefill_seconds_total")},
+            {MODEL: user_prefill_speed()},
         ),
         lines(
             "Decode speed per machine",
@@ -141,7 +145,7 @@ def speed() -> list[Panel]:
             "Prefill speed per machine",
             "Computed prompt tokens over the engine's prefill seconds.",
             SPEED,
-            {MODEL: prefill_speed("engine_prefill_seconds_total")},
+            {MODEL: machine_prefill_speed()},
         ),
     ]
 
@@ -153,7 +157,6 @@ def traffic() -> list[Panel]:
             "Aborted: the client left. Failed: the server's fault. Refused: never queued.",
             REQUESTS,
             {"{{outcome}}": rate("requests_total", "outcome")},
-            8,
         ),
         lines(
             "Token throughput",
@@ -164,14 +167,22 @@ def traffic() -> list[Panel]:
                 "prompt, cached": rate("cached_prompt_tokens_total", ""),
                 "generated": rate("completion_tokens_total", ""),
             },
-            8,
         ),
         lines(
             "Running and waiting",
-            "A queue that does not return to 0 means that the server is not keeping up.",
+            "A queue that does not return to 0 means that the server is not keeping up. "
+            "Preparing: not yet queued, at a tokenizer thread or the grammar compiler.",
             COUNT,
-            {f"{state} {MODEL}": total(series(f"requests_{state}")) for state in ("running", "waiting")},
-            8,
+            {
+                f"{state} {MODEL}": total(series(f"requests_{state}"))
+                for state in ("running", "waiting", "preparing")
+            },
+        ),
+        lines(
+            "Sequences",
+            "One for each choice. A request counts as running while its other choices wait for a slot.",
+            COUNT,
+            {f"{state} {MODEL}": total(series(f"sequences_{state}")) for state in ("running", "waiting")},
         ),
     ]
 
@@ -217,6 +228,46 @@ def latency_and_errors() -> list[Panel]:
             COUNT,
             {MODEL: total(series("engine_restarts_total"))},
         ).decimals(0),
+    ]
+
+
+def unserved_share() -> str:
+    """Of the whole server, since a refusal can come before its model is known."""
+
+    def rate_of(counter: str, where: str) -> str:
+        return total(f"rate(tokometer_{counter}{{{SERVER}, {where}}}[$__rate_interval])", "instance")
+
+    refused = rate_of("refusals_total", f'reason=~"{"|".join(SERVER_REASONS)}"')
+    failed = rate_of("requests_total", 'outcome="failed"')
+    queued = rate_of("requests_total", 'outcome!="refused"')
+    return over(f"({refused} + {failed})", f"{refused} + {queued}")
+
+
+def availability() -> list[Panel]:
+    return [
+        lines(
+            "Unserved requests",
+            "The share that the server failed, or refused as too busy or not ready, for all models together. "
+            "The budget is 1%. Clients' mistakes are left out.",
+            SHARE,
+            {"{{instance}}": unserved_share()},
+            8,
+        ).axis_soft_max(0.01),
+        stacked(
+            "Refusals by reason",
+            f"The server's doing: {', '.join(SERVER_REASONS)}. The others are the clients'. "
+            "Refusals that came before their model was known show only with all models selected.",
+            REQUESTS,
+            {"{{reason}}": f"{rate('refusals_total', 'reason')} > 0"},
+            8,
+        ).no_value("No refusals"),
+        lines(
+            "Dropped log lines",
+            "Lines that were lost because nothing read the log. The counters miss none of those requests.",
+            "suffix:/s",
+            {"{{instance}}": rate("log_lines_dropped_total", "instance")},
+            8,
+        ),
     ]
 
 

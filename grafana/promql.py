@@ -52,8 +52,14 @@ def computed_prompt_tokens(by: str = "model") -> str:
     return total(f"{per_second('prompt_tokens_total')} - {per_second('cached_prompt_tokens_total')}", by)
 
 
-def prefill_speed(seconds: str, by: str = "model") -> str:
-    return over(computed_prompt_tokens(by), rate(seconds, by))
+def user_prefill_speed(by: str = "model") -> str:
+    """Late prompt tokens have no prefill seconds under them."""
+    timed_tokens = f"({computed_prompt_tokens(by)} - {rate('late_prompt_tokens_total', by)})"
+    return over(timed_tokens, rate("prefill_seconds_total", by))
+
+
+def machine_prefill_speed() -> str:
+    return over(computed_prompt_tokens(), rate("engine_prefill_seconds_total"))
 
 
 def decode_speed(seconds: str, by: str = "model") -> str:

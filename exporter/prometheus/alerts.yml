@@ -17,7 +17,8 @@ groups:
           summary: "{{ $labels.model }} on {{ $labels.instance }} has not been ready for 15 minutes."
           runbook: docs/runbook.md#tokometerenginenotready
 
-      # The age also grows while idle, so it counts only while a loaded model has work.
+      # The age also grows while idle, so it counts only while a loaded model has work. The wait begins with
+      # that work, so an age left over from idle time or a load names nobody.
       # With the wait, this fires before the default --step-timeout of 120 s restarts the engine.
       - alert: TokometerEngineStuck
         expr: |
@@ -44,6 +45,13 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of requests to {{ $labels.model }} on {{ $labels.instance }} fail."
           runbook: docs/runbook.md#tokometerrequestsfailing
+
+      - alert: TokometerLogLinesDropped
+        expr: increase(tokometer_log_lines_dropped_total[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has dropped log lines that nothing was reading."
+          runbook: docs/runbook.md#tokometerloglinesdropped
 
   - name: tokometer-load
     rules:
@@ -76,6 +84,19 @@ groups:
         annotations:
           summary: "The KV cache of {{ $labels.model }} on {{ $labels.instance }} is too small for its traffic."
           runbook: docs/runbook.md#tokometerkvpressure
+
+      # The wait for a core covers other programs and a CPU quota. The kernel does not see a hypervisor's as one.
+      - alert: TokometerCpuStarved
+        expr: |
+          model:tokometer_engine_busy:ratio_rate5m > 0.1 and model:tokometer_engine_cpu_wait:ratio_rate5m > 0.25
+          or
+          model:tokometer_engine_busy:ratio_rate5m > 0.1
+            and ignoring (model) rate(tokometer_cpu_steal_seconds_total[5m]) > 0.25
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The engine of {{ $labels.model }} on {{ $labels.instance }} loses over a quarter of its CPU time."
+          runbook: docs/runbook.md#tokometercpustarved
 
   # The budget is 1% of requests over 30 days. The long window shows that a burn matters, the short one
   # that it goes on, and the count keeps a few slow requests on a quiet server from paging anyone.
@@ -119,3 +140,34 @@ groups:
         annotations:
           summary: "{{ $labels.model }} on {{ $labels.instance }} decodes at under half of its usual speed."
           runbook: docs/runbook.md#tokometerdecodeslow
+
+  # A budget of its own, 1% of requests over 30 days, with the windows and the count of the latency alerts.
+  - name: tokometer-availability
+    rules:
+      - alert: TokometerAvailabilityBurnFast
+        expr: |
+          instance:tokometer_unserved:ratio_rate1h > 14.4 * 0.01
+          and instance:tokometer_unserved:ratio_rate5m > 14.4 * 0.01
+          and sum without (model, reason, outcome) (
+            increase(tokometer_refusals_total{reason=~"queue_full|bodies_full|unavailable|internal_error"}[1h])
+            or increase(tokometer_requests_total{outcome="failed"}[1h])
+          ) >= 10
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} refused or failed {{ $value | humanizePercentage }} of valid requests in an hour."
+          runbook: docs/runbook.md#tokometeravailabilityburnfast
+
+      - alert: TokometerAvailabilityBurnSlow
+        expr: |
+          instance:tokometer_unserved:ratio_rate6h > 6 * 0.01
+          and instance:tokometer_unserved:ratio_rate30m > 6 * 0.01
+          and sum without (model, reason, outcome) (
+            increase(tokometer_refusals_total{reason=~"queue_full|bodies_full|unavailable|internal_error"}[6h])
+            or increase(tokometer_requests_total{outcome="failed"}[6h])
+          ) >= 10
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} refused or failed {{ $value | humanizePercentage }} of valid requests in six hours."
+          runbook: docs/runbook.md#tokometeravailabilityburnslow

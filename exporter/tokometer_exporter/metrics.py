@@ -363,7 +363,7 @@ SERVER = (
     per_server(
         "log_lines_dropped_total",
         lambda sources: sources.dropped_log_lines() if sources.dropped_log_lines else None,
-        "Log lines that were lost because standard error was not being read.",
+        "Lines of the front's log that were lost because standard error was not being read.",
     ),
 )
 

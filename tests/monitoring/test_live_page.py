@@ -71,7 +71,7 @@ def test_stop_aborts_the_request_and_gives_the_message_back(page, server):
     page.open(server.url)
     with engine_paused(server):
         page.enter("#message", "Hello")
-        wait_for(lambda: page.texts("#queue strong") == ["0", "1"])
+        wait_for(lambda: page.texts("#queue strong") == ["0", "1", "1"])
         page.click("#stop")
         page.shows("#send")
     page.shows("#requests li:first-child .finish", "aborted")

@@ -5,6 +5,7 @@ import yaml
 
 from tests.monitoring.tools import ROOT, RULES, run
 from tokometer_exporter.metrics import METRICS
+from tokometer_exporter.refusals import SERVER_REASONS
 
 CASE_FILES = sorted((RULES / "tests").glob("*.yml"))
 ALERTS = {
@@ -48,3 +49,8 @@ def test_only_declared_metrics_are_named(path):
     named = set(re.findall(r"(?<![:\w])tokometer_\w+", path.read_text()))
     assert named
     assert named <= {metric.full_name for metric in METRICS}
+
+
+@pytest.mark.parametrize("path", [RULES / "recording.yml", RULES / "alerts.yml"])
+def test_the_availability_budget_is_spent_by_the_servers_reasons(path):
+    assert set(re.findall(r'reason=~"(.+?)"', path.read_text())) == {"|".join(SERVER_REASONS)}

@@ -20,6 +20,7 @@ MONITOR = {"Authorization": f"Bearer {TOKEN}"}
 TRACE_ID = "5e1f" * 8
 # Each such panel, and a metric that exists only where the hardware does.
 DEPEND_ON_HARDWARE = {
+    "capacity: Held back by a CPU quota": "tokometer_cpu_throttled_seconds_total",
     "capacity: CPU power": "tokometer_cpu_energy_joules_total",
     "capacity: CPU energy per generated token": "tokometer_cpu_energy_joules_total",
     "capacity: GPU utilisation": "tokometer_gpu_utilization_ratio",
@@ -133,6 +134,17 @@ def test_machine_speed_panels_agree_with_the_engines_seconds(stack):
         assert speed == pytest.approx(amount / engine[f"{phase}_seconds_total"], rel=1e-4)
 
 
+def test_no_share_of_the_hardwares_limit_is_over_the_whole(stack):
+    for panel in ("capacity: Compute used", "capacity: Memory bandwidth used"):
+        assert 0 < stack.prometheus.value(*queries(panel)) <= 1
+
+
+def test_a_wrong_key_is_a_refusal_that_spends_no_budget(stack):
+    [refused] = stack.prometheus.query(*queries("overview: Refusals by reason"))
+    assert refused["metric"] == {"reason": "invalid_api_key"}
+    assert stack.prometheus.value(*queries("overview: Unserved requests")) == 0
+
+
 def test_speeds_and_latencies_are_gaps_while_idle(stack):
     panels = [
         name for name in PANELS if re.search(r"speed per|p95|percentiles|overview: (Decode|Prefill)$", name)
@@ -174,7 +186,8 @@ def test_exemplars_are_stored_and_lead_to_their_requests(stack, panel):
 def test_each_recording_rule_has_data_and_each_rule_is_healthy(stack):
     groups = yaml.safe_load((RULES / "recording.yml").read_text())["groups"]
     for name in (rule["record"] for group in groups for rule in group["rules"]):
-        assert wait_for(lambda name=name: stack.prometheus.query(name))[0]["metric"]["model"] == SMOL
+        [series] = wait_for(lambda name=name: stack.prometheus.query(name))
+        assert series["metric"].get("model") == (SMOL if name.startswith("model:") else None)
     rules = [rule for group in stack.prometheus.get("rules")["groups"] for rule in group["rules"]]
     assert {(rule["type"], rule["health"]) for rule in rules} == {("recording", "ok"), ("alerting", "ok")}
 

@@ -33,19 +33,32 @@ def test_a_row_is_the_difference_between_two_polls():
     ledger, table = Ledger(["m"]), Table()
 
     def last_row(at):
-        return list(table.lines(Poll.read(stats_view(ledger), at)))[-1].split()[-10:]
+        return list(table.lines(Poll.read(stats_view(ledger), at)))[-1].split()[-11:]
 
     account = ledger.open("id", "m", arrival=99.5)
     account.admit(100, cached_tokens=200)
-    assert last_row(100) == ["-", "-", "-", "-", "0%", "1", "0", "0%", "0", "0"]
+    assert last_row(100) == ["-", "-", "-", "-", "0%", "1", "0", "0", "0%", "0", "0"]
+    account.count_choices(running=1, waiting=7)
     account.prefill(102, 800)
     account.output(102, 1)
     account.books.book_step(102, Step(1, prefill_tokens=800))
-    assert last_row(102) == ["400.0", "-", "800.0", "-", "50%", "1", "0", "0%", "0", "0"]
+    assert last_row(102) == ["400.0", "-", "800.0", "-", "50%", "1", "0", "7", "0%", "0", "0"]
     account.output(103, 5)
     account.books.book_step(103, Step(0.25, decode_tokens=5))
     ledger.close(account, 103, "stop")
-    assert last_row(103) == ["-", "5.0", "-", "20.0", "25%", "0", "0", "0%", "1", "0"]
+    assert last_row(103) == ["-", "5.0", "-", "20.0", "25%", "0", "0", "0", "0%", "1", "0"]
+
+
+def test_late_prompt_tokens_count_for_the_machines_speed_only():
+    ledger = Ledger(["m"])
+    account = ledger.open("id", "m", arrival=0)
+    account.admit(0)
+    account.prefill(1, 100)
+    account.output(1, 1)
+    account.prefill(2, 300)
+    ledger.book_step("m", 2, Step(2, prefill_tokens=400))
+    *_, since_start = Table().lines(Poll.read(stats_view(ledger), 2))
+    assert since_start.split()[2:6] == ["100.0", "-", "200.0", "-"]
 
 
 def test_speeds_since_the_start_are_those_of_the_log_line(server):

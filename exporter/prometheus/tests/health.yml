@@ -111,6 +111,67 @@ tests:
         eval_time: 10m
         exp_alerts: []
 
+  - name: one engine hangs in its turn, and the other loses two seconds
+    interval: 15s
+    input_series:
+      - series: tokometer_engine_last_step_age_seconds{instance="a", model="hung"}
+        values: 0+15x8
+      - series: tokometer_requests_running{instance="a", model="hung"}
+        values: 1x8
+      - series: tokometer_requests_waiting{instance="a", model="hung"}
+        values: 0x8
+      - series: tokometer_model_loaded{instance="a", model="hung"}
+        values: 1x8
+      - series: tokometer_engine_last_step_age_seconds{instance="a", model="healthy"}
+        values: 0 2 0x6
+      - series: tokometer_requests_running{instance="a", model="healthy"}
+        values: 1x8
+      - series: tokometer_requests_waiting{instance="a", model="healthy"}
+        values: 3x8
+      - series: tokometer_model_loaded{instance="a", model="healthy"}
+        values: 1x8
+    alert_rule_test:
+      - alertname: TokometerEngineStuck
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a, model: hung}
+            exp_annotations:
+              summary: hung on a has work and finishes no step.
+              runbook: docs/runbook.md#tokometerenginestuck
+
+  - name: a slow first step follows idle time, and another follows a long load
+    interval: 15s
+    input_series:
+      - series: tokometer_engine_last_step_age_seconds{instance="a", model="idle"}
+        values: 3600+15x11 0x4
+      - series: tokometer_requests_running{instance="a", model="idle"}
+        values: 0x8 1x7
+      - series: tokometer_requests_waiting{instance="a", model="idle"}
+        values: 0x16
+      - series: tokometer_model_loaded{instance="a", model="idle"}
+        values: 1x16
+      - series: tokometer_engine_last_step_age_seconds{instance="a", model="loading"}
+        values: 3600+15x11 0x4
+      - series: tokometer_requests_running{instance="a", model="loading"}
+        values: 0x8 1x7
+      - series: tokometer_requests_waiting{instance="a", model="loading"}
+        values: 2x8 0x7
+      - series: tokometer_model_loaded{instance="a", model="loading"}
+        values: 0x8 1x7
+    alert_rule_test:
+      - alertname: TokometerEngineStuck
+        eval_time: 2m
+        exp_alerts: []
+      - alertname: TokometerEngineStuck
+        eval_time: 2m15s
+        exp_alerts: []
+      - alertname: TokometerEngineStuck
+        eval_time: 2m45s
+        exp_alerts: []
+      - alertname: TokometerEngineStuck
+        eval_time: 3m15s
+        exp_alerts: []
+
   - name: the engine crashed
     interval: 1m
     input_series:
@@ -167,4 +228,24 @@ tests:
     alert_rule_test:
       - alertname: TokometerRequestsFailing
         eval_time: 15m
+        exp_alerts: []
+
+  - name: the log stalls once
+    interval: 1m
+    input_series:
+      - series: tokometer_log_lines_dropped_total{instance="a"}
+        values: 0x4 700x30
+    alert_rule_test:
+      - alertname: TokometerLogLinesDropped
+        eval_time: 4m
+        exp_alerts: []
+      - alertname: TokometerLogLinesDropped
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations:
+              summary: a has dropped log lines that nothing was reading.
+              runbook: docs/runbook.md#tokometerloglinesdropped
+      - alertname: TokometerLogLinesDropped
+        eval_time: 30m
         exp_alerts: []

@@ -104,3 +104,81 @@ tests:
       - alertname: TokometerKvPressure
         eval_time: 15m
         exp_alerts: []
+
+  - name: a neighbour takes the cores, and an idle engine does not mind
+    interval: 1m
+    input_series:
+      - series: tokometer_engine_prefill_seconds_total{instance="a", model="m"}
+        values: 0x20
+      - series: tokometer_engine_decode_seconds_total{instance="a", model="m"}
+        values: 0+60x20
+      - series: tokometer_engine_cpu_seconds_total{instance="a", model="m"}
+        values: 0+60x20
+      - series: tokometer_engine_cpu_wait_seconds_total{instance="a", model="m"}
+        values: 0+60x20
+      - series: tokometer_engine_prefill_seconds_total{instance="a", model="idle"}
+        values: 0x20
+      - series: tokometer_engine_decode_seconds_total{instance="a", model="idle"}
+        values: 0+1x20
+      - series: tokometer_engine_cpu_seconds_total{instance="a", model="idle"}
+        values: 0+1x20
+      - series: tokometer_engine_cpu_wait_seconds_total{instance="a", model="idle"}
+        values: 0+1x20
+      - series: tokometer_cpu_steal_seconds_total{instance="a"}
+        values: 0+0x20
+    alert_rule_test:
+      - alertname: TokometerCpuStarved
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, model: m}
+            exp_annotations:
+              summary: The engine of m on a loses over a quarter of its CPU time.
+              runbook: docs/runbook.md#tokometercpustarved
+
+  - name: a hypervisor takes the cores
+    interval: 1m
+    input_series:
+      - series: tokometer_engine_prefill_seconds_total{instance="a", model="m"}
+        values: 0x20
+      - series: tokometer_engine_decode_seconds_total{instance="a", model="m"}
+        values: 0+60x20
+      - series: tokometer_engine_cpu_seconds_total{instance="a", model="m"}
+        values: 0+70x20
+      - series: tokometer_engine_cpu_wait_seconds_total{instance="a", model="m"}
+        values: 0+2x20
+      - series: tokometer_engine_prefill_seconds_total{instance="a", model="idle"}
+        values: 0x20
+      - series: tokometer_engine_decode_seconds_total{instance="a", model="idle"}
+        values: 0+0x20
+      - series: tokometer_engine_cpu_seconds_total{instance="a", model="idle"}
+        values: 0+0x20
+      - series: tokometer_engine_cpu_wait_seconds_total{instance="a", model="idle"}
+        values: 0+0x20
+      - series: tokometer_cpu_steal_seconds_total{instance="a"}
+        values: 0+24x20
+    alert_rule_test:
+      - alertname: TokometerCpuStarved
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, model: m}
+            exp_annotations:
+              summary: The engine of m on a loses over a quarter of its CPU time.
+              runbook: docs/runbook.md#tokometercpustarved
+
+  - name: the front borrows a core now and then
+    interval: 1m
+    input_series:
+      - series: tokometer_engine_prefill_seconds_total{instance="a", model="m"}
+        values: 0x20
+      - series: tokometer_engine_decode_seconds_total{instance="a", model="m"}
+        values: 0+60x20
+      - series: tokometer_engine_cpu_seconds_total{instance="a", model="m"}
+        values: 0+105x20
+      - series: tokometer_engine_cpu_wait_seconds_total{instance="a", model="m"}
+        values: 0+15x20
+      - series: tokometer_cpu_steal_seconds_total{instance="a"}
+        values: 0+3x20
+    alert_rule_test:
+      - alertname: TokometerCpuStarved
+        eval_time: 20m
+        exp_alerts: []

@@ -9,6 +9,12 @@ tests:
         values: 0+1200x10 12000x10
       - series: tokometer_cached_prompt_tokens_total{model="m"}
         values: 0+300x10 3000x10
+      - series: tokometer_late_prompt_tokens_total{model="m"}
+        values: 0+150x10 1500x10
+      - series: tokometer_engine_cpu_seconds_total{model="m"}
+        values: 0+24x10 240x10
+      - series: tokometer_engine_cpu_wait_seconds_total{model="m"}
+        values: 0+6x10 60x10
       - series: tokometer_prefill_seconds_total{model="m"}
         values: 0+3x10 30x10
       - series: tokometer_engine_prefill_seconds_total{model="m"}
@@ -26,7 +32,7 @@ tests:
     promql_expr_test:
       - expr: round(model:tokometer_user_prefill_tokens_per_second:rate5m, 0.01)
         eval_time: 10m
-        exp_samples: [{labels: '{model="m"}', value: 300}]
+        exp_samples: [{labels: '{model="m"}', value: 250}]
       - expr: round(model:tokometer_user_decode_tokens_per_second:rate5m, 0.01)
         eval_time: 10m
         exp_samples: [{labels: '{model="m"}', value: 10}]
@@ -39,6 +45,9 @@ tests:
       - expr: round(model:tokometer_engine_busy:ratio_rate5m, 0.01)
         eval_time: 10m
         exp_samples: [{labels: '{model="m"}', value: 0.25}]
+      - expr: round(model:tokometer_engine_cpu_wait:ratio_rate5m, 0.01)
+        eval_time: 10m
+        exp_samples: [{labels: '{model="m"}', value: 0.2}]
       - expr: round(model:tokometer_prefix_cache_hits:ratio_rate5m, 0.01)
         eval_time: 10m
         exp_samples: [{labels: '{model="m"}', value: 0.25}]

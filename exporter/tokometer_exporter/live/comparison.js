@@ -15,7 +15,11 @@ const COLUMNS = {
     ),
   "Decode, mean": ({ requests }) => share(requests.decode_tokens_total, requests.decode_seconds_total, speed),
   "Prefill, mean": ({ requests }) =>
-    share(requests.prompt_tokens_total - requests.cached_prompt_tokens_total, requests.prefill_seconds_total, speed),
+    share(
+      requests.prompt_tokens_total - requests.cached_prompt_tokens_total - requests.late_prompt_tokens_total,
+      requests.prefill_seconds_total,
+      speed,
+    ),
   "First token": ({ requests }) => (requests.ttft_mean_ms ? duration(requests.ttft_mean_ms / 1000) : "–"),
   "Running / waiting": ({ requests }) => `${count(requests.running)} / ${count(requests.waiting)}`,
   Completed: ({ requests }) => count(requests.completed),

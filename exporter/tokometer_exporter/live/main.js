@@ -24,6 +24,7 @@ function createCharts() {
   const queue = [
     { key: "running", label: "running", format: count, colour: "decode" },
     { key: "waiting", label: "waiting", format: count, colour: "queue" },
+    { key: "waitingChoices", label: "choices waiting", format: count },
   ];
   const kv = [
     { key: "kvShare", label: "in use", format: percent, colour: "kv" },

@@ -12,6 +12,7 @@ from tokometer_exporter.routes import health_route, metrics_route, request_route
 from tokometer_exporter.starvation import EngineMeter, ThrottleMeter
 
 from ..engine.hardware import cgroup_folders
+from ..logs import dropped_lines
 from ..serving.service import Service
 from ..serving.supervisor import Supervisor
 from .access import Access
@@ -34,6 +35,7 @@ def monitoring_routes(service: Service, access: Access) -> list[Route]:
         processes,
         engines={name: engine_meter(supervisor) for name, supervisor in service.pool.supervisors.items()},
         throttling=ThrottleMeter(cgroup_folders(Path("/"), "cpu")),
+        dropped_log_lines=dropped_lines,
     )
     figures = [metrics_route(sources), stats_route(ledger), *request_routes(ledger)]
     return [

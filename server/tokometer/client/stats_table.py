@@ -6,15 +6,16 @@ from dataclasses import astuple, dataclass
 from typing import Any
 
 HEADER_EVERY = 20  # rows
-ROW = "{:<11} {:>9} {:>8} {:>9} {:>8} {:>5} {:>4} {:>5} {:>5} {:>6} {:>6}"
-HEADER = f"{'':<11} {'tok/s per user':>18} {'tok/s of machine':>18}\n" + ROW.format(
-    "", "prefill", "decode", "prefill", "decode", "busy", "run", "wait", "kv", "done", "failed"
-)
+ROW = "{:<11} {:>9} {:>8} {:>9} {:>8} {:>5} {:>4} {:>5} {:>8} {:>5} {:>6} {:>6}"
+GROUPS = f"{'':<11} {'tok/s per user':>18} {'tok/s of machine':>18} {'requests':>16} {'choices':>8}"
+COLUMNS = ("prefill", "decode", "prefill", "decode", "busy", "run", "wait", "wait", "kv", "done", "failed")
+HEADER = f"{GROUPS}\n{ROW.format('', *COLUMNS)}"
 
 
 @dataclass(frozen=True)
 class Counters:
     computed_prompt_tokens: float
+    late_prompt_tokens: float
     decode_tokens: float
     prefill_seconds: float
     decode_seconds: float
@@ -37,6 +38,7 @@ class Poll:
     uptime: int
     running: int
     waiting: int
+    waiting_choices: int
     kv_usage: float
     counters: Counters
 
@@ -47,6 +49,7 @@ class Poll:
         kv = body["kv"]
         counters = Counters(
             requests["prompt_tokens_total"] - requests["cached_prompt_tokens_total"],
+            requests.get("late_prompt_tokens_total", 0),  # an older server has none
             requests["decode_tokens_total"],
             requests["prefill_seconds_total"],
             requests["decode_seconds_total"],
@@ -62,6 +65,7 @@ class Poll:
             body["uptime_s"],
             requests["running"],
             requests["waiting"],
+            body.get("sequences", requests)["waiting"],
             kv["used_pages"] / max(kv["total_pages"], 1),
             counters,
         )
@@ -76,13 +80,14 @@ def row(label: str, poll: Poll, work: Counters, seconds: float) -> str:
     busy = min(1, (work.engine_prefill_seconds + work.engine_decode_seconds) / seconds)
     return ROW.format(
         label,
-        speed(work.computed_prompt_tokens, work.prefill_seconds),
+        speed(work.computed_prompt_tokens - work.late_prompt_tokens, work.prefill_seconds),
         speed(work.decode_tokens, work.decode_seconds),
         speed(work.computed_prompt_tokens, work.engine_prefill_seconds),
         speed(work.decode_tokens, work.engine_decode_seconds),
         f"{busy:.0%}",
         poll.running,
         poll.waiting,
+        poll.waiting_choices,
         f"{poll.kv_usage:.0%}",
         work.completed,
         work.failed,
