@@ -3,7 +3,7 @@
 import asyncio
 import selectors
 
-from tokometer.engine.messages import Cancel, CannotStart, Loading, Progress, Ready, Report, Submit
+from tokometer.engine.messages import Cancel, CannotStart, Grant, Loading, Progress, Ready, Recall, Report
 from tokometer_exporter.records import ModelFacts
 
 KILLED = -9
@@ -48,12 +48,15 @@ async def settle():
 class FakeEngine:
     """A Link. It takes `nbytes` of memory, loads in a second, and computes nothing until `finish`."""
 
-    def __init__(self, pid, nbytes, ctx, refusal=None):
+    def __init__(self, pid, nbytes, ctx, refusal=None, hangs=False):
         self.pid = pid
         self.closed = asyncio.Event()
         self.name = None
         self.orders = {}
         self.status = None
+        self.computing = True
+        self.bytes_read = 0
+        self._hangs = hangs  # halfway through its load
         self._nbytes = nbytes
         self._ctx = ctx
         self._refusal = refusal
@@ -68,14 +71,23 @@ class FakeEngine:
     def send(self, message):
         loop = asyncio.get_running_loop()
         match message:
-            case Submit():
-                self.orders[message.sequence] = message
+            case list():
+                self.orders |= {order.sequence: order for order in message}
+            case Grant() | Recall():
+                pass  # it never yields, so the others pass it over
             case Cancel(sequence):
                 loop.call_soon(self._end, sequence, "aborted", [])
             case config:
                 self.name = config.folder.name
                 loop.call_later(0.5, self.say, Loading(0.5))
-                loop.call_later(1, self.say, self._answer(config.allowance))
+                if not self._hangs:
+                    loop.call_later(1, self.say, self._answer(config.allowance))
+
+    def cpu_seconds(self):
+        return asyncio.get_running_loop().time() if self.computing else 0
+
+    def intake(self):
+        return (self.bytes_read,)
 
     async def stop(self):
         self.exit(KILLED)
@@ -119,12 +131,13 @@ class FakeEngines(list):
     nbytes = 1
     ctx = 100
     refusal = None
+    hangs = False
     spawn_error = None
 
-    async def spawn(self, descriptors):
+    async def spawn(self):
         if self.spawn_error:
             raise self.spawn_error
-        self.append(FakeEngine(len(self) + 1, self.nbytes, self.ctx, self.refusal))
+        self.append(FakeEngine(len(self) + 1, self.nbytes, self.ctx, self.refusal, self.hangs))
         return self[-1]
 
     @property

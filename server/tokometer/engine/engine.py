@@ -14,18 +14,27 @@ from tokometer_kernels.memory import upload
 from ..models.decoder import Decoder
 from ..models.fallback import FallbackModel
 from .device_runner import DeviceRunner
-from .drafter import Drafter
 from .fallback import FallbackRunner
+from .kv_cache import KvCache
 from .messages import Progress, Report, Submit
 from .pacer import Pacer
+from .peaks import Peaks
 from .runner import Runner, most_rows
-from .sampler import Sampler
 from .scheduler import Plan, Scheduler
-from .sequence import Chunk, Sequence, SequenceError
+from .sequence import Chunk
 from .task import BatchEntry, Task
 
 if TYPE_CHECKING:  # benchmarks/gpu.py runs an engine on machines without llguidance
     from .grammar import Grammars
+
+MASK_WAIT_SECONDS = 0.005  # a sequence whose grammar takes longer sits steps out, and delays no other
+UNMEASURED = Peaks(1e15, 1e15)  # so fast that the first step takes a whole chunk
+
+
+def mean_depth(chunks: list[Chunk]) -> int:
+    """The mean position of their tokens."""
+    positions = sum(chunk.rows * (chunk.start + chunk.end) // 2 for chunk in chunks)
+    return positions // max(1, sum(chunk.rows for chunk in chunks))
 
 
 class Engine:
@@ -48,13 +57,16 @@ class Engine:
         clock: Callable[[], float] = time.monotonic,
         state_slots: int = 0,
         graphs: bool = True,
+        peaks: Peaks = UNMEASURED,
     ) -> None:
         self._kernels = model.kernels
         self._emit = emit
         self._speculate = speculate and isinstance(model, Decoder)
         self._grammars = grammars
         self._clock = clock
-        self._scheduler = Scheduler(pages, max_batch, state_slots, share_pages=isinstance(model, Decoder))
+        self._max_batch = max_batch
+        self._cache = KvCache(pages, state_slots, share_pages=isinstance(model, Decoder))
+        self._scheduler = Scheduler(self._cache, max_batch)
         max_rows = most_rows(prefill_chunk, max_batch)
         self._runner: Runner | FallbackRunner
         if isinstance(model, FallbackModel):
@@ -63,7 +75,7 @@ class Engine:
             self._runner = DeviceRunner(model, pages, state_slots, max_rows, max_batch, graphs)
         else:
             self._runner = Runner(model, pages, state_slots, max_rows, max_batch)
-        self._pacer = Pacer(prefill_chunk)
+        self._pacer = Pacer(prefill_chunk, self._runner.token_cost, peaks)
         self._tasks: dict[int, Task] = {}
 
     @property
@@ -73,35 +85,35 @@ class Engine:
     def warm_up(self) -> None:
         self._runner.warm_up()
 
-    def submit(self, order: Submit) -> None:
-        grammar = None
-        if order.sampling.grammar and self._grammars:
-            try:
-                grammar = self._grammars.start(order.sampling.grammar)
-            except SequenceError as error:
-                self._report(self._clock(), [Progress(order.sequence, finish="failed", error=str(error))])
-                return
-        sequence = Sequence(order.sequence, list(order.prompt), order.cache_scope, order.score_prompt)
-        grammar_ends = self._grammars.stop_tokens if self._grammars else frozenset[int]()
-        sampler = Sampler(order.sampling, order.prompt, grammar, order.stop_tokens, grammar_ends)
-        drafter = Drafter(sequence.tokens) if self._speculate else None
-        self._tasks[sequence.id] = Task(order, sequence, sampler, drafter)
-        self._scheduler.add(sequence)
+    def submit(self, *orders: Submit) -> None:
+        """Queue sequences of one request."""
+        tasks = [Task(order) for order in orders]
+        for task in tasks:
+            self._tasks[task.sequence.id] = task
+            if len(self._tasks) <= self._max_batch:  # it will run soon, and its first mask saves it a step
+                task.begin(self._grammars, self._speculate)
+        self._scheduler.add([task.sequence for task in tasks])
 
     def cancel(self, sequence: int) -> None:
         """Does nothing if the sequence has already ended."""
-        task = self._tasks.pop(sequence, None)
-        if task:
-            self._scheduler.remove(task.sequence)
+        if task := self._tasks.get(sequence):
+            self._drop(task)
             self._report(self._clock(), [Progress(sequence, finish="aborted")])
 
     def step(self) -> None:
-        """Compute one batch and report it. The engine must be busy."""
+        """Compute one batch and report it, unless every sequence waits for its grammar. It must be busy."""
+        self._hold_unready()
         started = self._clock()
-        evictions_before = self._scheduler.pool.evictions
+        evictions_before = self._cache.pool.evictions
         plan = self._schedule()
-        if plan.admitted or plan.preempted:
+        for sequence in plan.admitted:
+            if not self._tasks[sequence.id].begun:
+                self._tasks[sequence.id].begin(self._grammars, self._speculate)
+        if plan.admitted or plan.preempted or plan.displaced:
             self._report_plan(started, plan)
+        if not plan.chunks:
+            self._await_a_mask()
+            return
 
         entries = self._begin_entries(plan.chunks)
         logit_rows = [entry.logit_rows for entry in entries]
@@ -129,15 +141,30 @@ class Engine:
             decoding_sequences=len(decoding),
             bytes_read=bytes_read,
             operations=operations,
-            evicted_pages=self._scheduler.pool.evictions - evictions_before,
+            evicted_pages=self._cache.pool.evictions - evictions_before,
             drafted_tokens=sum(entry.progress.drafted_tokens for entry in decoding),
             accepted_tokens=sum(entry.progress.accepted_tokens for entry in decoding),
         )
-        self._pacer.observe(step)
+        self._pacer.observe(step, mean_depth([chunk for chunk in plan.chunks if not chunk.decoding]))
         self._report(ended, [entry.progress for entry in entries], step)
 
+    def _hold_unready(self) -> None:
+        """A mask is waited for only before the first step that could use it."""
+        queue = self._scheduler.queue
+        deadline = time.monotonic() + MASK_WAIT_SECONDS
+        for sequence in (*queue.running, *queue.heads):
+            task = self._tasks[sequence.id]
+            if task.begun:
+                sequence.held = not task.can_sample(0 if sequence.held else deadline)
+
+    def _await_a_mask(self) -> None:
+        deadline = time.monotonic() + MASK_WAIT_SECONDS
+        for sequence in self._scheduler.queue.running:
+            self._tasks[sequence.id].can_sample(deadline)
+
     def _schedule(self) -> Plan:
-        decoding = [self._tasks[sequence.id] for sequence in self._scheduler.running if sequence.decoding]
+        running = self._scheduler.queue.running
+        decoding = [self._tasks[sequence.id] for sequence in running if sequence.decoding]
         budget = self._pacer.prefill_budget(streaming=bool(decoding))
         return self._scheduler.schedule(budget, self._drafts(decoding))
 
@@ -169,12 +196,13 @@ class Engine:
 
         Sampling goes in rounds, each one call of the kernels for all sequences that still want a token.
         """
+        deadline = time.monotonic() + MASK_WAIT_SECONDS
         while entries:
             draws = [self._draws(entry) for entry in entries]
             rows = self._adjusted_rows(entries, draws, logits)
             tokens = self._kernels.sample(rows, [draw for own in draws for draw in own])
             self._accept(entries, draws, tokens, logits)
-            entries = [entry for entry in entries if entry.wants_token]
+            entries = [entry for entry in entries if entry.wants_token and entry.task.can_sample(deadline)]
 
     def _draws(self, entry: BatchEntry) -> list[Sampling]:
         """A draw for each row that the entry samples in this round.
@@ -218,8 +246,12 @@ class Engine:
         if entry.progress.finish != "failed":  # its pages may hold NaN, and must not be shared
             self._scheduler.record(sequence, entry.chunk.end + entry.progress.accepted_tokens)
         if entry.progress.finish:
-            del self._tasks[sequence.id]
-            self._scheduler.remove(sequence)
+            self._drop(entry.task)
+
+    def _drop(self, task: Task) -> None:
+        del self._tasks[task.sequence.id]
+        self._scheduler.remove(task.sequence)
+        task.end()
 
     def _report(self, at: float, progress: list[Progress], step: Step | None = None) -> None:
         report = self._gauges(at)
@@ -228,14 +260,15 @@ class Engine:
         self._emit(report)
 
     def _gauges(self, at: float) -> Report:
-        pool = self._scheduler.pool
-        states = self._scheduler.states
+        pool = self._cache.pool
+        states = self._cache.states
         return Report(at, pool.used, pool.cached, states.pool.used if states else 0)
 
     def _report_plan(self, at: float, plan: Plan) -> None:
         """Sent before the step runs, so that a poll during a long one finds its requests running."""
         report = self._gauges(at)
         report.preempted = [sequence.id for sequence in plan.preempted]
+        report.displaced = [sequence.id for sequence in plan.displaced]
         for sequence in plan.admitted:
             cached = 0 if sequence.reached else sequence.computed  # only a first admission counts them
             sequence.reached += cached  # so that no step reports them as computed

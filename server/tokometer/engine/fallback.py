@@ -29,11 +29,14 @@ class FallbackRunner:
 
     def cost(self, chunks: list[Chunk], sampled: int) -> tuple[int, int]:
         """An estimate, since the shapes are transformers' own: every weight serves every token."""
+        costs = [(chunk.rows, *self.token_cost(chunk.end)) for chunk in chunks]
+        bytes_read = sum(nbytes for _, nbytes, _ in costs)
+        return bytes_read, sum(rows * operations for rows, _, operations in costs)
+
+    def token_cost(self, position: int) -> tuple[int, int]:
         weight_bytes = self._model.weight_bytes
         parameters = weight_bytes // torch.float32.itemsize
-        bytes_read = sum(weight_bytes + chunk.end * self._model.config.kv_bytes_per_token for chunk in chunks)
-        operations = sum(2 * parameters * chunk.rows for chunk in chunks)
-        return bytes_read, operations
+        return weight_bytes + position * self._model.config.kv_bytes_per_token, 2 * parameters
 
     def _logits(self, chunk: Chunk, wanted: int) -> Tensor:
         model = self._model

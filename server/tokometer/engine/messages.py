@@ -14,7 +14,10 @@ LENGTH = struct.Struct("<I")  # comes before each pickled message
 
 @dataclass(frozen=True, slots=True)
 class Submit:
-    """Continue one prompt once. The prompt and max_tokens must fit the context."""
+    """Continue one prompt once. The prompt and max_tokens must fit the context.
+
+    These travel in lists, so that a prompt or a grammar that several choices share is sent once.
+    """
 
     sequence: int
     prompt: list[int]
@@ -23,6 +26,8 @@ class Submit:
     stop_tokens: frozenset[int] = frozenset()
     score_prompt: bool = False
     cache_scope: str = ""  # sequences share cached pages only within a scope
+    key: str = ""  # the engine is shared evenly among keys,
+    request: str = ""  # and a key's share among its requests
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,15 +74,40 @@ class Report:
     used_state_slots: int = 0
     admitted: list[tuple[int, int]] = field(default_factory=list)  # sequence, cached tokens
     preempted: list[int] = field(default_factory=list)
+    displaced: list[int] = field(default_factory=list)  # they gave their slots to others, and wait again
     progress: list[Progress] = field(default_factory=list)
     step: Step | None = None
 
 
 @dataclass(frozen=True, slots=True)
-class Waiting:
-    """Sent before and after a wait at the turnstile, so that the silence is not taken for a hang."""
+class Grant:
+    """The engine may step for this long. It steps only in its turn."""
 
-    waiting: bool
+    seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class Recall:
+    """The turn ends with the step that is running."""
+
+
+@dataclass(frozen=True, slots=True)
+class Yielded:
+    """The engine's one answer to a Grant."""
+
+
+@dataclass(frozen=True, slots=True)
+class WantsTurn:
+    """Only a loading engine asks. Later the front knows when it has work."""
+
+
+@dataclass(frozen=True, slots=True)
+class LogLine:
+    """The front writes the engine's log too, so that a full pipe cannot block a step."""
+
+    logger: str
+    level: int
+    text: str
 
 
 @dataclass(frozen=True)

@@ -1,49 +1,94 @@
 """Sizes prefill chunks, and prices drafts, from how long steps have taken."""
 
+from collections import deque
+from collections.abc import Callable
+
 from tokometer_exporter.records import Step, ratio
+
+from .peaks import Peaks
+from .scheduler import Budget
 
 SMALLEST_CHUNK = 8
 STREAMING_STEP_SECONDS = 0.3  # a step is a token gap for every stream that is running
-QUIET_STEP_SECONDS = 2.0  # with no stream, it only delays hang-ups and new arrivals
+QUIET_STEP_SECONDS = 0.5  # with no stream, it only delays hang-ups and new arrivals
+LONGEST_QUIET_STEP_SECONDS = 2.0
+# A slow model's steps are longer, by these multiples of what a step takes without any prefill.
+STREAMING_STEP_FACTOR = 2  # prompts get as much time as streams
+QUIET_STEP_FACTOR = 20  # reading the weights again costs a prompt little
+LEAST_QUIET_STEP_FACTOR = 4
+
+FIRST_SHARE_OF_PEAK = 0.7  # of the compute peak, until a prefill has been timed
+SLOWNESS_STEPS = 3  # the best of these counts, so that one interrupted step does not
 DRAFT_COST_SMOOTHING = 0.1  # the weight of the newest step in the cost of a draft's row
 DRAFT_COST_DECAY = 0.99  # at each step without drafts, so that one slow step does not end drafting for good
+
+# The bytes read and the operations of a step that computes one token, at this position.
+TokenCost = Callable[[int], tuple[int, int]]
 
 
 class Pacer:
     """Observes every step, and estimates from them what the next one can afford.
 
     It keeps a step near a target time by limiting its prompt tokens, and it tells drafters what a row costs.
+    Until it has seen a step, it goes by the model's shapes and the machine's peaks.
     """
 
-    def __init__(self, largest_chunk: int) -> None:
+    def __init__(self, largest_chunk: int, token_cost: TokenCost, peaks: Peaks) -> None:
         self._largest_chunk = largest_chunk
-        self._prefill_token_seconds = 0.0
+        self._token_cost = token_cost
+        self._peaks = peaks
+        self._weight_bytes, self._row_operations = token_cost(0)
+        self._operation_seconds = 1 / (FIRST_SHARE_OF_PEAK * peaks.operations_per_second)  # in prefill
+        self._slowness = deque([1.0], maxlen=SLOWNESS_STEPS)  # of decode steps, against the peaks
+        self._last_step = Step(0.0)
         self._best_token_seconds = float("inf")
         self._plain_step = Step(0.0)  # the last one that only decoded, without drafts
         self._draft_row_seconds = 0.0
 
-    def observe(self, step: Step) -> None:
+    def observe(self, step: Step, depth: int = 0) -> None:
+        """`depth` is the mean position of its prompt tokens."""
+        self._last_step = step
         if step.prefill_tokens >= SMALLEST_CHUNK:
             # This charges a step's fixed cost to its tokens, so budgets approach the target from below.
-            self._prefill_token_seconds = step.seconds / step.prefill_tokens
+            _, operations = self._token_cost(depth)
+            self._operation_seconds = step.seconds / (step.prefill_tokens * operations)
         elif not step.prefill_tokens:
             self._observe_decode(step)
         token_seconds = step.seconds / (step.prefill_tokens + step.decode_tokens)
         self._best_token_seconds = min(self._best_token_seconds, token_seconds)
 
-    def prefill_budget(self, streaming: bool) -> int:
-        """How many prompt tokens the next step may compute. `streaming` says that it also decodes."""
-        if not self._prefill_token_seconds:
-            return self._largest_chunk
-        seconds = STREAMING_STEP_SECONDS if streaming else QUIET_STEP_SECONDS
-        return min(self._largest_chunk, max(SMALLEST_CHUNK, int(seconds / self._prefill_token_seconds)))
+    def prefill_budget(self, streaming: bool) -> Budget:
+        """For the next step. `streaming` says that it also decodes."""
+        seconds = self._streaming_seconds() if streaming else self._quiet_seconds()
+        affordable = ratio(seconds, self._operation_seconds)
+
+        def tokens_at(position: int) -> int:
+            _, operations = self._token_cost(position)
+            return min(self._largest_chunk, max(SMALLEST_CHUNK, int(affordable / operations)))
+
+        return tokens_at
 
     def row_cost(self) -> float:
         """What one more row adds to a decode step, as a fraction of the step."""
         return ratio(max(self._best_token_seconds, self._draft_row_seconds), self._plain_step.seconds)
 
+    def _streaming_seconds(self) -> float:
+        last = self._last_step
+        decoding = min(self._slowness) * self._seconds_at_peak(last.bytes_read, last.decode_tokens)
+        return max(STREAMING_STEP_SECONDS, STREAMING_STEP_FACTOR * decoding)
+
+    def _quiet_seconds(self) -> float:
+        reading = min(self._slowness) * self._seconds_at_peak(self._weight_bytes, rows=1)
+        longest = max(LONGEST_QUIET_STEP_SECONDS, LEAST_QUIET_STEP_FACTOR * reading)
+        return min(longest, max(QUIET_STEP_SECONDS, QUIET_STEP_FACTOR * reading))
+
+    def _seconds_at_peak(self, bytes_read: int, rows: int) -> float:
+        reading = bytes_read / self._peaks.bytes_per_second
+        return reading + rows * self._row_operations / self._peaks.operations_per_second
+
     def _observe_decode(self, step: Step) -> None:
         """A draft's row can cost far more than a prompt's, as when it reads experts of its own."""
+        self._slowness.append(step.seconds / self._seconds_at_peak(step.bytes_read, step.decode_tokens))
         if not step.drafted_tokens:
             self._plain_step = step
             self._draft_row_seconds *= DRAFT_COST_DECAY

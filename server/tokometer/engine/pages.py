@@ -60,8 +60,8 @@ class PagePool:
     def used(self) -> int:
         return self.total - self.free
 
-    def in_use(self, page: int) -> bool:
-        return self._users[page] > 0
+    def users(self, page: int) -> int:
+        return self._users[page]
 
     def take(self) -> int:
         """A page for the caller alone. One must be free."""

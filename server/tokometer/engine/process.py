@@ -1,32 +1,54 @@
 """The engine's process. Its argument is the descriptor of a socket to the front."""
 
 import gc
+import logging
 import os
 import signal
 import socket
 import sys
 import threading
-from contextlib import suppress
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
 
 from ..errors import ShortOfMemory, StartupError
 from ..heap import trim_heap
-from ..logs import configure_logging
-from .messages import Cancel, CannotStart, Inbox, Loading, Ready, Waiting, encode
+from .messages import (
+    Cancel,
+    CannotStart,
+    Grant,
+    Inbox,
+    Loading,
+    LogLine,
+    Ready,
+    Recall,
+    WantsTurn,
+    Yielded,
+    encode,
+)
+from .turn import Turn
+
+if TYPE_CHECKING:
+    from .engine import Engine
+
+log = logging.getLogger("tokometer.engine")
 
 RECEIVE_BYTES = 1 << 16
 
 
 class Front:
-    """The engine's end of the socket. Once the front has closed it, both methods raise ConnectionError."""
+    """The engine's end of the socket. Once the front has closed it, its methods raise ConnectionError."""
 
     def __init__(self, descriptor: int) -> None:
         self._socket = socket.socket(fileno=descriptor)
         self._socket.setblocking(True)
         self._inbox = Inbox()
+        self._sending = threading.Lock()  # any thread may log
 
     def send(self, message: object) -> None:
-        self._socket.sendall(encode(message))
+        data = encode(message)
+        with self._sending:
+            self._socket.sendall(data)
 
     def receive(self, wait: bool) -> list[Any]:
         """All messages that have arrived: at least one, if `wait`."""
@@ -41,6 +63,23 @@ class Front:
                 raise ConnectionResetError
             messages += self._inbox.feed(data)
 
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """One turn for a loading engine, which is sent nothing else."""
+        self.send(WantsTurn())
+        self.receive(wait=True)
+        yield
+        self.send(Yielded())
+
+
+class LogToFront(logging.Handler):
+    def __init__(self, front: Front) -> None:
+        super().__init__()
+        self._front = front
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._front.send(LogLine(record.name, record.levelno, self.format(record)))
+
 
 def exit_with_the_front() -> None:
     """Standard input is a pipe that closes when the front dies, even in the middle of a load or a step."""
@@ -54,10 +93,9 @@ def run(front: Front) -> None:
     from .startup import start_engine
 
     [engine_config] = front.receive(wait=True)
-    configure_logging(engine_config.log_format)
     try:
         engine, facts = start_engine(
-            engine_config, front.send, lambda fraction: front.send(Loading(fraction))
+            engine_config, front.send, lambda fraction: front.send(Loading(fraction)), front.turn
         )
     except (StartupError, ValueError) as error:
         needed_bytes = error.needed_bytes if isinstance(error, ShortOfMemory) else 0
@@ -66,21 +104,48 @@ def run(front: Front) -> None:
     trim_heap()
     gc.freeze()  # a full collection would otherwise walk all of PyTorch between two tokens
     front.send(Ready(facts))
+    serve(engine, front)
+
+
+def serve(engine: "Engine", front: Front) -> None:
+    turn = Turn(front.send)
     while True:
-        for message in front.receive(wait=not engine.busy):
-            if isinstance(message, Cancel):
-                engine.cancel(message.sequence)
-            else:
-                engine.submit(message)
-        if engine.busy:
-            with engine_config.turnstile.turn(lambda waiting: front.send(Waiting(waiting))):
+        for message in front.receive(wait=not (engine.busy and turn.held)):
+            match message:
+                case Cancel(sequence):
+                    engine.cancel(sequence)
+                case Grant(seconds):
+                    turn.grant(seconds)
+                case Recall():
+                    turn.give_back()
+                case orders:
+                    engine.submit(*orders)
+        if engine.busy and turn.held:
+            with turn.spending():
                 engine.step()
+        if not engine.busy:
+            turn.rest()
 
 
-if __name__ == "__main__":
+def main() -> None:
     # Service managers signal the whole group, but only the front knows when the requests have drained.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=exit_with_the_front, daemon=True).start()
-    with suppress(ConnectionError):
-        run(Front(int(sys.argv[1])))
+    front = Front(int(sys.argv[1]))
+    logging.basicConfig(format="%(message)s", handlers=[LogToFront(front)])
+    logging.captureWarnings(True)
+    status = 0
+    try:
+        run(front)
+    except ConnectionError:
+        pass
+    except Exception:
+        status = 1
+        log.exception("The engine failed")
+    finally:
+        os._exit(status)  # the socket must not close first, or the front's kill would hide this status
+
+
+if __name__ == "__main__":
+    main()

@@ -52,6 +52,10 @@ class Runner:
         self._recurrent = state_slots > 0
         self._buffers = model.new_activations(max_rows)
         self._experts_read = model.experts_read
+        routed_layers = [layer for layer in model.config.layers if layer.routed]
+        self._experts_per_token = (
+            len(routed_layers) * model.config.experts.active if model.config.experts else 0
+        )
         size = sum(batch_sizes(max_rows, max_sequences)) + max_sequences * pages_for(model.config.positions)
         self._written = torch.zeros(size, dtype=torch.int32, pin_memory=model.kernels.device == "cuda")
         self._batch = carve_batch(self._written, max_rows, max_sequences)
@@ -93,6 +97,10 @@ class Runner:
             self._experts_read.zero_()
         spans = [(chunk.start, chunk.start + chunk.rows) for chunk in chunks]
         return self._cost.step(spans, sampled, experts_read)
+
+    def token_cost(self, position: int) -> tuple[int, int]:
+        """The bytes and operations of a step that computes one token here, and samples nothing."""
+        return self._cost.step([(position, position + 1)], 0, self._experts_per_token)
 
     def _write_slots(self, chunks: list[Chunk]) -> None:
         saves = [

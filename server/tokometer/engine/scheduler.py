@@ -4,15 +4,20 @@ There is no prefill mode and no decode mode: each sequence's computed tokens cat
 That one rule gives chunked prefill, prefix hits and recovery from preemption.
 """
 
-from collections import deque
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from tokometer_kernels.interface import PAGE_SIZE
+from .fairness import FairQueue
+from .kv_cache import KvCache
+from .sequence import Chunk, Sequence
 
-from .pages import PagePool, PrefixIndex
-from .sequence import Chunk, Sequence, pages_for
-from .states import StateSlots
+# How many prompt tokens would fill the step, if they all stood at this position. Deep ones cost more.
+Budget = Callable[[int], int]
+
+WHOLE_BUDGET = 1 << 40  # in units so small that no token is lost to rounding
+PORTIONS_PER_KEY = 8
+OVERTAKING_FACTOR = 2  # a prompt passes an older one only if that has this many times as much left
 
 
 @dataclass(slots=True)
@@ -21,128 +26,159 @@ class Plan:
 
     chunks: list[Chunk] = field(default_factory=list)
     admitted: list[Sequence] = field(default_factory=list)
-    preempted: list[Sequence] = field(default_factory=list)
+    preempted: list[Sequence] = field(default_factory=list)  # for want of pages
+    displaced: list[Sequence] = field(default_factory=list)  # for want of a slot
+    # While the plan is made:
+    granted: Counter[Sequence] = field(default_factory=Counter)  # tokens
+    passed_over: set[Sequence] = field(default_factory=set)
 
 
 class Scheduler:
-    """Gives each step's tokens and the KV pages to sequences, first come, first served.
+    """Gives each step's tokens to sequences, and starts and stops them as slots and pages allow.
+
+    Each decoding sequence gets its next token. The prefill budget goes out in portions, each to the key
+    that has had the least of this step. A key gives half to its oldest prompt, so that none starves, and half
+    to its shortest, so that none waits for a long one.
 
     The caller takes a plan from `schedule`, computes it, and then calls `record` or `remove` for the sequence
-    of each chunk. Each sequence must fit the pool alone, so the oldest always advances.
+    of each chunk. Each sequence must fit the cache alone. A plan is empty only if sequences are `held`.
     """
 
-    def __init__(self, pages: int, max_running: int, state_slots: int = 0, share_pages: bool = True) -> None:
-        self._index = PrefixIndex()
-        self._share_pages = share_pages
-        self.states = StateSlots(state_slots) if state_slots else None
-        self._max_running = min(max_running, self.states.most_sequences) if self.states else max_running
-        self.pool = PagePool(pages, self._index)
-        self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []  # oldest first
+    def __init__(self, cache: KvCache, max_running: int) -> None:
+        self._cache = cache
+        self._max_running = min(max_running, cache.states.most_sequences) if cache.states else max_running
+        self.queue = FairQueue()
 
-    def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+    def add(self, siblings: list[Sequence]) -> None:
+        """Queue sequences of one request."""
+        self.queue.add(siblings)
 
     def remove(self, sequence: Sequence) -> None:
         """Take a sequence out, running or waiting, and release its pages and slots."""
-        queue = self.running if sequence in self.running else self.waiting
-        queue.remove(sequence)
-        self.pool.release(sequence.pages)
-        if self.states:
-            self.states.release(sequence)
-        sequence.pages = []
-        sequence.computed = 0
+        self.queue.remove(sequence)
+        self._cache.release(sequence)
 
-    def schedule(self, budget: int, drafts: Mapping[int, list[int]]) -> Plan:
-        """Every decoding sequence gets its next token, and the others share `budget` tokens."""
+    def schedule(self, budget: Budget, drafts: Mapping[int, list[int]]) -> Plan:
         plan = Plan()
-        for sequence in list(self.running):
-            if sequence in plan.preempted:  # the youngest go first, so those after it have gone too
-                break
-            budget -= self._add_chunk(plan, sequence, budget, drafts)
+        for sequence in list(self.queue.running):
+            if sequence.decoding and not sequence.held:
+                self._grant(plan, sequence, 1)
+        self._share_prefill(plan, budget)
 
-        while self.waiting and budget and not plan.preempted and len(self.running) < self._max_running:
-            sequence = self.waiting[0]
-            cached = self._cached_prefix(sequence)
-            hits = cached[: self.states.resumable_pages(sequence, len(cached))] if self.states else cached
-            if not self._prompt_fits(sequence, hits):
-                break
-            self._admit(plan, hits, branch=len(cached) * PAGE_SIZE)
-            budget -= self._add_chunk(plan, sequence, budget, drafts)
-
-        if self.states:
-            self.states.assign(plan.chunks)
+        for sequence, tokens in plan.granted.items():
+            plan.chunks.append(self._chunk(sequence, tokens, drafts.get(sequence.id, [])))
+        if self._cache.states:
+            self._cache.states.assign(plan.chunks)
         return plan
 
     def record(self, sequence: Sequence, computed: int) -> None:
-        """Note how far a step got, and offer the pages that it filled to later prompts."""
-        if self._share_pages:
-            for number in range(sequence.computed // PAGE_SIZE, computed // PAGE_SIZE):
-                self._index.add(sequence.digest(number), sequence.pages[number])
-        if self.states:
-            self.states.record(sequence, computed)
-        sequence.computed = computed
-        sequence.reached = max(sequence.reached, computed)
+        """Note how far a step got."""
+        self.queue.charge(sequence.key, computed - sequence.computed)
+        self._cache.record(sequence, computed)
 
-    def _add_chunk(self, plan: Plan, sequence: Sequence, budget: int, drafts: Mapping[int, list[int]]) -> int:
-        """Plan a running sequence's next tokens, if it can have any. Returns the budget that they use."""
-        decoding = sequence.decoding
-        start = sequence.computed
-        tokens = sequence.tokens[start : start + (1 if decoding else budget)]
-        if not tokens:
+    def _share_prefill(self, plan: Plan, budget: Budget) -> None:
+        prompts = [sequence for sequence in self.queue.running if not sequence.decoding] + self.queue.heads
+        used = dict.fromkeys((sequence.key for sequence in prompts), 0)  # by the keys that want more
+        for sequence in plan.granted:
+            if sequence.key in used:
+                used[sequence.key] += WHOLE_BUDGET // budget(sequence.computed)
+
+        left = WHOLE_BUDGET
+        while used:
+            key = min(used, key=lambda key: (used[key], self.queue.served(key)))
+            portion = WHOLE_BUDGET // (PORTIONS_PER_KEY * len(used))
+            chosen = self._oldest_and_shortest(plan, key)
+            if not chosen:
+                del used[key]
+            for sequence in chosen:
+                price = WHOLE_BUDGET // budget(self._position(plan, sequence))
+                if price > left:
+                    return
+                spent = price * self._offer(plan, sequence, min(max(1, portion // price), left // price))
+                used[key] += spent
+                left -= spent
+
+    def _oldest_and_shortest(self, plan: Plan, key: str) -> list[Sequence]:
+        """Of the key's prompts that may still get tokens. Its waiting ones do not pass one that must wait."""
+        running = [
+            sequence
+            for sequence in self.queue.running
+            if sequence.key == key and not sequence.decoding and self._remaining(plan, sequence)
+        ]
+        waiting = [] if plan.preempted else self.queue.contenders(key)
+
+        def first_by(rank: Callable[[Sequence], int]) -> Sequence | None:
+            candidates = [*running, min(waiting, key=rank)] if waiting else running
+            return min((each for each in candidates if each not in plan.passed_over), key=rank, default=None)
+
+        oldest = first_by(lambda sequence: sequence.ticket)
+        shortest = first_by(lambda sequence: self._remaining(plan, sequence))
+        if not (oldest and shortest):
+            return [sequence for sequence in (oldest, shortest) if sequence]
+        overtakes = OVERTAKING_FACTOR * self._remaining(plan, shortest) <= self._remaining(plan, oldest)
+        return [oldest, shortest if overtakes else oldest]
+
+    def _position(self, plan: Plan, sequence: Sequence) -> int:
+        """Where its next token stands. For a waiting sequence this is an estimate."""
+        if sequence in self.queue.running:
+            return sequence.computed + plan.granted[sequence]
+        return self._cache.expected_hit(sequence)
+
+    def _remaining(self, plan: Plan, sequence: Sequence) -> int:
+        return sequence.computable - self._position(plan, sequence)
+
+    def _offer(self, plan: Plan, sequence: Sequence, tokens: int) -> int:
+        """Give a prompt up to this many more tokens, and admit it if it waits. Returns how many it took."""
+        if sequence not in self.queue.running:
+            self._admit(plan, sequence)
+        return self._grant(plan, sequence, min(tokens, self._remaining(plan, sequence)))
+
+    def _grant(self, plan: Plan, sequence: Sequence, tokens: int) -> int:
+        """Returns the tokens that it got: all, or none if it does not run."""
+        end = sequence.computed + plan.granted[sequence] + tokens
+        while sequence in self.queue.running and not self._cache.has_room(sequence, end):
+            self._stop(plan, self.queue.weakest(), plan.preempted)
+        if sequence not in self.queue.running or not tokens:
             return 0
-        end = start + len(tokens)
-        while not self._has_room(sequence, end):
-            self._preempt_youngest(plan)
-            if sequence in plan.preempted:
-                return 0
-        draft = drafts.get(sequence.id, []) if decoding else []
-        if draft and not self._has_room(sequence, end + len(draft)):  # a draft never preempts
-            draft = []
-        self._take_pages(sequence, end + len(draft))
-        plan.chunks.append(Chunk(sequence, start, tokens, draft, decoding))
-        return 0 if decoding else len(tokens)
+        self._cache.grow(sequence, end)
+        plan.granted[sequence] += tokens
+        return tokens
 
-    def _has_room(self, sequence: Sequence, length: int) -> bool:
-        return pages_for(length) - len(sequence.pages) <= self.pool.free
+    def _admit(self, plan: Plan, sequence: Sequence) -> None:
+        """Start a waiting sequence if it has a slot and pages, or a claim to those of others."""
+        queue = self.queue
+        full = len(queue.running) == self._max_running
+        slot_donor = queue.slot_donor(sequence) if full else None
+        page_donors = None
+        if sequence not in plan.passed_over and (slot_donor or not full):
+            page_donors = self._cache.room_for(sequence, queue.running, queue.page_donors(sequence))
+        if page_donors is None:
+            plan.passed_over.add(sequence)
+            return
 
-    def _take_pages(self, sequence: Sequence, length: int) -> None:
-        while len(sequence.pages) * PAGE_SIZE < length:
-            sequence.pages.append(self.pool.take())
-
-    def _preempt_youngest(self, plan: Plan) -> None:
-        youngest = self.running[-1]
-        self.remove(youngest)
-        self.waiting.appendleft(youngest)
-        plan.preempted.append(youngest)
-
-    def _cached_prefix(self, sequence: Sequence) -> list[int]:
-        """The cached pages that the sequence begins with and may skip."""
-        skippable = len(sequence.tokens) - 1  # the last token is always computed, for its logits
-        if sequence.score_prompt:
-            skippable = min(skippable, sequence.reached)
-        pages = []
-        for number in range(skippable // PAGE_SIZE):
-            page = self._index.find(sequence.digest(number))
-            if page is None:
-                break
-            pages.append(page)
-        return pages
-
-    def _prompt_fits(self, sequence: Sequence, hits: list[int]) -> bool:
-        """Admitting a prompt that cannot finish would only throw its work away."""
-        # A hit that nobody is using counts as free, so only the others cost the pool nothing.
-        held_by_others = [page for page in hits if self.pool.in_use(page)]
-        return pages_for(len(sequence.tokens)) - len(held_by_others) <= self.pool.free
-
-    def _admit(self, plan: Plan, hits: list[int], branch: int) -> None:
-        """Start the first waiting sequence, after its prefix hits."""
-        sequence = self.waiting.popleft()
-        for page in hits:
-            self.pool.share(page)
-        sequence.pages = hits
-        sequence.computed = len(hits) * PAGE_SIZE
-        if self.states:
-            self.states.resume(sequence, branch)
-        self.running.append(sequence)
+        queue.start(sequence)
+        for donor in page_donors:
+            self._stop(plan, donor, plan.preempted)
+        if slot_donor and not page_donors:
+            self._stop(plan, slot_donor, plan.displaced)
+        self._cache.resume(sequence)
         plan.admitted.append(sequence)
+
+    def _stop(self, plan: Plan, sequence: Sequence, stopped: list[Sequence]) -> None:
+        """Its full pages stay cached, so it loses little unless they are needed."""
+        self.queue.put_back(sequence)
+        self._cache.release(sequence)
+        del plan.granted[sequence]
+        plan.passed_over.add(sequence)
+        if sequence in plan.admitted:
+            plan.admitted.remove(sequence)
+        else:
+            stopped.append(sequence)
+
+    def _chunk(self, sequence: Sequence, tokens: int, draft: list[int]) -> Chunk:
+        start = sequence.computed
+        end = start + tokens
+        if not (sequence.decoding and self._cache.has_room(sequence, end + len(draft))):  # it never preempts
+            draft = []
+        self._cache.grow(sequence, end + len(draft))
+        return Chunk(sequence, start, sequence.tokens[start:end], draft, sequence.decoding)

@@ -30,7 +30,12 @@ class Sequence:
     tokens: list[int]  # the prompt, then the output
     cache_scope: str = ""
     score_prompt: bool = False  # needs logits for each prompt token, so it cannot skip cached ones
+    key: str = ""  # the name of its API key
+    request: str = ""  # the same for all choices of a request; by default it has no siblings
     prompt_length: int = field(init=False)
+    ticket: int = 0  # its place in the queue
+    held: bool = False  # its next token cannot be sampled yet
+    seen_pages: int = 0  # how many of its first pages were found cached while it waited
     computed: int = 0  # tokens whose keys and values are in its pages
     reached: int = 0  # the most that `computed` has been
     pages: list[int] = field(default_factory=list)
@@ -43,11 +48,23 @@ class Sequence:
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
+        self.request = self.request or str(self.id)
 
     @property
     def decoding(self) -> bool:
         """Whether all is computed but its last token, and that token is output."""
         return self.prompt_length <= self.computed == len(self.tokens) - 1
+
+    @property
+    def computable(self) -> int:
+        """The last token gives the logits, so a sequence that is held stops short of it."""
+        return len(self.tokens) - 1 if self.held else len(self.tokens)
+
+    @property
+    def skippable_pages(self) -> int:
+        """How many it could take from the prefix cache. The last token is always computed."""
+        tokens = len(self.tokens) - 1
+        return (min(tokens, self.reached) if self.score_prompt else tokens) // PAGE_SIZE
 
     def digest(self, page: int) -> bytes:
         """The digest of its page with this number, counted from 0. The page must be full."""

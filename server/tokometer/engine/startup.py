@@ -1,8 +1,8 @@
 """Fits a model to this machine and builds its engine."""
 
 import logging
-import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -26,9 +26,10 @@ from .hardware import usable_cores
 from .messages import Allowance, Report
 from .peaks import measure_peaks
 from .sizing import fit_among_models, wanted_context, weight_bytes
-from .turnstile import Turnstile
 
 log = logging.getLogger("tokometer.engine")
+
+Alone = Callable[[], AbstractContextManager[None]]  # within it, no other engine steps
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,7 @@ class EngineConfig:
     config: ModelConfig
     grammars: Grammars
     settings: EngineSettings
-    log_format: str = "text"
     allowance: Allowance = field(default_factory=Allowance)
-    turnstile: Turnstile = field(default_factory=Turnstile)
 
 
 def load_model(
@@ -60,10 +59,12 @@ def load_model(
 
 
 def start_engine(
-    engine_config: EngineConfig, emit: Callable[[Report], None], on_progress: Callable[[float], None]
+    engine_config: EngineConfig,
+    emit: Callable[[Report], None],
+    on_progress: Callable[[float], None],
+    alone: Alone = nullcontext,
 ) -> tuple[Engine, ModelFacts]:
     """An engine that is warm and ready to step. Raises StartupError if the model cannot be served here."""
-    started = time.monotonic()
     settings = engine_config.settings
     weights = Weights(engine_config.folder, on_progress)
     try:
@@ -72,15 +73,19 @@ def start_engine(
     except ValueError as error:
         raise StartupError(str(error)) from error
     try:
-        engine, facts = build_engine(engine_config, weights, kernels, emit)
+        engine, facts = build_engine(engine_config, weights, kernels, emit, alone)
     except torch.OutOfMemoryError as error:
         hint = "a smaller --kv-cache-tokens or --prefill-chunk, or --quantize"
         raise StartupError(f"the GPU ran out of memory while the model loaded; try {hint}") from error
-    return engine, with_gpu(replace(facts, load_seconds=time.monotonic() - started))
+    return engine, with_gpu(facts)
 
 
 def build_engine(
-    engine_config: EngineConfig, weights: Weights, kernels: Kernels, emit: Callable[[Report], None]
+    engine_config: EngineConfig,
+    weights: Weights,
+    kernels: Kernels,
+    emit: Callable[[Report], None],
+    alone: Alone,
 ) -> tuple[Engine, ModelFacts]:
     """Size the caches, measure the machine, load the weights and warm up, in that order."""
     config = engine_config.config
@@ -97,7 +102,7 @@ def build_engine(
     config = replace(config, positions=min(wanted_context(config, settings), kv_tokens))
 
     dtype = torch.float32 if fallback else weights.dtype
-    with engine_config.turnstile.turn():  # another engine's steps would lower the peaks
+    with alone():  # another engine's steps would lower the peaks
         peaks = measure_peaks(kernels, dtype, settings.quantize, available)
 
     model = load_model(engine_config, config, weights, kernels)
@@ -117,6 +122,7 @@ def build_engine(
         grammars=engine_config.grammars,
         state_slots=slots,
         graphs=settings.cuda_graphs,
+        peaks=peaks,
     )
     engine.warm_up()
     return engine, ModelFacts(

@@ -1,7 +1,8 @@
 """What the engine holds for a sequence: a task until it ends, and a batch entry for each step."""
 
+import time
 from dataclasses import dataclass
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from torch import Tensor
 
@@ -10,15 +11,51 @@ from .messages import Progress, Submit
 from .sampler import Sampler, score
 from .sequence import Chunk, Sequence, SequenceError
 
+if TYPE_CHECKING:  # benchmarks/gpu.py runs an engine on machines without llguidance
+    from .grammar import Grammars, GrammarState
 
-@dataclass(slots=True)
+
 class Task:
-    """All that the engine holds for one sequence."""
+    """All that the engine holds for one sequence.
 
-    order: Submit
-    sequence: Sequence
-    sampler: Sampler
-    drafter: Drafter | None
+    Thousands may wait, so until `begin` a task has nothing of its own that grows with its prompt.
+    """
+
+    sampler: Sampler  # once it has begun
+
+    def __init__(self, order: Submit) -> None:
+        self.order = order
+        self.sequence = Sequence(
+            order.sequence,
+            order.prompt,
+            order.cache_scope,
+            order.score_prompt,
+            key=order.key,
+            request=order.request,
+            held=order.sampling.grammar is not None,
+        )
+        self.begun = False
+        self.grammar: GrammarState | None = None
+        self.drafter: Drafter | None = None
+
+    def begin(self, grammars: "Grammars | None", speculate: bool) -> None:
+        order = self.order
+        self.begun = True
+        self.sequence.tokens = list(order.prompt)  # it grows, and other choices share the prompt
+        if grammars and order.sampling.grammar:
+            self.grammar = grammars.start(order.sampling.grammar)
+        grammar_ends = grammars.stop_tokens if grammars else frozenset[int]()
+        self.sampler = Sampler(order.sampling, order.prompt, self.grammar, order.stop_tokens, grammar_ends)
+        if speculate:
+            self.drafter = Drafter(self.sequence.tokens)
+
+    def can_sample(self, deadline: float) -> bool:
+        """A grammar's mask is made elsewhere. This waits for it, up to a monotonic time."""
+        return self.grammar is None or self.grammar.ready(max(0.0, deadline - time.monotonic()))
+
+    def end(self) -> None:
+        if self.grammar:
+            self.grammar.close()
 
     @property
     def tokens_left(self) -> int:

@@ -3,18 +3,32 @@
 import asyncio
 import itertools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from tokometer_exporter.ledger import Ledger
 from tokometer_exporter.records import CacheUse, ModelFacts
 
-from ..engine.messages import Cancel, CannotStart, Loading, Progress, Ready, Report, Submit, Waiting
+from ..engine.messages import (
+    Cancel,
+    CannotStart,
+    Grant,
+    Loading,
+    LogLine,
+    Progress,
+    Ready,
+    Recall,
+    Report,
+    Submit,
+    WantsTurn,
+    Yielded,
+)
 from ..errors import RequestError, ShortOfMemory, StartupError, internal_error
 from ..waiting import first_of
 from .job import Choice
 from .link import Link
+from .turns import Turns
 
 if TYPE_CHECKING:  # it imports PyTorch, which takes seconds
     from ..engine.startup import EngineConfig
@@ -25,40 +39,73 @@ log = logging.getLogger("tokometer.engine")
 class EngineClient:
     """Sends jobs' sequences to one engine, and hands its reports to the ledger and to the jobs.
 
-    It lives as long as its process: `load` once, then `submit`, and at last `stop`, which fails the jobs
-    that are left. When to do which is for the supervisor to decide.
+    It lives as long as its process: `begin_load`, `answered` and `facts` once, then `submit`, and at last
+    `stop`, which fails the jobs that are left. When to do which is for the supervisor to decide.
     """
 
     def __init__(
-        self, link: Link, model: str, ledger: Ledger, on_loading: Callable[[float], None] = lambda _: None
+        self,
+        link: Link,
+        model: str,
+        ledger: Ledger,
+        turns: Turns,
+        on_loading: Callable[[float], None] = lambda _: None,
     ) -> None:
         self.pid = link.pid
         self.closed = link.closed
         self.idle = asyncio.Event()  # set while the engine has no sequence
         self.idle.set()
         self.worked_at = 0.0  # when it last became idle
-        self.at_turnstile = False
         self._link = link
         self._model = model
         self._ledger = ledger
         self._clock = ledger.clock
+        self._turns = turns
         self._on_loading = on_loading
         self._answer: Ready | CannotStart | None = None
         self._answered = asyncio.Event()
         self._numbers = itertools.count()
         self._choices: dict[int, Choice] = {}  # by sequence number
-        self._heard_at = 0.0
+        self._messages = 0  # that have come from the engine
+        self._has_turn = False
+        self._measuring = False  # it loads, and wants a turn to measure the machine in
         link.listen(self._receive)
 
     @property
-    def silent_seconds(self) -> float:
-        """How long the engine has had work and said nothing."""
-        return self._clock() - self._heard_at if self._choices else 0.0
+    def loaded(self) -> bool:
+        return isinstance(self._answer, Ready)
 
-    async def load(self, config: "EngineConfig") -> ModelFacts:
-        """If the model does not load, this stops the engine and raises ShortOfMemory or StartupError."""
+    @property
+    def wants_turn(self) -> bool:
+        return (self._measuring or bool(self._choices)) and not self.closed.is_set()
+
+    def grant_turn(self, seconds: float) -> None:
+        self._has_turn = True
+        self._link.send(Grant(seconds))
+
+    def recall_turn(self) -> None:
+        self._link.send(Recall())
+
+    def progress(self) -> tuple[int, ...] | None:
+        """A value that changes whenever the engine gets further. None while it has no work, or no turn."""
+        if self.wants_turn and not self._has_turn:
+            return None
+        if not self.loaded:
+            return self._messages, *self._link.intake()
+        return (self._messages,) if self._choices else None
+
+    def cpu_seconds(self) -> float:
+        return self._link.cpu_seconds()
+
+    def begin_load(self, config: "EngineConfig") -> None:
         self._link.send(config)
+
+    async def answered(self) -> None:
+        """Returns once the load has ended, well or badly."""
         await first_of(self._answered.wait(), self.closed.wait())
+
+    async def facts(self) -> ModelFacts:
+        """If the model did not load, this stops the engine and raises ShortOfMemory or StartupError."""
         answer = self._answer
         if isinstance(answer, Ready):
             return answer.facts
@@ -72,20 +119,25 @@ class EngineClient:
     async def stop(self) -> int:
         """Returns the process's exit status."""
         self.fail_all(RequestError("The engine stopped during this request", None, "engine_failed", 500))
+        self._measuring = False
+        self._turns.leave(self)
         return await self._link.stop()
 
     def fail_all(self, error: RequestError) -> None:
         for choice in list(self._choices.values()):
             choice.job.fail(error)
 
-    def submit(self, choice: Choice, order: Submit) -> int:
-        if not self._choices:
-            self._heard_at = self._clock()
-        sequence = next(self._numbers)
-        self._choices[sequence] = choice
+    def submit(self, orders: Mapping[Choice, Submit]) -> None:
+        was_idle = not self._choices
+        numbered = []
+        for choice, order in orders.items():
+            choice.sequence = next(self._numbers)
+            self._choices[choice.sequence] = choice
+            numbered.append(replace(order, sequence=choice.sequence))
         self.idle.clear()
-        self._link.send(replace(order, sequence=sequence))
-        return sequence
+        self._link.send(numbered)
+        if was_idle:
+            self._turns.ask(self)
 
     def cancel(self, sequence: int) -> None:
         if sequence in self._choices:
@@ -100,15 +152,21 @@ class EngineClient:
             self.idle.set()
 
     def _receive(self, message: Any) -> None:
+        self._messages += 1
         match message:
             case Report():
-                self._heard_at = message.at
                 self._book(message)
                 delivered = self._dispatch(message)
                 self._book_step(message, delivered)
-            case Waiting(waiting):
-                self._heard_at = self._clock()
-                self.at_turnstile = waiting
+            case Yielded():
+                self._has_turn = False
+                self._measuring = False
+                self._turns.yielded(self)
+            case WantsTurn():
+                self._measuring = True
+                self._turns.ask(self)
+            case LogLine(logger, level, text):
+                logging.getLogger(logger).log(level, "%s", text)
             case Loading(fraction):
                 self._on_loading(fraction)
             case Ready() | CannotStart():
@@ -134,7 +192,7 @@ class EngineClient:
 
     def _dispatch(self, report: Report) -> list[Progress]:
         """Returns the progress that reached a job. A report may still name a forgotten sequence."""
-        for sequence in report.preempted:
+        for sequence in (*report.preempted, *report.displaced):
             if choice := self._choices.get(sequence):
                 choice.job.preempted(choice, report.at)
         for sequence, cached_tokens in report.admitted:

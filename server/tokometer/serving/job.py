@@ -1,7 +1,7 @@
 """One request in flight: its choices, its events and its account."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Protocol
 
@@ -53,8 +53,8 @@ class Choice:
 class Sequences(Protocol):
     """The engine, as a job sees it."""
 
-    def submit(self, choice: Choice, order: Submit) -> int:
-        """Returns the sequence's number. Reports on it go to the choice's job."""
+    def submit(self, orders: Mapping[Choice, Submit]) -> None:
+        """Gives each choice its sequence's number. Reports on it go to the choice's job."""
 
     def cancel(self, sequence: int) -> None:
         """Ask the engine to drop it. Reports keep coming, up to one that says `aborted`."""
@@ -99,6 +99,7 @@ class Job:
             Choice(self, index, prepared.new_transcriber(), LineCutter(limits) if limits else None)
             for index in range(len(prepared.prompts) * self._n)
         ]
+        self._count_choices()
 
     @property
     def reasoning_tokens(self) -> int:
@@ -108,8 +109,7 @@ class Job:
         """Each prompt's first choice leads. The others follow once they can take its pages from the cache."""
         self._sequences = sequences
         self.ctx = ctx
-        for leader in self.choices[:: self._n]:
-            self._submit(leader)
+        self._submit(self.choices[:: self._n])
 
     def take_events(self) -> list[tuple[int, Event]]:
         events, self._events = self._events, []
@@ -143,6 +143,7 @@ class Job:
         choice.running = True
         self.waiting = False
         self.account.admit(at, cached_tokens if self._leads(choice) else 0)
+        self._count_choices()
 
     def preempted(self, choice: Choice, at: float) -> None:
         choice.running = False
@@ -157,8 +158,7 @@ class Job:
             return
         prompt_done = not choice.tokens and (progress.tokens or progress.finish == "length")
         if prompt_done and self._leads(choice) and not self.aborted:
-            for follower in self.choices[choice.index + 1 : choice.index + self._n]:
-                self._submit(follower)
+            self._submit(self.choices[choice.index + 1 : choice.index + self._n])
         used = self._transcribe(choice, at, progress)
         if used:
             choice.tokens += used
@@ -174,7 +174,12 @@ class Job:
     def _leads(self, choice: Choice) -> bool:
         return choice.index % self._n == 0
 
-    def _submit(self, choice: Choice) -> None:
+    def _submit(self, choices: list[Choice]) -> None:
+        if choices:
+            self._sequences.submit({choice: self._begin(choice) for choice in choices})
+
+    def _begin(self, choice: Choice) -> Submit:
+        """Emit the choice's echo, if it has one, and write its order."""
         prepared = self.prepared
         generation = prepared.generation
         prompt = prepared.prompts[choice.index // self._n]
@@ -186,7 +191,7 @@ class Job:
             self._events.append((choice.index, Text(prepared.vocabulary.text(prompt))))
         if scored:
             self._events.append((choice.index, ScoredToken(prepared.vocabulary.piece(prompt[0]), None, [])))
-        order = Submit(
+        return Submit(
             sequence=0,  # numbered as it is submitted
             prompt=prompt,
             max_tokens=max_tokens,
@@ -194,8 +199,9 @@ class Job:
             stop_tokens=prepared.stop_tokens,
             score_prompt=scored,
             cache_scope=self._cache_scope,
+            key=self.account.key or "",
+            request=self.account.id,
         )
-        choice.sequence = self._sequences.submit(choice, order)
 
     def _sampling(self, choice: Choice) -> SamplingParams:
         sampling = self.prepared.sampling
@@ -250,7 +256,13 @@ class Job:
         else:
             self._note_waiting(at)
 
+    def _count_choices(self) -> None:
+        unfinished = [choice for choice in self.choices if not choice.finish]
+        running = [choice for choice in unfinished if choice.running]
+        self.account.count_choices(len(running), waiting=len(unfinished) - len(running))
+
     def _note_waiting(self, at: float) -> None:
+        self._count_choices()
         if not self.waiting and not any(choice.running for choice in self.choices):
             self.waiting = True
             self.account.wait_again(at)

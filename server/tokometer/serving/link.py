@@ -5,8 +5,10 @@ import socket
 import subprocess
 import sys
 from collections.abc import Awaitable, Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, Protocol, Self
+
+import psutil
 
 from ..engine.messages import Inbox, encode
 
@@ -23,12 +25,17 @@ class Link(Protocol):
     def send(self, message: object) -> None:
         """Never blocks, and does nothing once the link is closed."""
 
+    def cpu_seconds(self) -> float:
+        """That the engine has used, or 0 if that cannot be read."""
+
+    def intake(self) -> tuple[int, ...]:
+        """Figures that change as the engine imports, reads or allocates anything."""
+
     async def stop(self) -> int:
         """End the engine and return its exit status. It may be called again, even meanwhile."""
 
 
-# Starts an engine that inherits the given descriptors, under the same numbers. Raises OSError.
-Spawn = Callable[[tuple[int, ...]], Awaitable[Link]]
+Spawn = Callable[[], Awaitable[Link]]  # raises OSError
 
 
 class ProcessLink(asyncio.Protocol):
@@ -43,14 +50,14 @@ class ProcessLink(asyncio.Protocol):
         self._transport: asyncio.Transport
 
     @classmethod
-    async def spawn(cls, shared: tuple[int, ...]) -> Self:
+    async def spawn(cls) -> Self:
         ours, theirs = socket.socketpair()
         with theirs, ExitStack() as on_failure:
             on_failure.enter_context(ours)
             command = [sys.executable, "-P", "-m", "tokometer.engine.process", str(theirs.fileno())]
             # Nothing is written to its standard input. The engine exits when that pipe closes.
             process = await asyncio.to_thread(
-                subprocess.Popen, command, stdin=subprocess.PIPE, pass_fds=[theirs.fileno(), *shared]
+                subprocess.Popen, command, stdin=subprocess.PIPE, pass_fds=[theirs.fileno()]
             )
             on_failure.pop_all()
         link = cls(process)
@@ -63,6 +70,19 @@ class ProcessLink(asyncio.Protocol):
     def send(self, message: object) -> None:
         if not self._transport.is_closing():
             self._transport.write(encode(message))
+
+    def cpu_seconds(self) -> float:
+        with suppress(psutil.Error, OSError):
+            times = psutil.Process(self.pid).cpu_times()
+            return times.user + times.system
+        return 0
+
+    def intake(self) -> tuple[int, ...]:
+        with suppress(psutil.Error, OSError):
+            process = psutil.Process(self.pid)
+            reads = process.io_counters().read_count if psutil.LINUX else 0
+            return process.memory_info().rss, reads
+        return ()
 
     async def stop(self) -> int:
         self._transport.abort()

@@ -9,7 +9,6 @@ from tokometer_exporter.records import ModelFacts
 from ..engine.grammar import Grammars
 from ..engine.sizing import wanted_context
 from ..engine.startup import EngineConfig
-from ..engine.turnstile import Turnstile
 from ..models.checkpoint import read_checkpoint
 from ..models.hub import locate
 from ..settings import Settings
@@ -33,7 +32,6 @@ class ModelReader:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._turnstile = Turnstile.create() if len(settings.models) > 1 else Turnstile()
 
     def download(self, name: str, on_progress: Callable[[float], None]) -> Path:
         return locate(name, on_progress)
@@ -49,9 +47,7 @@ class ModelReader:
         return Model(
             Preparer(name, checkpoint, settings.engine.quantize),
             Constrainer(grammars.tokenizer, checkpoint.tokenizer.get_added_vocab()),
-            EngineConfig(
-                folder, config, grammars, settings.engine, settings.log_format, turnstile=self._turnstile
-            ),
+            EngineConfig(folder, config, grammars, settings.engine),
             ModelFacts(architecture=config.architecture, moe=config.moe),
             ctx=wanted_context(config, settings.engine),
         )

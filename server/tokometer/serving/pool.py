@@ -12,9 +12,11 @@ from ..engine.messages import Allowance
 from ..errors import ShortOfMemory
 from ..settings import Settings
 from ..waiting import first_of
+from .lifecycle import State
 from .link import ProcessLink, Spawn
 from .names import ModelNames
 from .supervisor import Supervisor
+from .turns import Turns
 
 if TYPE_CHECKING:  # it imports PyTorch, which takes seconds
     from .model import ModelReader
@@ -31,10 +33,19 @@ class ModelPool:
 
     def __init__(self, settings: Settings, ledger: Ledger, spawn: Spawn = ProcessLink.spawn) -> None:
         self.names = ModelNames(settings.models)
-        self.supervisors = {name: Supervisor(name, settings, ledger, self, spawn) for name in settings.models}
+        turns = Turns(ledger.clock)
+        self.supervisors = {
+            name: Supervisor(name, settings, ledger, self, turns, spawn) for name in settings.models
+        }
         self._budget = settings.memory
         self._least_bytes = dict.fromkeys(settings.models, 0)  # known once an engine has tried to load
         self._loading = asyncio.Lock()
+
+    @property
+    def loads_waiting(self) -> int:
+        """For the load that is under way to end."""
+        loading = [each for each in self.supervisors.values() if each.state is State.LOADING]
+        return len(loading[1:])
 
     def find(self, asked: str | None) -> Supervisor:
         """Raises a 404."""

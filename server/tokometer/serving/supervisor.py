@@ -13,10 +13,13 @@ from tokometer_exporter.records import ModelFacts, ModelStatus
 from ..engine.messages import Allowance
 from ..errors import RequestError, StartupError
 from ..settings import Settings
+from ..waiting import first_of
 from .engine_client import EngineClient
 from .job import Job
 from .lifecycle import State
 from .link import Spawn
+from .turns import Turns
+from .watchdog import Hang, watch
 
 if TYPE_CHECKING:  # it imports PyTorch, which takes seconds
     from .model import Model, ModelReader
@@ -26,8 +29,7 @@ log = logging.getLogger("tokometer.engine")
 FIRST_BACKOFF_SECONDS = 0.5
 LONGEST_BACKOFF_SECONDS = 30
 STABLE_SECONDS = 60  # an engine that ran for this long resets the back-off
-HANG_CHECKS_PER_TIMEOUT = 4
-LONGEST_HANG_CHECK_SECONDS = 1.0
+EXIT_SECONDS = 2  # for a hung engine, which may be stuck in the kernel, where no signal ends it
 
 
 def describe(name: str, facts: ModelFacts) -> str:
@@ -40,6 +42,10 @@ def describe(name: str, facts: ModelFacts) -> str:
 
 
 class Memory(Protocol):
+    @property
+    def loads_waiting(self) -> int:
+        """For the load that is under way to end."""
+
     async def load(self, name: str, start_engine: Callable[[Allowance], Awaitable[ModelFacts]]) -> None:
         """Make room for the model and call `start_engine`; again for as long as it raises ShortOfMemory."""
 
@@ -56,7 +62,9 @@ class Supervisor:
 
     model: "Model"  # once it has been read
 
-    def __init__(self, name: str, settings: Settings, ledger: Ledger, memory: Memory, spawn: Spawn) -> None:
+    def __init__(
+        self, name: str, settings: Settings, ledger: Ledger, memory: Memory, turns: Turns, spawn: Spawn
+    ) -> None:
         self.name = name
         self.state = State.NEW
         self.progress = 0.0  # of a download or a load, from 0 to 1
@@ -66,11 +74,13 @@ class Supervisor:
         self._ledger = ledger
         self._clock = ledger.clock
         self._memory = memory
+        self._turns = turns
         self._spawn = spawn
         self._engine: EngineClient | None = None
         self._held: list[Job] = []
         self._wanted = asyncio.Event()  # somebody has asked for the model since it last served
         self._asked_at = 0.0
+        self._load_began_at = 0.0
         self._loaded_at = 0.0
         self._backoff = FIRST_BACKOFF_SECONDS
 
@@ -143,7 +153,7 @@ class Supervisor:
     async def start(self) -> None:
         """Load the model before any request is accepted. Raises StartupError."""
         self._enter(State.STARTING)
-        await self._memory.load(self.name, self._start_engine)
+        await self._load()
 
     def open(self) -> None:
         """Accept requests, and load the model when the first one comes."""
@@ -157,7 +167,7 @@ class Supervisor:
                     await self._wanted.wait()
                     self._enter(State.LOADING)
                 case State.LOADING | State.RESTARTING:
-                    await self._load()
+                    await self._load_or_back_off()
                 case State.SERVING | State.PAUSED:
                     await self._watch()
                 case State.UNLOADING:
@@ -175,8 +185,12 @@ class Supervisor:
             await self._stop_engine()
 
     async def _load(self) -> None:
+        self._load_began_at = self._clock()
+        await self._memory.load(self.name, self._start_engine)
+
+    async def _load_or_back_off(self) -> None:
         try:
-            await self._memory.load(self.name, self._start_engine)
+            await self._load()
         except StartupError as error:
             self._enter(State.BACKING_OFF)
             self._wanted.clear()
@@ -184,19 +198,24 @@ class Supervisor:
             self._log_restart(str(error))
 
     async def _start_engine(self, allowance: Allowance) -> ModelFacts:
-        config = replace(self.model.engine_config, allowance=allowance)
         try:
-            link = await self._spawn(config.turnstile.descriptors)
+            link = await self._spawn()
         except OSError as error:
             raise StartupError(f"the engine process could not be started: {error}") from error
-        self._engine = EngineClient(link, self.name, self._ledger, self._set_progress)
+        engine = self._engine = EngineClient(link, self.name, self._ledger, self._turns, self._set_progress)
+        engine.begin_load(replace(self.model.engine_config, allowance=allowance))
         try:
-            self.facts = await self._engine.load(config)
+            await first_of(engine.answered(), self._watch_for_hang(lambda: self._memory.loads_waiting > 0))
+            facts = await engine.facts()
+        except Hang as hang:
+            await self._abandon_engine()
+            raise StartupError(str(hang)) from None
         except StartupError:
             self._engine = None
             raise
-        self.ctx = self.facts.ctx
         self._loaded_at = self._clock()
+        self.facts = replace(facts, load_seconds=self._loaded_at - self._load_began_at)
+        self.ctx = facts.ctx
         self._ledger.book_load(self.name)
         log.info("%s", describe(self.name, self.facts))
         self._serve()
@@ -211,29 +230,30 @@ class Supervisor:
     async def _watch(self) -> None:
         """Returns when the engine has been unloaded, has died or hangs."""
         engine = self._live_engine
-        timeout = self._settings.engine.step_timeout
-        interval = min(timeout / HANG_CHECKS_PER_TIMEOUT, LONGEST_HANG_CHECK_SECONDS)
-        while not engine.closed.is_set() and not self._hangs(engine):
-            with suppress(TimeoutError):
-                async with asyncio.timeout(interval):
-                    await engine.closed.wait()
+        hang = None
+        try:
+            await first_of(engine.closed.wait(), self._watch_for_hang(lambda: self.state is State.PAUSED))
+        except Hang as error:
+            hang = error
         if self._clock() - self._loaded_at > STABLE_SECONDS:
             self._backoff = FIRST_BACKOFF_SECONDS
         if self.state is State.UNLOADING:
             return
-        died = engine.closed.is_set()
         self._enter(State.BACKING_OFF)
-        status = await self._stop_engine()
-        if died:
-            self._log_restart(f"the engine process ended with status {status}")
+        if hang:
+            await self._abandon_engine()
+            self._log_restart(str(hang))
         else:
-            self._log_restart(f"the engine finished no step in {timeout:g} s (--step-timeout)")
+            status = await self._stop_engine()
+            self._log_restart(f"the engine process ended with status {status}")
 
-    def _hangs(self, engine: EngineClient) -> bool:
-        limit = self._settings.engine.step_timeout
-        if engine.at_turnstile:  # each engine ahead of it may have to time out first
-            limit *= 1 + len(self._settings.models)
-        return engine.silent_seconds >= limit
+    def _watch_for_hang(self, holds_others_up: Callable[[], bool]) -> Awaitable[None]:
+        return watch(self._live_engine, self._settings.engine.step_timeout, holds_others_up)
+
+    async def _abandon_engine(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(EXIT_SECONDS):
+                await self._stop_engine()
 
     async def _stop_engine(self) -> int:
         engine = self._live_engine

@@ -1,4 +1,5 @@
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -6,10 +7,8 @@ import torch
 from tests.support.engines import Bench, load, order
 from tokometer.engine.drafter import Drafter
 from tokometer.engine.grammar import Grammars
-from tokometer.engine.pacer import Pacer
 from tokometer.engine.sampler import Sampler
 from tokometer.sampling import ReasoningBudget, SamplingParams
-from tokometer_exporter.books import Step
 
 
 @pytest.fixture(scope="module")
@@ -56,27 +55,6 @@ def test_drafts_copy_the_context_and_back_off_when_they_miss():
         tokens += [stranger, 1, 2, 3]
         draft = drafter.propose(9, row_cost=0.1)
     assert draft == []
-
-
-def test_chunks_follow_the_measured_step_time():
-    pacer = Pacer(largest_chunk=512)
-    pacer.observe(Step(2.0, prefill_tokens=200))
-    assert (pacer.prefill_budget(streaming=True), pacer.prefill_budget(streaming=False)) == (30, 200)
-    pacer.observe(Step(0.01, prefill_tokens=200))
-    assert pacer.prefill_budget(streaming=True) == 512
-
-
-def test_drafts_are_priced_by_what_their_rows_cost():
-    pacer, plain = Pacer(largest_chunk=512), Step(0.1, decode_tokens=1, sequences=1)
-    pacer.observe(Step(0.5, prefill_tokens=100))
-    pacer.observe(plain)
-    assert pacer.row_cost() == pytest.approx(0.05)
-    for _ in range(50):
-        pacer.observe(Step(0.1 + 4 * 0.06, decode_tokens=5, sequences=1, drafted_tokens=4))
-    assert pacer.row_cost() == pytest.approx(0.6, abs=0.01)
-    for _ in range(300):
-        pacer.observe(plain)
-    assert pacer.row_cost() == pytest.approx(0.05)
 
 
 def test_penalties_and_biases():
@@ -128,3 +106,53 @@ def test_each_token_is_reported_once_and_repeats_apart(model):
         )
     assert totals["again"] > 0
     assert totals["rows"] == 3 * (30 + 39) + totals["again"]
+
+
+class SlowGrammar:
+    """Allows any token. Each mask is ready only once the test says so."""
+
+    stop_tokens = frozenset()
+
+    def __init__(self):
+        self.has_mask, self.starts, self.closes = False, 0, 0
+
+    def start(self, grammar):
+        self.starts += 1
+        return self
+
+    def ready(self, seconds=0):
+        return self.has_mask
+
+    def mask(self, logits):
+        assert self.has_mask, "the step would have waited"
+
+    def advance(self, token):
+        self.has_mask = False
+
+    def close(self):
+        self.closes += 1
+
+
+def test_a_sequence_sits_out_the_steps_for_which_its_mask_is_late(model):
+    grammar, few_tokens = SlowGrammar(), {"logit_bias": {3: 50.0}}
+    bench = Bench(model, grammars=grammar, speculate=True)
+    bench.engine.submit(order(0, [3] * 20, 5, grammar="any", **few_tokens))
+    bench.engine.submit(order(1, [1], 9))
+    for _ in range(12):
+        bench.engine.step()
+    steps = [step for report in bench.reports for step in report.progress]
+    assert [step.sequence for step in steps if step.finish] == [1]
+    assert [(step.prompt_tokens, step.tokens) for step in steps if step.sequence == 0] == [(19, [])]
+    for _ in range(5):  # one token each, however right the drafts are
+        assert bench.engine.busy
+        grammar.has_mask = True
+        bench.engine.step()
+    assert (bench.engine.busy, grammar.closes) == (False, 1)
+
+
+def test_choices_that_wait_for_a_slot_have_no_grammar_yet(model):
+    grammar = SlowGrammar()
+    engine = Bench(model, grammars=grammar, max_batch=2).engine
+    engine.submit(*(replace(order(number, [1], 5, grammar="any"), request="r") for number in range(9)))
+    engine.step()
+    assert grammar.starts == 2

@@ -1,14 +1,11 @@
-"""What engines of several models share: memory, and turns on the cores."""
+"""How the engines of several models share the memory."""
 
-import subprocess
-import sys
 from types import SimpleNamespace
 
 import pytest
 
 from tokometer.engine.messages import Allowance
 from tokometer.engine.sizing import fit, fit_among_models
-from tokometer.engine.turnstile import Turnstile
 from tokometer.errors import ShortOfMemory, StartupError
 from tokometer.settings import EngineSettings
 
@@ -44,16 +41,3 @@ def test_no_other_is_unloaded_for_a_model_that_can_never_fit():
     with pytest.raises(StartupError) as error:
         fit_among_models(*MODEL, 64 * GB, Allowance(GB, GB // 2, models=2))
     assert not isinstance(error.value, ShortOfMemory)
-
-
-def test_an_engine_that_dies_in_its_turn_blocks_nobody():
-    turnstile, waits = Turnstile.create(), []
-    script = (
-        "from tokometer.engine.turnstile import Turnstile\n"
-        f"with Turnstile({turnstile.descriptors}).turn(): input('in\\n')"
-    )
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", script], pass_fds=turnstile.descriptors, **pipes) as other:
-        assert other.stdout.readline() == b"in\n"
-        with turnstile.turn(lambda waiting: (waits.append(waiting), other.kill())):
-            assert waits == [True, False]

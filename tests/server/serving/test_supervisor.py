@@ -7,10 +7,11 @@ import pytest
 
 from tests.support.fake_engine import settle
 from tests.support.rig import STEP_TIMEOUT, Rig, instantly, started
-from tokometer.engine.messages import Waiting
+from tokometer.engine.messages import Yielded
 from tokometer.errors import RequestError, StartupError
 from tokometer.serving.lifecycle import MOVES, State
 from tokometer.serving.supervisor import LONGEST_BACKOFF_SECONDS, STABLE_SECONDS
+from tokometer.serving.watchdog import STILL_SECONDS
 
 LOAD_SECONDS = 1.01
 
@@ -128,11 +129,67 @@ async def test_silence_is_a_hang_only_while_the_engine_has_work(reader, caplog):
 
 
 @instantly
-async def test_an_engine_at_the_turnstile_outwaits_those_ahead_of_it(reader):
+async def test_an_engine_owes_no_step_while_it_waits_for_its_turn(reader, monkeypatch):
+    monkeypatch.setattr("tokometer.serving.turns.PATIENCE_SECONDS", 10 * STEP_TIMEOUT)
     async with started(reader, "ab") as rig:
-        await rig.ask("a")
-        rig.engines.of("a").say(Waiting(True))
-        assert 3 * STEP_TIMEOUT <= await rig.until("a", State.BACKING_OFF) <= 3 * STEP_TIMEOUT + 1.1
+        await rig.use("b")
+        holder, waiting = await rig.ask("b"), await rig.ask("a")
+        for _ in range(3):
+            await asyncio.sleep(STEP_TIMEOUT - 1)
+            rig.engines.of("b").report()
+        assert rig.states() == [State.SERVING, State.SERVING]
+        rig.engines.of("b").say(Yielded())
+        assert STEP_TIMEOUT <= await rig.until("a", State.BACKING_OFF) <= STEP_TIMEOUT + 1.1
+        await settle()
+        assert (waiting.error.code, holder.error) == ("engine_failed", None)
+
+
+@instantly
+async def test_a_load_may_take_any_time_while_it_gets_further(reader):
+    async with started(reader, "ab") as rig:
+        rig.engines.hangs = True
+        job = await rig.ask("b")
+        for _ in range(5):
+            await asyncio.sleep(STEP_TIMEOUT - 1)
+            rig.engines.of("b").bytes_read += 1
+        assert STEP_TIMEOUT <= await rig.until("b", State.BACKING_OFF) <= STEP_TIMEOUT + 1.1
+        assert "got no further with its load in 20 s (--step-timeout)" in job.error.message
+        assert [engine.name for engine in rig.engines.alive] == ["a"]
+
+
+@instantly
+async def test_a_first_load_that_hangs_ends_the_server(reader):
+    rig = Rig("a")
+    rig.engines.hangs = True
+    with pytest.raises(StartupError, match="got no further with its load"):
+        await rig.service.pool.run(reader, rig.service.started.set)
+    assert rig.engines.alive == []
+
+
+@pytest.mark.parametrize("computing", [False, True])
+@pytest.mark.parametrize("in_the_way", ["a load", "memory"])
+@instantly
+async def test_an_engine_that_stands_still_is_given_up_soon_if_another_waits(reader, in_the_way, computing):
+    async with started(reader, "abc", memory=1 if in_the_way == "memory" else 3) as rig:
+        name = "a" if in_the_way == "memory" else "b"
+        rig.engines.hangs = True
+        stuck = await rig.ask(name)
+        rig.engines.hangs = False
+        rig.engines.of(name).computing = computing
+        await rig.ask("c")
+        patience = STEP_TIMEOUT if computing else STILL_SECONDS
+        assert patience <= await rig.until("c", State.SERVING) <= patience + 1.1 + LOAD_SECONDS
+        assert stuck.error.status == 500
+
+
+@instantly
+async def test_load_time_includes_the_wait_for_another_load(reader):
+    async with started(reader, "abc") as rig:
+        await rig.ask("b")
+        await rig.ask("c")
+        waited = await rig.until("c", State.SERVING)
+        assert rig.ledger.books["c"].facts.load_seconds == pytest.approx(waited, abs=0.02)
+        assert waited > 1.9
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ prompts = st.builds(
 )
 generations = st.builds(
     Generation,
-    st.lists(prompts, min_size=1, max_size=2),
+    st.lists(prompts, min_size=1, max_size=6),
     sampling=st.just({"seed": 1, "logit_bias": dict.fromkeys((64, 65), 9.0)}),
     max_tokens=st.integers(0, 60) | st.none(),
     stop=st.sampled_from([[], [], ["abb"]]),
@@ -58,10 +58,10 @@ class World:
         self.engine = Engine(model, PAGES, self.reports.append, 4, 16, speculate=True, clock=clock)
         listeners = []
         link = SimpleNamespace(pid=0, closed=None, send=self.orders.append, listen=listeners.append)
-        self.client = EngineClient(link, "m", self.ledger)
+        self.client = EngineClient(link, "m", self.ledger, SimpleNamespace(ask=lambda _: None))
         [self.deliver] = listeners
         self.prepare = lambda generation: preparer.prepare(thread, generation, PAGES * 16)
-        self.previous = self.counters()
+        self.previous, self.late_tokens = self.counters(), 0
 
     def start(self, generation):
         account = self.ledger.open(f"id{len(self.jobs)}", "m", self.ledger.clock())
@@ -71,7 +71,7 @@ class World:
     def step(self, deliver=True):
         while self.orders:
             order = self.orders.popleft()
-            self.engine.cancel(order.sequence) if isinstance(order, Cancel) else self.engine.submit(order)
+            self.engine.cancel(order.sequence) if isinstance(order, Cancel) else self.engine.submit(*order)
         if self.engine.busy:
             self.engine.step()
         while deliver and self.reports:
@@ -87,7 +87,11 @@ class World:
         change = {key.removesuffix("_total"): now[key] - self.previous[key] for key in now}
         assert min(change.values()) >= 0
         assert (change["decode_tokens"] > 0) == (change["decode_seconds"] > 0)
-        assert (change["prompt_tokens"] > change["cached_prompt_tokens"]) == (change["prefill_seconds"] > 0)
+        late_tokens, self.late_tokens = self.late_tokens, self.books.work.late_prompt_tokens
+        untimed = change["cached_prompt_tokens"] + self.late_tokens - late_tokens
+        assert (change["prompt_tokens"] > untimed) == (change["prefill_seconds"] > 0)
+        choices = [choice for job in self.jobs for choice in job.choices if not choice.finish]
+        assert sum(stats(self.ledger)["sequences"].values()) == len(choices)
         self.previous = now
 
 
@@ -150,6 +154,23 @@ def test_the_four_views_agree_and_every_page_comes_back(parts, script):
     for job in world.jobs:
         if not job.aborted and not job.error:
             assert job.account.work.prompt_tokens == sum(map(len, job.prepared.prompts))
+
+
+WAVES = [(Generation([[n] * 20 for n in range(9)], sampling=STEADY, max_tokens=9, ignore_eos=True), 0, True)]
+
+
+@settings(max_examples=40)
+@example(WAVES)
+@given(actions)
+def test_queue_and_prefill_make_the_time_to_first_token_and_each_choice_has_its_decode(parts, script):
+    world, _ = play(parts, script)
+    for done in world.ledger.recent:
+        if done.time_to_first_token is not None:
+            assert done.work.queue_seconds + done.work.prefill_seconds == done.time_to_first_token
+    decode = world.books.histograms.decode
+    assert decode.sum == world.books.work.decode_seconds
+    if script is WAVES:
+        assert sum(decode.counts) == 9
 
 
 def test_the_crowd_is_preempted(parts):
