@@ -1,16 +1,12 @@
-"""Opens a port, and sets Hypercorn up to serve it."""
+"""Opens a port."""
 
-import logging
 import os
 import socket
-
-import hypercorn
 
 from .errors import StartupError
 from .settings import Settings
 
 BACKLOG = 4096
-KEEP_ALIVE_SECONDS = 120  # longer than the SDKs' pools, or they would reuse a connection as it closes
 
 
 def listen(settings: Settings) -> socket.socket:
@@ -28,15 +24,6 @@ def listen(settings: Settings) -> socket.socket:
     if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux then drops a client that accepts no data
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(settings.client_timeout * 1000))
     return listener
-
-
-def hypercorn_config(listener: socket.socket) -> hypercorn.Config:
-    config = hypercorn.Config()
-    config.bind = [f"fd://{listener.detach()}"]
-    config.backlog = BACKLOG
-    config.keep_alive_timeout = KEEP_ALIVE_SECONDS
-    config.errorlog = logging.getLogger("hypercorn")
-    return config
 
 
 def authority(listener: socket.socket) -> str:

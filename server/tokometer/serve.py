@@ -6,15 +6,16 @@ import logging
 import signal
 import socket
 from importlib.util import find_spec
-from typing import Any, NoReturn, Protocol
+from typing import NoReturn, Protocol
 
-import hypercorn.asyncio
+from starlette.types import ASGIApp
 
 from .accounting import create_ledger
 from .api.access import Access, is_loopback
 from .api.app import create_app
+from .connections.port import Port
 from .errors import StartupError
-from .listener import authority, hypercorn_config, listen
+from .listener import authority, listen
 from .process import exit_now, prepare_process
 from .serving.service import Service
 from .settings import Settings
@@ -72,7 +73,7 @@ async def start(settings: Settings) -> None:
         await serve(settings, listener, service, create_app(service, access))
 
 
-async def serve(settings: Settings, listener: socket.socket, backend: Backend, app: Any) -> None:
+async def serve(settings: Settings, listener: socket.socket, backend: Backend, app: ASGIApp) -> None:
     url = f"http://{authority(listener)}"
     signalled = asyncio.Event()
     drained = asyncio.Event()
@@ -86,8 +87,7 @@ async def serve(settings: Settings, listener: socket.socket, backend: Backend, a
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
 
-    config = hypercorn_config(listener)
-    http = asyncio.create_task(hypercorn.asyncio.serve(app, config, shutdown_trigger=drained.wait))
+    http = asyncio.create_task(Port(listener, app, settings.client_timeout).serve(until=drained))
     running = asyncio.create_task(backend.run())
     metrics_path = "/v1/targets" if settings.replicas else "/metrics"
     announcement = asyncio.create_task(announce(backend, url, metrics_path))

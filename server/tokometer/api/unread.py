@@ -6,14 +6,19 @@ from contextlib import suppress
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from ..waiting import awake_timeout
 
-def has_body(scope: Scope) -> bool:
+
+def has_http1_body(scope: Scope) -> bool:
+    """In HTTP/2 a response can end before its request, and the connection discards the rest."""
+    if scope["type"] != "http" or scope.get("http_version") == "2":
+        return False
     headers = Headers(scope=scope)
     return "transfer-encoding" in headers or headers.get("content-length", "0") != "0"
 
 
 class DiscardUnreadBody:
-    """Hypercorn would drop the connection unannounced, or wait for ever on its full queue.
+    """Hypercorn would drop an HTTP/1 connection unannounced.
 
     The client would then see a network error in place of a 401 or a 413, or on its next request.
     """
@@ -23,7 +28,7 @@ class DiscardUnreadBody:
         self._seconds = seconds
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or not has_body(scope):
+        if not has_http1_body(scope):
             return await self._app(scope, receive, send)
         all_read = asyncio.Event()
 
@@ -33,21 +38,15 @@ class DiscardUnreadBody:
                 all_read.set()
             return message
 
-        async def discard() -> None:
-            while not all_read.is_set():
-                await noting_receive()
-
         async def patient_send(message: Message) -> None:
             if all_read.is_set() or message["type"] != "http.response.body" or message.get("more_body"):
                 return await send(message)
             # The answer has a Content-Length, so the client has all of it after this.
             await send({**message, "more_body": True})
-            discarding = asyncio.create_task(discard())
-            try:
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(all_read.wait(), self._seconds)
-                await send({"type": "http.response.body"})
-            finally:
-                discarding.cancel()
+            with suppress(TimeoutError):
+                async with awake_timeout(self._seconds):
+                    while not all_read.is_set():
+                        await noting_receive()
+            return await send({"type": "http.response.body"})
 
         return await self._app(scope, noting_receive, patient_send)

@@ -2,12 +2,9 @@
 
 import asyncio
 import itertools
-import socket
 from collections.abc import AsyncIterator
 from dataclasses import replace
-from typing import Any
 
-import hypercorn.asyncio
 import ray
 from ray import serve
 
@@ -18,7 +15,8 @@ from ..api.access import Access
 from ..api.app import assemble, create_app
 from ..api.generate import RECORDS
 from ..api.monitoring import monitoring_routes
-from ..listener import authority, hypercorn_config
+from ..connections.port import Port
+from ..listener import authority, listen
 from ..process import prepare_process
 from ..serving.service import Service
 from ..settings import Settings
@@ -102,10 +100,9 @@ class Replica:
                 raise RuntimeError("the replica has stopped") from task.exception()
 
     def _serve_monitoring(self, settings: Settings, host: str) -> asyncio.Task[None]:
-        listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        listener = listen(replace(settings, host=host, port=0))
         self._address = authority(listener)
         access = Access(replace(settings.access, allow_host=(self._address,)), on_loopback=False)
-        app: Any = assemble(monitoring_routes(self._service, access), settings, self._service.ledger, access)
-        never = asyncio.Event()  # without a trigger, Hypercorn would take over the process's signals
-        config = hypercorn_config(listener)
-        return asyncio.create_task(hypercorn.asyncio.serve(app, config, shutdown_trigger=never.wait))
+        app = assemble(monitoring_routes(self._service, access), settings, self._service.ledger, access)
+        never = asyncio.Event()
+        return asyncio.create_task(Port(listener, app, settings.client_timeout).serve(until=never))
