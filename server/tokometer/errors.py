@@ -47,6 +47,13 @@ class RequestError(Exception):
         return self._known_path or (outermost[0] if outermost else None)
 
 
+def drop_traceback(error: BaseException | None) -> None:
+    """Its frames hold a request's body, and often the error too: a cycle, which would be freed late."""
+    while error:
+        error.__traceback__ = None
+        error = error.__context__
+
+
 def not_ready(what: str, phase: str) -> RequestError:
     return RequestError(f"{what} is {phase}; try again shortly", None, "unavailable", 503)
 

@@ -1,9 +1,37 @@
 """Hands freed memory back to the system."""
 
+import asyncio
 import ctypes
+import gc
+
+WORTH_TRIMMING_BYTES = 32 << 20
+TRIM_DELAY_SECONDS = 2
 
 
 def trim_heap() -> None:
     """After a burst of large allocations, glibc would otherwise keep its peak for good."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+def collect_and_trim() -> None:
+    gc.collect()  # it is set off by the number of new objects, so a few huge ones in a cycle would stay
+    trim_heap()
+
+
+class Trimmer:
+    """Trims the heap, off the event loop, a moment after requests have let go of much memory."""
+
+    def __init__(self) -> None:
+        self._freed_bytes = 0
+        self._timer: asyncio.TimerHandle | None = None
+
+    def freed(self, nbytes: int) -> None:
+        self._freed_bytes += nbytes
+        if self._freed_bytes >= WORTH_TRIMMING_BYTES and not self._timer:
+            self._timer = asyncio.get_running_loop().call_later(TRIM_DELAY_SECONDS, self._trim)
+
+    def _trim(self) -> None:
+        self._freed_bytes = 0
+        self._timer = None
+        asyncio.get_running_loop().run_in_executor(None, collect_and_trim)

@@ -125,7 +125,7 @@ def engine_options() -> list[click.Parameter]:
         setting(
             EngineSettings,
             "--step-timeout",
-            "Seconds without a step before the engine is restarted.",
+            "Seconds without progress, in a step or a load, before the engine is restarted.",
             type=SECONDS,
         ),
     ]
@@ -168,6 +168,19 @@ def serve_parameters() -> list[click.Parameter]:
         setting(Settings, "--max-body-bytes", "Largest request body.", type=COUNT),
         setting(
             Settings,
+            "--max-total-body-bytes",
+            "Memory for the bodies of all open requests; more get a 429. "
+            "Default: 32 times --max-body-bytes, and at least 256 MiB.",
+            type=COUNT,
+        ),
+        setting(
+            Settings,
+            "--max-reply-tokens",
+            "Most tokens and log-probabilities in one reply, over all its choices.",
+            type=COUNT,
+        ),
+        setting(
+            Settings,
             "--max-stored-bytes",
             "Memory for stored responses, split equally among the API keys; 0 stores none.",
             type=click.IntRange(min=0),
@@ -178,7 +191,8 @@ def serve_parameters() -> list[click.Parameter]:
         setting(
             Settings,
             "--client-timeout",
-            "Seconds before a client that neither sends nor reads is dropped.",
+            "Seconds before a client that neither sends nor reads is dropped. "
+            "It also closes idle connections and half-sent request heads.",
             type=SECONDS,
         ),
         setting(

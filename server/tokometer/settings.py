@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Literal
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+USUAL_HELD_BODIES = 32  # of the largest size
+LEAST_USUAL_BODY_BUDGET = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class Settings:
     slo_token_gap: float = 0.2
     max_queue: int = 256
     max_body_bytes: int = 8 << 20
+    max_total_body_bytes: int | None = None
+    max_reply_tokens: int = 1 << 20
     max_stored_bytes: int = 256 << 20
     heartbeat: float = 10
     client_timeout: float = 60
@@ -51,3 +55,9 @@ class Settings:
     share_prefix_cache: bool = False
     engine: EngineSettings = field(default_factory=EngineSettings)
     access: AccessSettings = field(default_factory=AccessSettings)
+
+    @property
+    def body_budget(self) -> int:
+        """The bytes that the bodies of all open requests may take together."""
+        usual = max(USUAL_HELD_BODIES * self.max_body_bytes, LEAST_USUAL_BODY_BUDGET)
+        return self.max_total_body_bytes or usual

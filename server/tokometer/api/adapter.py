@@ -2,27 +2,54 @@
 
 import time
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from typing import Any, ClassVar, Protocol, TypeVar
 
-from tokometer_exporter.responses import error_json, to_json
+from tokometer_exporter.responses import error_json
 
 from ..errors import RequestError
-from ..generation import Event, Generation, Reply, ScoredToken
+from ..generation import Event, Generation, Reasoning, Reply, ScoredToken, Text
 from ..serving.job import Job
-from .store import Records
+from .json_pieces import json_pieces
+from .store import Record, Records
 
+T = TypeVar("T")
 Json = dict[str, Any]
 Events = list[tuple[int, Event]]  # each with its choice's index
+Pieces = Iterable[str]  # of a text. They may be made only as they are read.
+Offload = Callable[[Callable[[], dict[str, Record]]], Awaitable[dict[str, Record]]]
 
 
-def named_event(payload: Json) -> str:
-    return f"event: {payload['type']}\ndata: {to_json(payload)}\n\n"
+class JsonReader(Protocol):
+    """Reads more JSON as a part of a request, within the same limits."""
+
+    def hold(self, nbytes: int) -> None: ...
+
+    async def parse(self, body: bytes, read: Callable[[Json], T]) -> T: ...
+
+
+def named_events(payloads: list[Json]) -> Iterator[str]:
+    for payload in payloads:
+        yield f"event: {payload['type']}\ndata: "
+        yield from json_pieces(payload)
+        yield "\n\n"
 
 
 def collect(job: Job, events: Events) -> list[Reply]:
     replies = [Reply() for _ in job.choices]
+    # Adding each piece to a string would take quadratic time.
+    texts: list[list[str]] = [[] for _ in replies]
+    thoughts: list[list[str]] = [[] for _ in replies]
     for index, event in events:
-        replies[index].add(event)
+        if isinstance(event, Text):
+            texts[index].append(event.text)
+        elif isinstance(event, Reasoning):
+            thoughts[index].append(event.text)
+        else:
+            replies[index].add(event)
+    for reply, text, thought in zip(replies, texts, thoughts, strict=True):
+        reply.text = "".join(text)
+        reply.reasoning = "".join(thought)
     return replies
 
 
@@ -43,10 +70,13 @@ class Adapter(ABC):
     The constructor calls `read`, which raises a RequestError for a bad body. `recall` comes next. A whole
     response is then one call of `whole`. A stream is `opening`, then `stream` or `heartbeat` as time passes,
     and it ends with the last `stream` or with `failure`. An adapter sends nothing itself, and books nothing.
+    `store` comes after the reply's last event is handed over, and before it is sent. `whole` and `stream` may
+    be called on a thread. Their JSON is written by `json_pieces`, so a long array can be `mapped`.
     """
 
     id_prefix: ClassVar[str]  # of the response's id
     stream_type: ClassVar[str] = "text/event-stream"
+    keeps_events: ClassVar[bool] = False  # until the end of a stream, which repeats them
     model: str  # set once its name is resolved
     job: Job  # set once the request is queued
 
@@ -63,13 +93,14 @@ class Adapter(ABC):
     @abstractmethod
     def read(self, body: Json) -> Generation: ...
 
-    async def recall(self, records: Records, room: int) -> int:
-        """Complete `generation` with the stored turns that the request refers to, and return their bytes.
+    async def recall(self, records: Records, room: int, reader: JsonReader) -> None:  # noqa: B027
+        """Complete `generation` with the stored turns that the request refers to.
 
-        Raises a RequestError if one is missing, or if they take more than `room` bytes. The adapter may
-        put its own response into `records`.
+        Raises a RequestError if one is missing, or if they take more than `room` bytes.
         """
-        return 0
+
+    async def store(self, offload: Offload) -> None:  # noqa: B027
+        """Put the finished response into the records that `recall` was given. `offload` serialises it."""
 
     def answer_at_once(self) -> Json | None:
         """The answer to a request that asks for no generation."""
@@ -78,15 +109,15 @@ class Adapter(ABC):
     @abstractmethod
     def whole(self, events: Events) -> Json: ...
 
-    def opening(self) -> str:
-        return ""
+    def opening(self) -> Pieces:
+        return []
 
     @abstractmethod
-    def stream(self, events: Events, last: bool) -> str:
+    def stream(self, events: Events, last: bool) -> Pieces:
         """`last` says that these events complete the response."""
 
     @abstractmethod
-    def heartbeat(self) -> str:
+    def heartbeat(self) -> Pieces:
         """A valid event that adds nothing."""
 
     def relayed(self, piece: bytes) -> None:  # noqa: B027 (most protocols need nothing)
@@ -96,5 +127,5 @@ class Adapter(ABC):
         """
 
     @abstractmethod
-    def failure(self, error: RequestError) -> str:
+    def failure(self, error: RequestError) -> Pieces:
         """Ends a stream that has begun."""

@@ -1,19 +1,20 @@
 """POST /v1/messages"""
 
 import json
+from itertools import chain
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from tokometer_exporter.responses import to_json
 from tokometer_exporter.timings import timings
 
 from ..errors import RequestError
 from ..generation import Chat, Generation, Message, Reasoning, Text, ToolCall, ends_with_partial_reply
-from .adapter import Events, Json
+from .adapter import Events, Json, Pieces
 from .content import Content, Parts, join_parts, read_parts
 from .effort import Effort
-from .fields import MAX_MESSAGES, MAX_TOOLS, Count, SamplingFields, Schema, Stops, missing
+from .fields import MAX_MESSAGES, MAX_TOOLS, Count, Many, SamplingFields, Schema, Stops, missing
+from .json_pieces import json_text
 from .openai_common import ResponseFormat
 from .openai_messages import ChatRole
 from .segments import Segment, SegmentAdapter
@@ -55,7 +56,7 @@ class ContentBlock(Schema):
         return Message("tool", text, tool_call_id=self.tool_use_id, left_out=self.content.left_out)
 
 
-ContentBlocks = Annotated[list[ContentBlock], BeforeValidator(as_blocks)]
+ContentBlocks = Annotated[Many[ContentBlock], BeforeValidator(as_blocks)]
 
 
 class Turn(Schema):
@@ -71,7 +72,7 @@ class Turn(Schema):
             return results
         reasoning = "\n".join(block.thinking for block in self._blocks_of("thinking"))
         calls = [
-            ToolCall(block.id, block.name, to_json(block.input)) for block in self._blocks_of("tool_use")
+            ToolCall(block.id, block.name, json_text(block.input)) for block in self._blocks_of("tool_use")
         ]
         return [*results, Message(self.role, parts.text, reasoning, calls, left_out=parts.left_out)]
 
@@ -118,12 +119,12 @@ class MessagesRequest(SamplingFields):
     refused: ClassVar = {"container": (), "mcp_servers": ([],)}
 
     model: str | None = None
-    messages: Annotated[list[Turn], Field(min_length=1, max_length=MAX_MESSAGES)]
+    messages: Annotated[Many[Turn], Field(min_length=1, max_length=MAX_MESSAGES)]
     system: ContentBlocks = Field(default_factory=list)
     max_tokens: Annotated[int, Field(ge=0)] | None = None  # 0 only fills the prefix cache
     stream: bool = False
     stop_sequences: Stops = Field(default_factory=list)
-    tools: Annotated[list[AnthropicTool], Field(max_length=MAX_TOOLS)] = []
+    tools: Annotated[Many[AnthropicTool], Field(max_length=MAX_TOOLS)] = []
     tool_choice: ToolChoice = Field(default_factory=ToolChoice)
     thinking: Thinking = Field(default_factory=Thinking)
     output_config: OutputConfig = Field(default_factory=OutputConfig)
@@ -209,13 +210,13 @@ class AnthropicMessage(SegmentAdapter):
             "timings": timings(self.job.account.work),
         }
 
-    def stream(self, events: Events, last: bool) -> str:
-        return self._start() + super().stream(events, last)
+    def stream(self, events: Events, last: bool) -> Pieces:
+        return chain(self._start(), super().stream(events, last))
 
-    def heartbeat(self) -> str:
-        return self._start() + self.write([{"type": "ping"}])
+    def heartbeat(self) -> Pieces:
+        return chain(self._start(), self.write([{"type": "ping"}]))
 
-    def failure(self, error: RequestError) -> str:
+    def failure(self, error: RequestError) -> Pieces:
         return self.write([self.error_body(error)])
 
     def segment_opened(self, segment: Segment) -> list[Json]:
@@ -243,10 +244,10 @@ class AnthropicMessage(SegmentAdapter):
             {"type": "message_stop", "timings": timings(self.job.account.work)},
         ]
 
-    def _start(self) -> str:
+    def _start(self) -> Pieces:
         """Held back until there is more to say, because its usage is not known before admission."""
         if self._started:
-            return ""
+            return []
         self._started = True
         message = self._message()
         message["usage"]["output_tokens"] = 0

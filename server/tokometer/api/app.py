@@ -14,10 +14,11 @@ from tokometer_exporter.routes import (
     page_routes,
 )
 
-from ..errors import QUOTED_CHARACTERS, RequestError
+from ..errors import QUOTED_CHARACTERS, RequestError, drop_traceback
 from ..serving.service import Service
 from ..settings import Settings
 from .access import Access
+from .caller import Resources, TrackCallers
 from .catalog import Catalog
 from .generate import LocalRoutes
 from .guard import guard
@@ -30,7 +31,7 @@ from .unread import DiscardUnreadBody
 
 
 def create_app(service: Service, access: Access) -> Starlette:
-    catalog = Catalog(service)
+    catalog = Catalog(service, access)
     store = Store(service.settings.max_stored_bytes, access.key_names)
     need_a_key = [
         Route("/v1/models", catalog.models),
@@ -68,12 +69,14 @@ def assemble(routes: list[Route], settings: Settings, ledger: Ledger, access: Ac
             expose_headers=["X-Request-Id", "Retry-After", "X-Schema-Skipped"],
         )
         middleware.append(cors)
+    middleware.append(Middleware(TrackCallers, Resources(settings, keys=len(access.key_names) or 1)))
     return Starlette(
         routes=routes, middleware=middleware, exception_handlers={RequestError: refuse, HTTPException: refuse}
     )
 
 
 async def refuse(request: Request, error: Exception) -> Response:
+    drop_traceback(error)
     path = request.scope["path"]
     if isinstance(error, HTTPException):
         message = f"{error.detail}: {request.method} {path[:QUOTED_CHARACTERS]}"

@@ -3,7 +3,7 @@
 import hashlib
 import time
 from collections.abc import Callable
-from typing import Annotated, TypeVar
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 from pydantic import Field
 from starlette.requests import Request
@@ -14,15 +14,20 @@ from tokometer_exporter.responses import json_response
 
 from ..errors import RequestError
 from ..generation import Chat
+from ..json_size import VALUE_BYTES
 from ..serving.service import Service
 from ..serving.supervisor import Supervisor
+from .access import Access
 from .adapter import Json
 from .anthropic import MessagesRequest
-from .body import read_body
-from .fields import MAX_MESSAGES, Schema
-from .generate import parse
+from .caller import caller_of
+from .fields import MAX_MESSAGES, Many, Schema
 from .ollama import timestamp
 from .openai_messages import ChatMessage, ChatTools, tool_options
+from .sending import LargeJsonResponse
+
+if TYPE_CHECKING:  # it imports transformers, which takes seconds
+    from ..serving.prepare import TokenizerThread
 
 T = TypeVar("T")
 # Continue takes a model to fill in the middle only if its template names Ollama's variable for the suffix.
@@ -42,12 +47,25 @@ class TokenizeRequest(ModelRequest):
     prompt: str | None = None  # vLLM's name
     content: str | None = None  # llama.cpp's
     add_special_tokens: bool | None = None
-    messages: Annotated[list[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES)] | None = None
+    messages: Annotated[Many[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES)] | None = None
     tools: ChatTools = []
+
+    def encode(self, thread: "TokenizerThread", ctx: int) -> list[int]:
+        if self.messages:
+            chat = Chat([message.message() for message in self.messages], **tool_options(self.tools))
+            return thread.template.encode(chat, "messages", ctx)
+        text = self.content if self.prompt is None else self.prompt
+        if text is None:
+            raise RequestError(
+                "prompt: give prompt, content or messages", "prompt", "missing_required_parameter"
+            )
+        by_default = self.prompt is not None  # vLLM adds special tokens, and llama.cpp does not
+        special = by_default if self.add_special_tokens is None else self.add_special_tokens
+        return thread.encode(text, "prompt", ctx, special)
 
 
 class DetokenizeRequest(ModelRequest):
-    tokens: list[int]
+    tokens: Many[int]
 
 
 def ollama_memory(facts: ModelFacts) -> Json:
@@ -58,8 +76,9 @@ def ollama_memory(facts: ModelFacts) -> Json:
 class Catalog:
     """The endpoints that answer from a model's config and tokenizer. They load no model and book nothing."""
 
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, access: Access) -> None:
         self._service = service
+        self._access = access
         self._pool = service.pool
         self._created = int(time.time())
 
@@ -71,42 +90,41 @@ class Catalog:
         return json_response(self._openai_entry(self._pool.find(request.path_params["name"])))
 
     async def tokenize(self, request: Request) -> Response:
-        asked, size = await self._read(request, TokenizeRequest.read)
+        asked = await self._read(request, TokenizeRequest.read)
         supervisor = self._pool.find(asked.model)
-        preparer = self._service.preparer(supervisor)
         ctx = supervisor.ctx
-        text = asked.content if asked.prompt is None else asked.prompt
-        if asked.messages:
-            chat = Chat(
-                [message.message() for message in asked.messages],
-                **tool_options(asked.tools),
-            )
-            tokens = await preparer.run(size, lambda thread: thread.template.encode(chat, "messages", ctx))
-        elif text is not None:
-            by_default = asked.prompt is not None  # vLLM adds special tokens, and llama.cpp does not
-            special = by_default if asked.add_special_tokens is None else asked.add_special_tokens
-            tokens = await preparer.run(size, lambda thread: thread.encode(text, "prompt", ctx, special))
-        else:
-            raise RequestError(
-                "prompt: give prompt, content or messages", "prompt", "missing_required_parameter"
-            )
-        return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": ctx})
+        tokens = await self._use_tokenizer(request, supervisor, lambda thread: asked.encode(thread, ctx))
+        caller = caller_of(request)
+        caller.hold(len(tokens) * VALUE_BYTES)
+        return LargeJsonResponse(caller, {"tokens": tokens, "count": len(tokens), "max_model_len": ctx})
 
     async def detokenize(self, request: Request) -> Response:
-        asked, size = await self._read(request, DetokenizeRequest.read)
-        preparer = self._service.preparer(self._pool.find(asked.model))
-        preparer.check_tokens(asked.tokens, "tokens")
-        text = await preparer.run(size, lambda thread: thread.tokenizer.decode(asked.tokens))
-        return json_response({"prompt": text, "content": text})
+        asked = await self._read(request, DetokenizeRequest.read)
+        supervisor = self._pool.find(asked.model)
+        preparer = self._service.preparer(supervisor)
+        limit = self._service.settings.max_body_bytes
+
+        def decode(thread: "TokenizerThread") -> str:
+            preparer.check_tokens(asked.tokens, "tokens")
+            if sum(len(preparer.vocabulary.piece(token)) for token in asked.tokens) > limit:
+                message = f"tokens: their text is over {limit} bytes (--max-body-bytes); send fewer at a time"
+                raise RequestError(message, "tokens", "reply_too_large")
+            return thread.decode(asked.tokens)
+
+        text = await self._use_tokenizer(request, supervisor, decode)
+        caller = caller_of(request)
+        caller.hold(len(text))
+        return LargeJsonResponse(caller, {"prompt": text, "content": text})
 
     async def count_tokens(self, request: Request) -> Response:
-        (asked, chat), size = await self._read(
+        asked, chat = await self._read(
             request, lambda body: (ModelRequest.read(body), MessagesRequest.read(body).chat())
         )
         supervisor = self._pool.find(asked.model)
-        preparer = self._service.preparer(supervisor)
         ctx = supervisor.ctx
-        tokens = await preparer.run(size, lambda thread: thread.template.encode(chat, "messages", ctx))
+        tokens = await self._use_tokenizer(
+            request, supervisor, lambda thread: thread.template.encode(chat, "messages", ctx)
+        )
         return json_response({"input_tokens": len(tokens)})
 
     async def ollama_version(self, request: Request) -> Response:
@@ -127,7 +145,7 @@ class Catalog:
         return json_response({"models": running})
 
     async def ollama_show(self, request: Request) -> Response:
-        asked, _ = await self._read(request, ShowRequest.read)
+        asked = await self._read(request, ShowRequest.read)
         supervisor = self._pool.find(asked.model or asked.name)
         preparer = self._service.preparer(supervisor)
         entry = self._ollama_entry(supervisor)
@@ -155,10 +173,19 @@ class Catalog:
             }
         )
 
-    async def _read(self, request: Request, read: Callable[[Json], T]) -> tuple[T, int]:
-        """What `read` makes of the request's JSON, and the body's size."""
-        body = await read_body(request, self._service.settings)
-        return await parse(body, read), len(body)
+    async def _read(self, request: Request, read: Callable[[Json], T]) -> T:
+        """What `read` makes of the request's JSON."""
+        caller = caller_of(request)
+        body = await caller.read_body(request, self._access.check_key(request.headers))
+        async with caller.while_present():
+            return await caller.parse(body, read)
+
+    async def _use_tokenizer(
+        self, request: Request, supervisor: Supervisor, work: Callable[["TokenizerThread"], T]
+    ) -> T:
+        caller = caller_of(request)
+        async with caller.while_present():
+            return await self._service.use_tokenizer(supervisor, work, caller.key, caller.keys, caller.cost)
 
     def _openai_entry(self, supervisor: Supervisor) -> Json:
         entry = {"id": supervisor.name, "object": "model", "created": self._created, "owned_by": "tokometer"}

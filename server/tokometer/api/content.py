@@ -1,15 +1,16 @@
 """Reads a message's content as text, whichever API's parts it comes in."""
 
 import base64
+import re
+import string
 from dataclasses import dataclass
 from typing import Annotated, Any
 from urllib.parse import unquote_to_bytes
 
 from pydantic import PlainValidator
 
-from tokometer_exporter.responses import to_json
-
 from .fields import SHOWN_TYPE_LENGTH
+from .json_pieces import json_text
 
 TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "summary_text", "reasoning_text")
 MEDIA = {
@@ -19,11 +20,13 @@ MEDIA = {
     "a file": ("container_upload", "document_url"),
 }
 PDF_START = b"%PDF-"  # a PDF may happen to be valid UTF-8, and is still no text
+WHITE_SPACE = string.whitespace.encode()
+URL_SLICE = re.compile(r".{1,65536}[^%]{0,2}", re.DOTALL)  # ends inside no escape
 INNER_KEYS = ("content", "resource")
 OPAQUE_KEYS = ("type", "id", "tool_use_id", "cache_control", "encrypted_content", "encrypted_index")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Parts:
     """Content as one text, with a note in the place of each part that is no text."""
 
@@ -56,9 +59,14 @@ def file_text(data: bytes) -> Parts:
 
 def base64_text(data: str) -> Parts:
     try:
-        return file_text(base64.b64decode("".join(data.split()), validate=True))
+        return file_text(base64.b64decode(data.encode("ascii").translate(None, WHITE_SPACE), validate=True))
     except ValueError:
         return leave_out("a file that is not valid base64")
+
+
+def url_text(data: str) -> Parts:
+    """A slice at a time, since `unquote_to_bytes` makes several objects for each escape."""
+    return file_text(b"".join(unquote_to_bytes(piece[0]) for piece in URL_SLICE.finditer(data)))
 
 
 def read_file(file: dict[str, Any]) -> Parts:
@@ -68,7 +76,7 @@ def read_file(file: dict[str, Any]) -> Parts:
         body = leave_out("a link to a file")
     elif data.startswith("data:"):
         header, _, payload = data.partition(",")
-        body = base64_text(payload) if header.endswith(";base64") else file_text(unquote_to_bytes(payload))
+        body = base64_text(payload) if header.endswith(";base64") else url_text(payload)
     else:
         body = base64_text(data)
     return titled(body, file.get("filename"))
@@ -101,7 +109,7 @@ def read_other(kind: str, part: dict[str, Any]) -> Parts:
     if isinstance(part.get("blob", part.get("data")), str):  # base64
         return leave_out(f"a part of type {kind[:SHOWN_TYPE_LENGTH]!r}")
     fields = {key: value for key, value in part.items() if key not in (*OPAQUE_KEYS, *INNER_KEYS)}
-    parts = [Parts(to_json(fields))] if fields else []
+    parts = [Parts(json_text(fields))] if fields else []
     for inner in filter(None, map(part.get, INNER_KEYS)):
         parts.append(read_part({"type": kind} | inner) if isinstance(inner, dict) else read_parts(inner))
     return join_parts(parts)

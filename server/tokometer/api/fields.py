@@ -1,7 +1,7 @@
 """The parts that every API's request schema is built from."""
 
 import json
-from typing import Annotated, Any, ClassVar, Self, get_origin
+from typing import Annotated, Any, ClassVar, Self, TypeVar, get_origin
 
 from pydantic import (
     AfterValidator,
@@ -12,11 +12,12 @@ from pydantic import (
     ValidationError,
     model_validator,
 )
-from pydantic_core import PydanticCustomError
+from pydantic_core import PydanticCustomError, PydanticKnownError
 
 from ..errors import RequestError
 from ..sampling import WHOLE_CONTEXT
 
+T = TypeVar("T")
 MAX_MESSAGES = 10_000
 MAX_CHOICES = 128  # n times the number of prompts
 MAX_STOPS = 64
@@ -40,6 +41,20 @@ def as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def at_most(entries: int) -> BeforeValidator:
+    """For a mapping. pydantic's own `max_length` first makes an error of each wrong entry."""
+
+    def check(value: Any) -> Any:
+        if isinstance(value, dict) and len(value) > entries:
+            details = {"field_type": "Dictionary", "max_length": entries, "actual_length": len(value)}
+            raise PydanticKnownError("too_long", details)
+        return value
+
+    return BeforeValidator(check)
+
+
+# A plain list makes an error of each wrong item, though only the first is shown.
+Many = Annotated[list[T], Field(fail_fast=True)]
 Count = Annotated[int, Field(ge=1)]
 # -1 is llama.cpp's "no limit".
 Limit = Annotated[
@@ -49,7 +64,7 @@ Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Probability = Annotated[float, Field(ge=0, le=1)]
 Stops = Annotated[
-    list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]],
+    Many[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]],
     Field(max_length=MAX_STOPS),
     BeforeValidator(as_list),
     AfterValidator(lambda stops: [stop for stop in stops if stop]),

@@ -3,11 +3,9 @@
 import logging
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -17,29 +15,22 @@ from tokometer_exporter.ledger import Ledger
 from tokometer_exporter.records import Refusal, Trace
 from tokometer_exporter.responses import json_response
 
-from ..errors import RequestError, internal_error
+from ..errors import RequestError, drop_traceback, internal_error
 from ..serving.names import ModelNames
 from ..serving.service import RequestInfo, Service
 from ..settings import Settings
 from .access import Access
 from .adapter import Adapter, Json
-from .body import parse_json, read_body
-from .offload import by_size
+from .caller import caller_of
 from .protocols import PROTOCOLS
 from .respond import JobResponse, error_response
 from .store import Records, Store
 
 log = logging.getLogger("tokometer.api")
 
-T = TypeVar("T")
 ID_BYTES = 12
 REQUEST_ID = "tokometer.request_id"  # in the scope of a request that an entry point has forwarded
 RECORDS = "tokometer.records"  # there too: what stands in for the entry point's store
-
-
-async def parse(body: bytes, read: Callable[[Json], T]) -> T:
-    """What `read` makes of the body's JSON."""
-    return await by_size(len(body), lambda: read(parse_json(body)))
 
 
 @dataclass
@@ -57,8 +48,8 @@ class GenerationRoutes(ABC):
     """Takes a request through the access checks, its adapter and the resolver of names, to `answer`.
 
     Any exception on the way, or from `answer`, goes to `reject`. So every request gets one outcome and a
-    response in its API's shape. A single server and an entry point differ only in those two methods,
-    and in `records_of`.
+    response in its API's shape, even one whose client leaves on the way. A single server and an entry point
+    differ only in those two methods, and in `records_of`.
     """
 
     def __init__(self, settings: Settings, access: Access, names: ModelNames, ledger: Ledger) -> None:
@@ -73,23 +64,26 @@ class GenerationRoutes(ABC):
     async def handle(self, protocol: type[Adapter], request: Request) -> Response:
         request_id = request.scope.get(REQUEST_ID) or protocol.id_prefix + secrets.token_hex(ID_BYTES)
         trace = Trace.from_traceparent(request.headers.get("traceparent", ""))
-        info = RequestInfo(request_id, self._ledger.clock(), trace)
+        caller = caller_of(request)
+        info = RequestInfo(request_id, self._ledger.clock(), trace, keys=caller.keys)
         incoming = Incoming(request, protocol, info)
         try:
             self._access.check_browser(request.headers)
             info.key = self._access.check_key(request.headers)
-            incoming.body = await read_body(request, self._settings)
-            info.size = len(incoming.body)
-            adapter = await parse(incoming.body, partial(self._read, incoming))
-            info.model = self._names.resolve(adapter.generation.model)
-            adapter.model = info.model
-            incoming.records = self.records_of(incoming)
-            info.size += await adapter.recall(
-                incoming.records, room=self._settings.max_body_bytes - info.size
-            )
-            return await self.answer(incoming, adapter)
+            incoming.body = await caller.read_body(request, info.key)
+            async with caller.while_present():
+                adapter = await caller.parse(incoming.body, partial(self._read, incoming))
+                info.model = self._names.resolve(adapter.generation.model)
+                adapter.model = info.model
+                incoming.records = self.records_of(incoming)
+                room = self._settings.max_body_bytes - len(incoming.body)
+                await adapter.recall(incoming.records, room, caller)
+                info.cost = caller.cost
+                return await self.answer(incoming, adapter)
         except Exception as error:
-            return self.reject(incoming, error)
+            response = self.reject(incoming, error)
+            drop_traceback(error)
+            return response
 
     @abstractmethod
     def records_of(self, incoming: Incoming) -> Records:
@@ -155,4 +149,4 @@ class LocalRoutes(GenerationRoutes):
             supervisor.ask_to_load()
             return json_response(answer)
         adapter.job = await self._service.submit(supervisor, adapter.generation, incoming.info)
-        return JobResponse(adapter, self._settings)
+        return JobResponse(adapter, caller_of(incoming.http))

@@ -9,8 +9,8 @@ from tokometer_exporter.timings import timings
 
 from ..errors import RequestError
 from ..generation import ContextFile, End, Generation, Infill, LineLimits, Reply, Text
-from .adapter import Adapter, Events, Json, collect
-from .fields import MAX_CHOICES, Limit, Schema
+from .adapter import Adapter, Events, Json, Pieces, collect
+from .fields import MAX_CHOICES, Limit, Many, Schema
 from .openai_common import OpenAiRequest, data
 
 MAX_FILES = 1024
@@ -30,13 +30,13 @@ class InfillRequest(OpenAiRequest):
 
     input_prefix: str
     input_suffix: str
-    input_extra: Annotated[list[ExtraFile], Field(max_length=MAX_FILES)] = []
+    input_extra: Annotated[Many[ExtraFile], Field(max_length=MAX_FILES)] = []
     prompt: str = ""  # the cursor's line, as far as it has been typed
     max_tokens: Limit = None
     n_cmpl: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
     n_indent: int = 0
     t_max_predict_ms: float = 0  # 0 or less is no limit
-    response_fields: Annotated[list[str], Field(max_length=MAX_RESPONSE_FIELDS)] = []
+    response_fields: Annotated[Many[str], Field(max_length=MAX_RESPONSE_FIELDS)] = []
 
 
 def select(result: Json, paths: list[str]) -> Json:
@@ -89,21 +89,21 @@ class LlamaInfill(Adapter):
         results = [self._result(index, reply) for index, reply in enumerate(collect(self.job, events))]
         return results if len(results) > 1 else results[0]
 
-    def stream(self, events: Events, last: bool) -> str:
+    def stream(self, events: Events, last: bool) -> Pieces:
         payloads = []
         for index, event in events:
             if isinstance(event, Text):
                 payloads.append(self._piece(index, event.text))
             elif isinstance(event, End):
                 payloads.append(self._result(index, Reply(end=event)))
-        return "".join(map(data, payloads))
+        return [data(payload) for payload in payloads]
 
-    def heartbeat(self) -> str:
+    def heartbeat(self) -> Pieces:
         index = next(choice.index for choice in self.job.choices if not choice.finish)
-        return data(self._piece(index, ""))
+        return [data(self._piece(index, ""))]
 
-    def failure(self, error: RequestError) -> str:
-        return data(self.error_body(error))
+    def failure(self, error: RequestError) -> Pieces:
+        return [data(self.error_body(error))]
 
     def _piece(self, index: int, text: str) -> Json:
         return {"index": index, "content": text, "stop": False}

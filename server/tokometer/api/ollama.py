@@ -16,21 +16,25 @@ from pydantic import (
     model_validator,
 )
 
-from tokometer_exporter.responses import to_json
 from tokometer_exporter.timings import timings
 
 from ..errors import RequestError
 from ..generation import Chat, Generation, Infill, Message, Prompt, Reply, ends_with_partial_reply
-from .adapter import Adapter, Events, Json, collect, logprob_entry
+from .adapter import Adapter, Events, Json, Pieces, collect, logprob_entry
 from .content import Parts, join_parts, leave_out
 from .effort import Effort, effort_options
-from .fields import MAX_MESSAGES, Alternatives, SamplingFields, Schema, Stops
+from .fields import MAX_MESSAGES, Alternatives, Many, SamplingFields, Schema, Stops
+from .json_pieces import json_text, mapped
 from .openai_messages import ChatMessage, ChatTools, tool_options
 
 
 def timestamp(seconds: float | None = None) -> str:
     moment = datetime.fromtimestamp(seconds, UTC) if seconds else datetime.now(UTC)
     return moment.isoformat().replace("+00:00", "Z")
+
+
+def json_line(value: Json) -> str:
+    return json_text(value) + "\n"
 
 
 def nanoseconds(seconds: float) -> int:
@@ -80,7 +84,7 @@ def join_reasoning(messages: list[Message]) -> list[Message]:
 def with_images(message: Message, images: list[str]) -> Message:
     if not images:
         return message
-    parts = join_parts([*(leave_out("an image") for _ in images), Parts(message.content)])
+    parts = join_parts([leave_out("an image")] * len(images) + [Parts(message.content)])
     return replace(message, content=parts.text, left_out=parts.left_out)
 
 
@@ -122,7 +126,7 @@ class OllamaRequest(Schema):
 class OllamaMessage(ChatMessage):
     reasoning_content: str = Field("", alias="thinking")
     name: str | None = Field(None, alias="tool_name")
-    images: list[str] = []
+    images: Many[str] = Field(default_factory=list)
 
     @model_validator(mode="before")
     @classmethod
@@ -141,7 +145,7 @@ class OllamaMessage(ChatMessage):
 
 
 class ChatRequest(OllamaRequest):
-    messages: Annotated[list[OllamaMessage], Field(max_length=MAX_MESSAGES)] = []
+    messages: Annotated[Many[OllamaMessage], Field(max_length=MAX_MESSAGES)] = []
     tools: ChatTools = []
 
 
@@ -156,7 +160,7 @@ class GenerateRequest(OllamaRequest):
     suffix: str = ""
     system: str = ""
     raw: bool = False
-    images: list[str] = []
+    images: Many[str] = Field(default_factory=list)
 
 
 class OllamaAdapter(Adapter):
@@ -181,19 +185,19 @@ class OllamaAdapter(Adapter):
         [reply] = collect(self.job, events)
         return self._line(reply) | (self._totals(reply.end.finish) if reply.end else {})
 
-    def stream(self, events: Events, last: bool) -> str:
+    def stream(self, events: Events, last: bool) -> Pieces:
         # Clients take the last line for its totals alone, so it carries no text.
         parts = [events[:-1], events[-1:]] if last else [events]
-        return "".join(to_json(self.whole(part)) + "\n" for part in parts if part)
+        return [json_line(self.whole(part)) for part in parts if part]
 
-    def heartbeat(self) -> str:
-        return to_json(self.whole([])) + "\n"
+    def heartbeat(self) -> Pieces:
+        return [json_line(self.whole([]))]
 
-    def failure(self, error: RequestError) -> str:
-        return to_json(self.error_body(error)) + "\n"
+    def failure(self, error: RequestError) -> Pieces:
+        return [json_line(self.error_body(error))]
 
     def _line(self, reply: Reply) -> Json:
-        logprobs = {"logprobs": [logprob_entry(score) for score in reply.scores]} if reply.scores else {}
+        logprobs = {"logprobs": mapped(logprob_entry, reply.scores)} if reply.scores else {}
         return {
             "model": self.model,
             "created_at": timestamp(),

@@ -6,9 +6,10 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import Field, model_validator
 
 from ..generation import Chat, Generation, Reply, ToolCall
-from .adapter import Json, logprob_entry
+from .adapter import Json, Pieces, logprob_entry
 from .effort import Effort, Verbosity, effort_options, with_verbosity
-from .fields import MAX_MESSAGES, Alternatives, Limit, unsupported
+from .fields import MAX_MESSAGES, Alternatives, Limit, Many, unsupported
+from .json_pieces import mapped
 from .openai_common import OpenAiAdapter, OpenAiRequest, data
 from .openai_messages import ChatMessage, ChatTools, ToolChoice, ToolChoiceFields, tool_options
 from .tools import custom_input
@@ -29,7 +30,7 @@ class ChatRequest(OpenAiRequest):
         **dict.fromkeys(("echo", "chat_template"), "/v1/completions"),
     }
 
-    messages: Annotated[list[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES)]
+    messages: Annotated[Many[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES)]
     max_tokens: Limit = None
     max_completion_tokens: Limit = None
     logprobs: bool = False
@@ -77,9 +78,9 @@ class ChatCompletion(OpenAiAdapter):
             chat, logprobs, max_tokens=request.max_completion_tokens or request.max_tokens
         )
 
-    def opening(self) -> str:
+    def opening(self) -> Pieces:
         first = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-        return "".join(data(self.chunk([{"index": choice.index, **first}])) for choice in self.job.choices)
+        return [data(self.chunk([{"index": choice.index, **first}])) for choice in self.job.choices]
 
     def choice(self, index: int, reply: Reply, streaming: bool) -> Json:
         calls: list[Json] = [self._call(call) for call in reply.tool_calls]
@@ -89,7 +90,7 @@ class ChatCompletion(OpenAiAdapter):
                 self._calls_sent[index] += 1
         parts = {"content": reply.text, "reasoning_content": reply.reasoning, "tool_calls": calls}
         message = {name: part for name, part in parts.items() if part}
-        logprobs = {"content": [logprob_entry(score) for score in reply.scores]} if reply.scores else None
+        logprobs = {"content": mapped(logprob_entry, reply.scores)} if reply.scores else None
         if streaming:
             return {"delta": message, "logprobs": logprobs}
         return {

@@ -5,14 +5,14 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from tokometer_exporter.responses import to_json
 from tokometer_exporter.timings import timings
 
 from ..errors import RequestError
 from ..generation import Chat, Generation, Prompt, Reply, ScoredToken
-from .adapter import Adapter, Events, Json, collect
+from .adapter import Adapter, Events, Json, Pieces, collect
 from .body import parse_json
-from .fields import MAX_CHOICES, SamplingFields, Schema, Stops
+from .fields import MAX_CHOICES, Many, SamplingFields, Schema, Stops, at_most
+from .json_pieces import json_text
 
 MAX_BIASED_TOKENS = 4096
 MAX_STOP_TOKENS = 256
@@ -108,12 +108,12 @@ class OpenAiRequest(SamplingFields):
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     stop: Stops = Field(default_factory=list)
-    stop_token_ids: Annotated[list[int], Field(max_length=MAX_STOP_TOKENS)] = []
+    stop_token_ids: Annotated[Many[int], Field(max_length=MAX_STOP_TOKENS)] = []
     ignore_eos: bool = False
     min_tokens: Annotated[int, Field(ge=0)] = 0
     n_predict: Annotated[int, Field(ge=-2)] | None = None  # llama.cpp's max_tokens; -1 and -2 are no limit
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
-    logit_bias: Annotated[dict[int, Bias], Field(max_length=MAX_BIASED_TOKENS)] = {}
+    logit_bias: Annotated[dict[int, Bias], at_most(MAX_BIASED_TOKENS)] = {}
     response_format: ResponseFormat = Field(default_factory=ResponseFormat)
     json_schema: SchemaOrText = None  # llama.cpp's
     guided_json: SchemaOrText = None  # vLLM's older name
@@ -171,7 +171,7 @@ class OpenAiRequest(SamplingFields):
 
 
 def data(payload: Json) -> str:
-    return f"data: {to_json(payload)}\n\n"
+    return f"data: {json_text(payload)}\n\n"
 
 
 def chunk_pieces(events: Events) -> list[tuple[int, Reply]]:
@@ -210,23 +210,23 @@ class OpenAiAdapter(Adapter):
             "timings": timings(self.job.account.work),
         }
 
-    def stream(self, events: Events, last: bool) -> str:
+    def stream(self, events: Events, last: bool) -> Pieces:
         chunks = [
             self.chunk([self._choice(index, piece, streaming=True)]) for index, piece in chunk_pieces(events)
         ]
         if not last:
-            return "".join(map(data, chunks))
+            return [data(chunk) for chunk in chunks]
         if self.include_usage:
             chunks.append(self.chunk([]) | {"usage": self._usage()})
         chunks[-1]["timings"] = timings(self.job.account.work)
-        return "".join(map(data, chunks)) + STREAM_END
+        return [*map(data, chunks), STREAM_END]
 
-    def heartbeat(self) -> str:
+    def heartbeat(self) -> Pieces:
         index = next(choice.index for choice in self.job.choices if not choice.finish)
-        return data(self.chunk([self._choice(index, Reply(), streaming=True)]))
+        return [data(self.chunk([self._choice(index, Reply(), streaming=True)]))]
 
-    def failure(self, error: RequestError) -> str:
-        return data(self.error_body(error)) + STREAM_END
+    def failure(self, error: RequestError) -> Pieces:
+        return [data(self.error_body(error)), STREAM_END]
 
     def chunk(self, choices: list[Json]) -> Json:
         return self._envelope(self.chunk_object, choices)

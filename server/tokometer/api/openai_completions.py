@@ -10,6 +10,7 @@ from ..errors import RequestError
 from ..generation import Generation, Infill, Prompt, Reply, ScoredToken
 from .adapter import Json
 from .fields import MAX_CHOICES, Alternatives
+from .json_pieces import mapped
 from .openai_common import OpenAiAdapter, OpenAiRequest
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's
@@ -115,6 +116,6 @@ class TextCompletion(OpenAiAdapter):
         return {
             "tokens": [token_name(score.piece) for score in scores],
             "token_logprobs": [score.logprob for score in scores],
-            "top_logprobs": [alternatives(score) for score in scores],
+            "top_logprobs": mapped(alternatives, scores),
             "text_offset": [self._offsets[index].next(score.piece) for score in scores],
         }

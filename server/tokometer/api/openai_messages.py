@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from ..generation import Message, Role, ToolCall
 from .content import Content, Parts, join_parts, read_parts
-from .fields import MAX_TOOLS, Schema, missing, unsupported
+from .fields import MAX_TOOLS, Many, Schema, missing, unsupported
 from .tools import Arguments, CustomTool, Function, custom_arguments, spelled_out
 
 
@@ -60,7 +60,7 @@ class ChatMessage(Schema):
     refusal: str = ""
     reasoning_content: str = ""
     reasoning: str = ""
-    tool_calls: list[ChatToolCall] = Field(default_factory=list)
+    tool_calls: Many[ChatToolCall] = Field(default_factory=list)
     tool_call_id: str | None = None
     name: str | None = None
 
@@ -109,7 +109,7 @@ class ChatTool(Schema):
         return self.custom if self.type == "custom" else self.function
 
 
-ChatTools = Annotated[list[ChatTool], Field(max_length=MAX_TOOLS)]
+ChatTools = Annotated[Many[ChatTool], Field(max_length=MAX_TOOLS)]
 
 
 def tool_options(tools: list[ChatTool]) -> dict[str, Any]:
@@ -128,7 +128,7 @@ class ToolChoiceFields(Schema):
     type: Literal["auto", "none", "required", "function", "custom", "allowed_tools"] = "auto"
     name: str = ""
     mode: Literal["auto", "none", "required"] = "auto"
-    tools: list[Annotated[AllowedTool, BeforeValidator(spelled_out)]] = []
+    tools: Many[Annotated[AllowedTool, BeforeValidator(spelled_out)]] = Field(default_factory=list)
 
     def options(self) -> dict[str, Any]:
         """As fields of a Chat."""

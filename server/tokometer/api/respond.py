@@ -3,6 +3,8 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
+from itertools import chain
 from urllib.parse import quote
 
 from starlette.responses import Response
@@ -11,8 +13,11 @@ from starlette.types import Receive, Scope, Send
 from tokometer_exporter.responses import RETRY_AFTER_SECONDS, json_response
 
 from ..errors import CLIENT_LEFT, RequestError
-from ..settings import Settings
-from .adapter import Adapter, Json
+from ..json_size import VALUE_COST
+from .adapter import Adapter, Events, Json, Pieces
+from .backlog import Backlog
+from .caller import Caller
+from .sending import CHUNK_BYTES, Sender
 
 SKIPPED_HEADER = "X-Schema-Skipped"
 SKIPPED_BYTES = 2048  # nginx allows a response 4 KB of headers
@@ -48,32 +53,30 @@ def error_response(
     return json_response(shape(error), error.status, headers)
 
 
-async def hang_up(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-
-
 class JobResponse(Response):
-    """Sends a job's events, whole or as a stream. Whatever ends this response early also aborts the job."""
+    """Sends a job's events, whole or as a stream. Whatever ends this response early also aborts the job.
 
-    def __init__(self, adapter: Adapter, settings: Settings) -> None:
+    Many events at once, from a whole reply or a slow reader, are handed to the adapter off the event loop.
+    """
+
+    def __init__(self, adapter: Adapter, caller: Caller) -> None:
         super().__init__()
         self._adapter = adapter
         self._job = adapter.job
-        self._settings = settings
+        self._caller = caller
+        self._backlog = Backlog(adapter.job, caller.scores)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # A disconnect cancels no handler and fails no send: only receive() tells of it.
-        watcher = asyncio.create_task(self._abort_on_disconnect(receive))
+        self._caller.gone.add_done_callback(lambda _: self._job.abort())
         try:
             with suppress(OSError):  # TimeoutError among them: a client that stopped reading
                 if self._adapter.generation.stream:
-                    await self._stream(send)
+                    await self._stream(Sender(self._caller, send))
                 else:
                     await self._whole(scope, receive, send)
         finally:
-            watcher.cancel()
             self._job.abort()
+            self._job.take_events()  # a job and its choices form a cycle, which is freed only later
 
     def _job_headers(self) -> dict[str, str]:
         headers = {"X-Request-Id": self._adapter.id}
@@ -81,47 +84,62 @@ class JobResponse(Response):
             headers[SKIPPED_HEADER] = skipped_header(skipped)
         return headers
 
-    async def _abort_on_disconnect(self, receive: Receive) -> None:
-        await hang_up(receive)
-        self._job.abort()
-
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
-        adapter, job = self._adapter, self._job
-        await job.ended.wait()
+        adapter, job, backlog = self._adapter, self._job, self._backlog
+        backlog.refill()
+        while not job.ended.is_set():
+            await job.news.wait()
+            backlog.refill()
         if job.aborted:
-            response = Response(status_code=CLIENT_LEFT)
+            await Response(status_code=CLIENT_LEFT)(scope, receive, send)
         elif job.error:
-            response = error_response(job.error, adapter.error_body, adapter.id)
+            await error_response(job.error, adapter.error_body, adapter.id)(scope, receive, send)
         else:
-            response = json_response(adapter.whole(job.take_events()), headers=self._job_headers())
-        await response(scope, receive, send)
+            cost = backlog.weight * VALUE_COST
+            value = await self._caller.write(cost, partial(adapter.whole, backlog.take_all()))
+            await self._store()
+            await Sender(self._caller, send).send_json(value, self._job_headers())
 
-    async def _stream(self, send: Send) -> None:
-        adapter, job = self._adapter, self._job
-
-        async def write(text: str, more: bool = True) -> None:
-            async with asyncio.timeout(self._settings.client_timeout):
-                await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
-
+    async def _stream(self, sender: Sender) -> None:
+        adapter, job, backlog = self._adapter, self._job, self._backlog
         headers = {
-            b"content-type": adapter.stream_type.encode(),
-            b"cache-control": b"no-cache",
-            b"x-accel-buffering": b"no",  # nginx would hold the events back
+            "Content-Type": adapter.stream_type,
+            "Cache-Control": "no-cache",
+            "X-Accel-Buffering": "no",  # nginx would hold the events back
         }
-        headers |= {name.lower().encode(): value.encode() for name, value in self._job_headers().items()}
-        await send({"type": "http.response.start", "status": 200, "headers": list(headers.items())})
-        await write(adapter.opening())
+        await sender.start(headers | self._job_headers())
+        await sender.write_text(adapter.opening())
         while True:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(self._settings.heartbeat):
-                    await job.news.wait()
-            events = job.take_events()
+            if not backlog:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(self._caller.settings.heartbeat):
+                        await job.news.wait()
+            backlog.refill()
             if job.aborted:
                 return None
-            if job.error:
-                return await write(
-                    adapter.stream(events, last=False) + adapter.failure(job.error), more=False
-                )
-            if job.ended.is_set():
-                return await write(adapter.stream(events, last=True), more=False)
-            await write(adapter.stream(events, last=False) if events else adapter.heartbeat())
+            events = backlog.take_batch()
+            if job.ended.is_set() and not backlog:
+                return await self._end_stream(sender, events)
+            if backlog:  # it takes turns with the other large responses
+                text = await self._caller.write(CHUNK_BYTES, partial(adapter.stream, events, last=False))
+            elif events:
+                text = adapter.stream(events, last=False)
+            else:
+                text = adapter.heartbeat()
+            await sender.write_text(text)
+            if not adapter.keeps_events:
+                backlog.release(events)
+
+    async def _end_stream(self, sender: Sender, events: Events) -> None:
+        adapter = self._adapter
+        text: Pieces
+        if error := self._job.error:
+            text = chain(adapter.stream(events, last=False), adapter.failure(error))
+        else:
+            text = adapter.stream(events, last=True)
+            await self._store()
+        await sender.write_text(text, last=True)
+
+    async def _store(self) -> None:
+        cost = self._caller.cost + self._backlog.total_weight * VALUE_COST
+        await self._adapter.store(partial(self._caller.write, cost))

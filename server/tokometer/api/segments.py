@@ -1,10 +1,10 @@
 """Cuts a reply into segments, which Anthropic calls content blocks and OpenAI's Responses output items."""
 
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..generation import End, Reasoning, ScoredToken, Text, ToolCall
-from .adapter import Adapter, Events, Json, named_event
+from .adapter import Adapter, Events, Json, Pieces, named_events
 
 
 @dataclass
@@ -13,7 +13,11 @@ class Segment:
 
     index: int
     first: Text | Reasoning | ToolCall  # the event that opened it, whose type is the segment's kind
-    text: str = ""  # a call's arguments too
+    pieces: list[str] = field(default_factory=list)  # of a call's arguments too
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
 
 
 class SegmentAdapter(Adapter):
@@ -23,6 +27,7 @@ class SegmentAdapter(Adapter):
     payloads for each of these steps. A whole response takes the same steps and discards their payloads.
     """
 
+    keeps_events = True
     shows_reasoning = True  # otherwise its segment stays empty
 
     def __init__(self, body: Json, request_id: str) -> None:
@@ -50,14 +55,15 @@ class SegmentAdapter(Adapter):
     def response(self) -> Json:
         """The response as it stands."""
 
-    def write(self, payloads: list[Json]) -> str:
-        return "".join(map(named_event, payloads))
+    def write(self, payloads: list[Json]) -> Pieces:
+        """The payloads must not change afterwards."""
+        return named_events(payloads)
 
     def whole(self, events: Events) -> Json:
         self.advance(events)
         return self.response()
 
-    def stream(self, events: Events, last: bool) -> str:
+    def stream(self, events: Events, last: bool) -> Pieces:
         payloads = self.advance(events)
         return self.write(payloads + self.closing() if last else payloads)
 
@@ -91,7 +97,7 @@ class SegmentAdapter(Adapter):
         if isinstance(event, Reasoning) and not self.shows_reasoning:
             piece = ""
         segment = self.segments[-1]
-        segment.text += piece
+        segment.pieces.append(piece)
         return self.segment_grew(segment, piece)
 
     def _close_last(self) -> list[Json]:

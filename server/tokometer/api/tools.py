@@ -5,14 +5,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from tokometer_exporter.responses import to_json
-
 from ..generation import CUSTOM_INPUT, InputGrammar, Tool
 from .fields import Schema
+from .json_pieces import json_text
 
 ToolName = Annotated[str, Field(pattern=r"^[\w.:/ -]+$", max_length=256)]
 Arguments = Annotated[
-    str, BeforeValidator(lambda value: to_json(value) if isinstance(value, dict) else value)
+    str, BeforeValidator(lambda value: json_text(value) if isinstance(value, dict) else value)
 ]
 
 
@@ -62,7 +61,7 @@ class CustomTool(Schema):
 
 
 def custom_arguments(text: str) -> str:
-    return to_json({CUSTOM_INPUT: text})
+    return json_text({CUSTOM_INPUT: text})
 
 
 def custom_input(arguments: str) -> str:

@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 MAX_DEPTH = 100  # well within the stack of whatever reads the value next
+MAX_TOKENS = 1 << 17  # json.loads and json.dumps let no other thread run, so their work is bounded
 TYPE_NAMES = {
     type(None): "null",
     bool: "boolean",
@@ -68,6 +69,8 @@ def tokens_of(text: str) -> list[str]:
             depth -= 1
         if depth > MAX_DEPTH:
             raise ValueError("the value is nested too deeply")
+        if len(tokens) == MAX_TOKENS:
+            raise ValueError("the value is too large")
         tokens.append(token)
         at = match.end()
     return tokens

@@ -2,7 +2,6 @@
 
 import secrets
 import string
-from collections.abc import Sequence
 
 from tokometer_exporter.records import Finish
 
@@ -14,6 +13,7 @@ from .parsing.stream import Ending
 from .parsing.written import Part, WrittenCall
 from .shape import ReplyShape
 from .stops import StopScanner
+from .tables import ReplyTables
 
 # Nine letters and digits are the only form of id that Mistral's templates take back.
 CALL_ID_LENGTH = 9
@@ -52,13 +52,13 @@ class ReplyParser:
       a call is layout, and is dropped. All other text is kept.
     """
 
-    def __init__(self, shape: ReplyShape, answer_stops: Sequence[str] = ()) -> None:
-        """`answer_stops` are the stop strings that apply only outside the reasoning."""
+    def __init__(self, shape: ReplyShape, tables: ReplyTables | None = None) -> None:
+        tables = tables or ReplyTables(shape)
         self._shape = shape
         self._sections = SectionSplitter(shape)
-        self._stops = StopScanner(list(answer_stops))
-        self._reasoning_calls = CallScanner(shape, in_reasoning=True)
-        self._answer_calls = CallScanner(shape)
+        self._stops = StopScanner(tables.stops_in_answer)
+        self._reasoning_calls = CallScanner(shape, tables.tools, in_reasoning=True)
+        self._answer_calls = CallScanner(shape, tables.tools)
         self._reasoning_space = TrailingSpace()
         self._answer_space = TrailingSpace()
         self._drafts: list[Part] = []  # the calls that end the reasoning so far, and the space after each
@@ -72,7 +72,7 @@ class ReplyParser:
 
     @property
     def stop_string(self) -> str | None:
-        """The one of `answer_stops` that has ended the reply."""
+        """The one that has ended the reply, of those that apply only outside the reasoning."""
         return self._stops.found
 
     @property

@@ -8,13 +8,8 @@ from ..generation import End, Event, Text
 from .reply import ReplyParser
 from .shape import ReplyShape
 from .stops import StopScanner
+from .tables import ReplyTables
 from .vocabulary import Vocabulary
-
-
-def spares_reasoning(stop: str, shape: ReplyShape) -> bool:
-    """A stop string is meant for the answer, unless it holds one of the reasoning's own tags."""
-    tags = shape.reasoning
-    return tags is not None and tags.open not in stop and tags.close not in stop
 
 
 class Transcriber:
@@ -29,19 +24,23 @@ class Transcriber:
         self,
         vocabulary: Vocabulary,
         stop_tokens: frozenset[int],
-        stops: list[str],
+        tables: ReplyTables | list[str],
         shape: ReplyShape,
         new_text: bool,
         min_tokens: int = 0,
     ) -> None:
-        """`new_text` says that the tokens start a text, and do not continue the prompt's."""
+        """`new_text` says that the tokens start a text, and do not continue the prompt's.
+
+        A reply that shares its `tables` with no other may give just its stop strings in their place.
+        """
         self._vocabulary = vocabulary
         self._stop_tokens = stop_tokens
         self._markers = shape.markers
         self._characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        answer_stops = [stop for stop in stops if spares_reasoning(stop, shape)]
-        self._stops = StopScanner([stop for stop in stops if stop not in answer_stops])
-        self._parser = ReplyParser(shape, answer_stops) if self._markers else None
+        if not isinstance(tables, ReplyTables):
+            tables = ReplyTables(shape, stops=tables)
+        self._stops = StopScanner(tables.stops_anywhere)
+        self._parser = ReplyParser(shape, tables) if self._markers else None
         self._drop_first_space = new_text and vocabulary.pads_start
         self._tokens_owed = min_tokens  # before a stop string counts
         self.reasoning_tokens = 0

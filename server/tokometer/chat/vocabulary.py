@@ -42,8 +42,14 @@ class Vocabulary:
         steps = decoder_steps(self._backend)
         self._alphabet = byte_level_alphabet() if "ByteLevel" in steps else None
         self.pads_start = pads_start(steps)
+        self._pieces: dict[int, bytes] = {}  # so that a reply's many scores share their bytes
 
     def piece(self, token: int) -> bytes:
+        if token not in self._pieces:
+            self._pieces[token] = self._spell(token)
+        return self._pieces[token]
+
+    def _spell(self, token: int) -> bytes:
         if token in self._added:
             return str(self._added[token]).encode()
         name: str = self._backend.id_to_token(token) or ""  # models pad their vocabulary

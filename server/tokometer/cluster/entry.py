@@ -15,7 +15,7 @@ from tokometer_exporter.routes import health_route, page_routes, request_routes
 from ..accounting import create_ledger
 from ..api.access import Access
 from ..api.app import assemble
-from ..api.body import read_body
+from ..api.caller import caller_of
 from ..api.guard import guard
 from ..api.openai_responses import stored_response_routes
 from ..api.store import Store
@@ -65,16 +65,12 @@ class EntryPoint:
     async def _forward(self, request: Request) -> Response:
         """A replica checks access again. The body of a caller that it will refuse is not read."""
         self.upstream.check_available()
-        body = await read_body(request, self._settings) if self._has_access(request) else b""
-        return Relay(self.upstream, request, body)
-
-    def _has_access(self, request: Request) -> bool:
         try:
             self._access.check_browser(request.headers)
-            self._access.check_key(request.headers)
+            key = self._access.check_key(request.headers)
         except RequestError:
-            return False
-        return True
+            return Relay(self.upstream, request, b"")
+        return Relay(self.upstream, request, await caller_of(request).read_body(request, key))
 
     async def _metrics(self, request: Request) -> Response:
         raise RequestError(

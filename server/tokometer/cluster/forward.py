@@ -4,7 +4,7 @@ from starlette.responses import Response
 
 from ..api.access import Access
 from ..api.adapter import Adapter
-from ..api.body import BodyError
+from ..api.caller import BodyError
 from ..api.generate import GenerationRoutes, Incoming
 from ..api.store import Records, Store
 from ..errors import RequestError

@@ -11,15 +11,17 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from ..api.adapter import Adapter
+from ..api.caller import caller_of
 from ..api.generate import REQUEST_ID
 from ..api.protocols import protocol_of
-from ..api.respond import error_response, hang_up
+from ..api.respond import error_response
+from ..api.sending import BODY
 from ..errors import CLIENT_LEFT, RequestError
+from ..waiting import awake_timeout
 from .loan import Loan
 from .messages import Call
 from .totals import Forwarded
 from .upstream import Upstream
-from .wire import BODY
 
 log = logging.getLogger("tokometer.cluster")
 
@@ -51,6 +53,7 @@ class Relay(Response):
             scope[REQUEST_ID] = forwarded.id
         lent = loan.lent if loan else {}
         self._call = Call(scope, body, upstream.totals.cursors, streams=len(upstream.responses), lent=lent)
+        self._caller = caller_of(request)
         self._loan = loan
         self._upstream = upstream
         self._totals = upstream.totals
@@ -74,15 +77,13 @@ class Relay(Response):
         )
         parts: Any = respond.remote(self._call)
         copying = asyncio.create_task(self._copy(parts, send))
-        leaving = asyncio.create_task(hang_up(receive))
-        endings: list[asyncio.Future[Any]] = [copying, leaving, self._failure]
+        endings: list[asyncio.Future[Any]] = [copying, self._caller.gone, self._failure]
         self._upstream.responses.add(self)
         try:
             await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
         finally:
             self._upstream.responses.remove(self)
             copying.cancel()
-            leaving.cancel()
             if not self._ended or self._failure.done():
                 parts.cancel()
             if not self._ended and self._forwarded:
@@ -117,7 +118,7 @@ class Relay(Response):
         self._begun = True
         if self._adapter and message["type"] == BODY and message.get("more_body"):
             self._adapter.relayed(message["body"])
-        async with asyncio.timeout(self._upstream.settings.client_timeout):
+        async with awake_timeout(self._upstream.settings.client_timeout):
             await send(message)
 
     async def _report(self, error: RequestError, scope: Scope, receive: Receive, send: Send) -> None:
@@ -126,4 +127,4 @@ class Relay(Response):
             response = error_response(error, protocol_of(scope["path"]).error_body, request_id)
             await response(scope, receive, send)
         elif self._adapter:
-            await send({"type": BODY, "body": self._adapter.failure(error).encode()})
+            await send({"type": BODY, "body": "".join(self._adapter.failure(error)).encode()})

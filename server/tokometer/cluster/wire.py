@@ -5,15 +5,28 @@ from contextlib import suppress
 
 from starlette.types import Message
 
-BODY = "http.response.body"
+from ..api.sending import BODY, UNFINISHED
+
+
+def joined(messages: list[Message]) -> list[Message]:
+    """The response's start, if it is among them, and one message for all the pieces of its body."""
+    start = [message for message in messages if message["type"] != BODY]
+    pieces = [message for message in messages if message["type"] == BODY]
+    if not pieces:
+        return start
+    return [*start, {**pieces[-1], "body": b"".join(piece["body"] for piece in pieces)}]
 
 
 class Wire:
-    """`receive` and `send` are the application's end. The replica reads the other with `take`."""
+    """`receive` and `send` are the application's end. The replica reads the other with `take`.
+
+    It passes on whole events only, so that the entry point can end a stream whose replica is lost.
+    """
 
     def __init__(self, body: bytes) -> None:
         self._unread: list[Message] = [{"type": "http.request", "body": body}]
         self._messages: list[Message] = []
+        self._unfinished: list[Message] = []
         self._news = asyncio.Event()
         self.closed = asyncio.Event()
 
@@ -24,9 +37,11 @@ class Wire:
         return {"type": "http.disconnect"}
 
     async def send(self, message: Message) -> None:
-        if message["type"] == BODY and self._messages and self._messages[-1]["type"] == BODY:
-            message = {**message, "body": self._messages.pop()["body"] + message["body"]}
-        self._messages.append(message)
+        self._unfinished.append(message)
+        if message.get(UNFINISHED):
+            return
+        self._messages += self._unfinished
+        self._unfinished = []
         self._news.set()
         if message["type"] == BODY and not message.get("more_body"):
             self.close()
@@ -44,4 +59,4 @@ class Wire:
         await self._news.wait()
         self._news.clear()
         messages, self._messages = self._messages, []
-        return messages
+        return joined(messages)

@@ -1,11 +1,9 @@
 """Works out all that a request needs before it is queued: tokens, sampling, reply shape."""
 
-import asyncio
 import copy
 import hashlib
 import math
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from typing import Any, TypeVar
@@ -13,6 +11,7 @@ from typing import Any, TypeVar
 from ..chat.infill import InfillTemplate
 from ..chat.length import check_rough_length, too_long
 from ..chat.shape import ReplyShape, reply_shape
+from ..chat.tables import ReplyTables
 from ..chat.template import ChatTemplate
 from ..chat.tool_policy import ToolPolicy
 from ..chat.transcriber import Transcriber
@@ -22,9 +21,11 @@ from ..generation import Chat, Generation, Prompt
 from ..heap import trim_heap
 from ..models.checkpoint import Checkpoint
 from ..sampling import ReasoningBudget, SamplingParams
+from ..settings import Settings
+from ..workers import LARGE_COST, Worker
+from .reply_limit import within_reply_limit
 
 T = TypeVar("T")
-LARGE_REQUEST_BYTES = 256 << 10
 FINGERPRINT_BYTES = 5
 # Room for this many is kept even if fewer are asked for, so that a request that only warms the cache
 # keeps the same files as the ones that follow it.
@@ -48,14 +49,15 @@ class Prepared:
     shape: ReplyShape
     vocabulary: Vocabulary
     fingerprint: str
+    tables: ReplyTables
+    echoes: list[str]  # each prompt as text, if the request asks for an echo
     skipped_schema_parts: tuple[str, ...] = ()
 
     def new_transcriber(self) -> Transcriber:
         source = self.generation.source
         new_text = isinstance(source, Chat) and not source.continue_last
-        stops = self.generation.stop
         return Transcriber(
-            self.vocabulary, self.stop_tokens, stops, self.shape, new_text, self.sampling.min_tokens
+            self.vocabulary, self.stop_tokens, self.tables, self.shape, new_text, self.sampling.min_tokens
         )
 
 
@@ -66,7 +68,7 @@ class TokenizerThread:
         self.tokenizer = tokenizer
         self.template = ChatTemplate(tokenizer)
         self.infill_template = InfillTemplate(tokenizer)
-        self._executor = ThreadPoolExecutor(1, "tokenize")
+        self._worker = Worker("tokenize")
 
     def encode(self, text: str, field: str, ctx: int, add_special_tokens: bool = True) -> list[int]:
         check_rough_length(self.tokenizer, text, ctx, field)
@@ -75,8 +77,13 @@ class TokenizerThread:
         doubled_bos = add_special_tokens and tokens[:2] == [self.tokenizer.bos_token_id] * 2
         return tokens[1:] if doubled_bos else tokens
 
-    async def run(self, work: Callable[["TokenizerThread"], T]) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._executor, work, self)
+    def decode(self, tokens: list[int]) -> str:
+        backend = self.tokenizer.backend_tokenizer
+        [text] = backend.decode_batch([tokens], skip_special_tokens=False)  # `decode` would hold the GIL
+        return str(text)
+
+    async def run(self, cost: int, work: Callable[["TokenizerThread"], T]) -> T:
+        return await self._worker.run(cost, lambda: work(self))
 
 
 class Preparer:
@@ -97,27 +104,38 @@ class Preparer:
         self.infill_template = self._thread.infill_template
         self._tool_policy = ToolPolicy(name, self.template)
 
-    async def run(self, size: int, work: Callable[[TokenizerThread], T]) -> T:
-        """Do `work` on the thread for requests of this size, which is the body's, in bytes."""
-        if size <= LARGE_REQUEST_BYTES:
-            return await self._thread.run(work)
-        try:
-            return await self._large_thread.run(work)
-        finally:
-            await self._large_thread.run(lambda _: trim_heap())
+    async def run(self, cost: int, work: Callable[[TokenizerThread], T]) -> T:
+        """Do `work` on the thread for requests of this cost. If this is cancelled first, it is never done."""
+        if cost <= LARGE_COST:
+            return await self._thread.run(cost, work)
+
+        def work_and_trim(thread: TokenizerThread) -> T:
+            try:
+                return work(thread)
+            finally:
+                trim_heap()  # the tokenizer needs many times the memory of its text
+
+        return await self._large_thread.run(cost, work_and_trim)
 
     def check_tokens(self, tokens: list[int], field: str) -> None:
         size = self.checkpoint.config.vocabulary
         if tokens and not 0 <= min(tokens) <= max(tokens) < size:
             raise RequestError(f"{field}: token ids must be from 0 to {size - 1}", field)
 
-    def prepare(self, thread: TokenizerThread, generation: Generation, ctx: int) -> Prepared:
+    def prepare(
+        self,
+        thread: TokenizerThread,
+        generation: Generation,
+        ctx: int,
+        max_reply_tokens: int = Settings.max_reply_tokens,
+    ) -> Prepared:
         if isinstance(generation.source, Chat):
             generation = replace(generation, source=self._tool_policy.apply(generation.source))
         sampling = replace(self.checkpoint.sampling, **generation.sampling)
         self.check_tokens(list(sampling.logit_bias), "logit_bias")
         self.check_tokens(list(generation.stop_tokens), "stop_token_ids")
         prompts = self._prompts(thread, generation, ctx)
+        generation = within_reply_limit(generation, prompts, sampling, ctx, max_reply_tokens)
         shape = self._shape(generation, prompts[0])
         stop_tokens = self._stop_tokens(generation)
         sampling = replace(
@@ -133,6 +151,8 @@ class Preparer:
             shape,
             self.vocabulary,
             self._fingerprint,
+            ReplyTables(shape, generation.stop),
+            echoes=[self.vocabulary.text(prompt) for prompt in prompts if generation.echo],
         )
 
     def check_length(self, prepared: Prepared, ctx: int) -> None:

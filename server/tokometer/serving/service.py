@@ -1,13 +1,14 @@
 """Decides whether a request is taken, and drains the requests at shutdown."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tokometer_exporter.ledger import Ledger
 from tokometer_exporter.records import Trace
 
-from ..errors import RequestError, not_ready, shutting_down
+from ..errors import not_ready, shutting_down
 from ..generation import Generation
 from ..settings import Settings
 from ..waiting import wait_until
@@ -15,10 +16,13 @@ from .job import Job
 from .lifecycle import State
 from .pool import ModelPool
 from .supervisor import Supervisor
+from .waiting_room import WaitingRoom
 
 if TYPE_CHECKING:  # these import PyTorch and transformers, which takes seconds
     from .model import ModelReader
-    from .prepare import Preparer
+    from .prepare import Preparer, TokenizerThread
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -29,7 +33,8 @@ class RequestInfo:
     arrival: float  # on the ledger's clock
     trace: Trace | None = None
     key: str | None = None  # the name of its API key
-    size: int = 0  # of its body, in bytes
+    keys: int = 1  # how many API keys share the server
+    cost: int = 0  # of its body, for a `Worker`
     model: str | None = None
 
 
@@ -43,7 +48,8 @@ class Service:
     """The models of one server, as the routes see them.
 
     `submit` either refuses a request with a RequestError and books nothing, or returns a `Job` with an open
-    account. The service counts its own jobs, for the queue's limit and for the shutdown.
+    account. It may be cancelled, and has then booked nothing either. Each model's `WaitingRoom` has its jobs,
+    for the queue's limit and for the shutdown.
     """
 
     def __init__(self, settings: Settings, ledger: Ledger, pool: ModelPool | None = None) -> None:
@@ -52,8 +58,7 @@ class Service:
         self.pool = pool or ModelPool(settings, ledger)
         self.started = asyncio.Event()
         self._draining = False
-        self._preparing = 0  # requests that are being tokenised, of all models
-        self._jobs: dict[str, set[Job]] = {name: set() for name in settings.models}
+        self._rooms = {name: WaitingRoom(name, settings.max_queue, ledger) for name in settings.models}
 
     async def run(self) -> None:
         """Serve until cancelled. Raises StartupError if a model cannot be read, or the first not loaded."""
@@ -67,11 +72,14 @@ class Service:
         return not self._draining and any(each.state.accepts_requests for each in supervisors)
 
     def health(self) -> dict[str, Any]:
+        supervisors = list(self.pool.supervisors.values())
         if self.accepts_requests:
-            return {"status": "ok"}
+            loading = {
+                each.name: round(each.progress, 3) for each in supervisors if each.state is State.LOADING
+            }
+            return {"status": "ok", "loading": loading} if loading else {"status": "ok"}
         if self._draining:
             return {"status": "stopping"}
-        supervisors = list(self.pool.supervisors.values())
         downloading = [each for each in supervisors if each.state is State.DOWNLOADING]
         shown = (downloading or supervisors)[0]
         return {"status": shown.state.phase, "progress": round(shown.progress, 3)}
@@ -88,40 +96,46 @@ class Service:
         self.check_available(supervisor)
         return supervisor.model.preparer
 
+    async def use_tokenizer(
+        self,
+        supervisor: Supervisor,
+        work: Callable[["TokenizerThread"], T],
+        key: str | None,
+        keys: int,
+        cost: int,
+    ) -> T:
+        """For a request that generates nothing. It has a place in the model's queue meanwhile."""
+        preparer = self.preparer(supervisor)
+        with self._rooms[supervisor.name].place(key, keys):
+            return await preparer.run(cost, work)
+
     async def submit(self, supervisor: Supervisor, generation: Generation, info: RequestInfo) -> Job:
         preparer = self.preparer(supervisor)
-        jobs = self._jobs[supervisor.name]
-        self._check_queue(jobs)
-
+        room = self._rooms[supervisor.name]
         ctx = supervisor.ctx
-        self._preparing += 1
-        try:
-            prepared = await preparer.run(info.size, lambda thread: preparer.prepare(thread, generation, ctx))
+        limit = self.settings.max_reply_tokens
+        with room.place(info.key, info.keys):
+            prepared = await preparer.run(
+                info.cost, lambda thread: preparer.prepare(thread, generation, ctx, limit)
+            )
             prepared = await supervisor.model.constrainer.apply(prepared)
-        finally:
-            self._preparing -= 1
         self.check_available(supervisor)  # the engine may have stopped meanwhile
 
         account = self.ledger.open(info.id, supervisor.name, info.arrival, info.key, trace=info.trace)
         cache_scope = info.key if info.key and not self.settings.share_prefix_cache else ""
-        job = Job(prepared, account, self.ledger, cache_scope, on_end=jobs.discard)
-        jobs.add(job)
+        job = Job(prepared, account, self.ledger, cache_scope, on_end=room.remove)
+        room.jobs[job] = info.key
         supervisor.accept(job)
         return job
 
     async def drain(self) -> None:
         """Refuse new requests, and give the others until the deadline."""
         self._draining = True
-        await wait_until(lambda: not any(self._jobs.values()), self.settings.shutdown_timeout)
+        await wait_until(
+            lambda: not any(room.jobs for room in self._rooms.values()), self.settings.shutdown_timeout
+        )
         self.fail_all()
 
     def fail_all(self) -> None:
         for supervisor in self.pool.supervisors.values():
             supervisor.fail_all(shutting_down())
-
-    def _check_queue(self, jobs: set[Job]) -> None:
-        limit = self.settings.max_queue
-        waiting = [job for job in jobs if job.waiting]
-        if self._preparing + len(waiting) >= limit:
-            message = f"The queue is full at {limit} requests (--max-queue)"
-            raise RequestError(message, None, "queue_full", 429)

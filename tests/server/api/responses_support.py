@@ -1,12 +1,15 @@
 """Drives the Responses adapter with no model behind it."""
 
 import asyncio
+import json
 import secrets
 from types import SimpleNamespace
 
 import pytest
 
 from tests.support.server import stream_payloads
+from tokometer.api.body import parse_json
+from tokometer.api.json_pieces import json_text
 from tokometer.api.openai_responses import OpenAiResponse
 from tokometer.api.store import Shelf
 from tokometer.errors import RequestError
@@ -17,10 +20,26 @@ from tokometer_exporter.records import Work
 MEGABYTE = 1 << 20
 
 
+class Reader:
+    held = 0
+
+    def hold(self, nbytes):
+        self.held += nbytes
+
+    async def parse(self, body, read):
+        return read(parse_json(body))
+
+
+async def inline(call):
+    return call()
+
+
 def start(shelf=None, room=MEGABYTE, **body):
     adapter = OpenAiResponse(body, f"resp_{secrets.token_hex(12)}")
     adapter.model = "m"
-    adapter.recalled = asyncio.run(adapter.recall(shelf or Shelf(MEGABYTE), room))
+    reader = Reader()
+    asyncio.run(adapter.recall(shelf or Shelf(MEGABYTE), room, reader))
+    adapter.recalled = reader.held
     adapter.job = SimpleNamespace(
         prepared=SimpleNamespace(sampling=SamplingParams(**adapter.generation.sampling)),
         account=SimpleNamespace(work=Work()),
@@ -40,14 +59,16 @@ def refusal(shelf=None, **body):
 
 
 def whole(adapter, *events, finish="stop"):
-    return adapter.whole([(0, event) for event in (*events, End(finish))])
+    response = adapter.whole([(0, event) for event in (*events, End(finish))])
+    asyncio.run(adapter.store(inline))
+    return json.loads(json_text(response))
 
 
 def streamed(adapter, *events, finish="stop"):
     opening = adapter.opening()
-    return stream_payloads(
-        opening + adapter.stream([(0, event) for event in (*events, End(finish))], last=True)
-    )
+    rest = adapter.stream([(0, event) for event in (*events, End(finish))], last=True)
+    asyncio.run(adapter.store(inline))
+    return stream_payloads("".join([*opening, *rest]))
 
 
 def said(chat):

@@ -32,17 +32,18 @@ def test_a_failed_response_has_the_next_sequence_number(text, count):
     body = {"input": "a", "stream": True, "metadata": {"sequence_number": 99}}
     replica = new_adapter(OpenAiResponse, body)
     entry_point = new_adapter(OpenAiResponse, body)
-    pieces = [
+    texts = [
         replica.opening(),
         replica.stream([(0, Text(text))], last=False),
         "",
         replica.heartbeat(),
         replica.stream([(0, Text(text))] * 100, last=False),
         replica.stream([(0, Text(text))], last=False),
-    ][:count]
+    ]
+    pieces = ["".join(text) for text in texts[:count]]
     for piece in pieces:
         entry_point.relayed(piece.encode())
-    numbers = sequence_numbers("".join(pieces) + entry_point.failure(LOST))
+    numbers = sequence_numbers("".join([*pieces, *entry_point.failure(LOST)]))
     assert numbers == list(range(len(numbers)))
 
 
@@ -51,8 +52,8 @@ def test_a_failed_response_is_the_one_that_the_replica_began():
     replica = new_adapter(OpenAiResponse, body)
     replica.job = SimpleNamespace(prepared=SimpleNamespace(sampling=SamplingParams(temperature=0.6)))
     entry_point = new_adapter(OpenAiResponse, body)
-    entry_point.relayed(replica.opening().encode())
-    failed = json.loads(entry_point.failure(LOST).partition("data: ")[2])["response"]
+    entry_point.relayed("".join(replica.opening()).encode())
+    failed = json.loads("".join(entry_point.failure(LOST)).partition("data: ")[2])["response"]
     error = {"code": "server_error", "message": LOST.message}
     assert failed == replica.response() | {"status": "failed", "error": error}
     assert failed["temperature"] == 0.6
@@ -62,5 +63,5 @@ def test_a_protocol_without_numbers_fails_as_before():
     adapter = new_adapter(ChatCompletion, {"messages": [{"role": "user", "content": "a"}], "stream": True})
     adapter.job = SimpleNamespace(prepared=SimpleNamespace(fingerprint="fp"))
     before = adapter.failure(LOST)
-    adapter.relayed(adapter.stream([(0, Text("word"))], last=False).encode())
+    adapter.relayed("".join(adapter.stream([(0, Text("word"))], last=False)).encode())
     assert adapter.failure(LOST) == before

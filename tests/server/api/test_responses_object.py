@@ -62,7 +62,7 @@ def check(response):
 @pytest.mark.parametrize("body", BODIES)
 def test_every_event_is_valid(body, finish):
     events = streamed(start(input="Hi", **body), *REPLY, finish=finish)
-    events += stream_payloads(start(input="Hi", **body).failure(internal_error()))
+    events += stream_payloads("".join(start(input="Hi", **body).failure(internal_error())))
     schema = TypeAdapter(ResponseStreamEvent)
     for event in events:
         schema.validate_python(event)
@@ -74,14 +74,14 @@ def test_every_event_is_valid(body, finish):
 def test_an_entry_point_has_no_job_and_still_fails_validly():
     adapter = OpenAiResponse({"input": "Hi", "top_p": 0.5}, "resp_1")
     adapter.model = "m"
-    [event] = stream_payloads(adapter.failure(internal_error()))
+    [event] = stream_payloads("".join(adapter.failure(internal_error())))
     check(event["response"])
     assert event["response"]["top_p"] == 0.5
 
 
 def test_a_stream_that_overflows_the_context_fails_with_that_code():
     [event] = stream_payloads(
-        start(input="Hi").failure(RequestError("Long", None, "context_length_exceeded"))
+        "".join(start(input="Hi").failure(RequestError("Long", None, "context_length_exceeded")))
     )
     assert event["response"]["error"]["code"] == "context_length_exceeded"
 

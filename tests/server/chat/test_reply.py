@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from tests.support.checkpoints import END, byte_tokenizer
 from tokometer.chat.formats import REASONING_FORMATS, TOOL_FORMATS
 from tokometer.chat.parsing.calls import CallScanner
+from tokometer.chat.parsing.parameters import ToolParameters
 from tokometer.chat.reply import ReplyParser
 from tokometer.chat.shape import ReplyShape
 from tokometer.chat.transcriber import Transcriber
@@ -165,7 +166,7 @@ def test_parsing_does_not_depend_on_where_the_chunks_split(reply, finish, starts
 @given(replies(), st.sampled_from(["model", "stop_string", "length"]))
 def test_every_character_is_text_or_part_of_a_call(reply, ending):
     name, text = reply
-    scanner = CallScanner(shape_of(name))
+    scanner = CallScanner(shape_of(name), ToolParameters(shape_of(name).tools))
     parts = [part for character in text for part in scanner.feed(character)] + scanner.finish(ending)
     assert "".join(part if isinstance(part, str) else part.source for part in parts) == text
 

@@ -7,7 +7,7 @@ from transformers import TokenizersBackend
 
 from tests.support.checkpoints import END, START, byte_tokenizer
 from tokometer.chat.shape import ReplyShape
-from tokometer.chat.stops import StopScanner
+from tokometer.chat.stops import StopScanner, StopStrings
 from tokometer.chat.transcriber import Transcriber
 from tokometer.chat.vocabulary import Vocabulary
 from tokometer.generation import Chat, Message
@@ -65,7 +65,7 @@ def test_there_is_one_bos():
     st.lists(st.text("ab", min_size=1, max_size=4), max_size=3),
 )
 def test_stops_do_not_depend_on_where_the_pieces_split(pieces, stops):
-    scanner, whole, passed = StopScanner(stops), "".join(pieces), ""
+    scanner, whole, passed = StopScanner(StopStrings(stops)), "".join(pieces), ""
     for piece in pieces:
         passed += "" if scanner.found else scanner.feed(piece)
     ends = [whole[:end] for end in range(len(whole) + 1) if whole[:end].endswith(tuple(stops))]

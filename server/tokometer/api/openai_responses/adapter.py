@@ -3,21 +3,21 @@
 import json
 import re
 import time
+from itertools import chain
 
 from tokometer_exporter.timings import timings
 
 from ...errors import RequestError
 from ...generation import Generation, ScoredToken
 from ...sampling import SamplingParams
-from ..adapter import Events, Json
-from ..offload import by_size
+from ..adapter import Events, Json, JsonReader, Offload, Pieces
 from ..segments import Segment, SegmentAdapter
 from ..store import Records
 from .echo import request_fields, sampling_fields
 from .output import OutputItem, output_item
 from .request import ResponsesRequest, Turn, as_items
 from .scores import scores_first
-from .stored import RESPONSE_PREFIX, Recall, document, keep
+from .stored import RESPONSE_PREFIX, History, Recall, document, records_of
 
 FIRST_EVENT = re.compile(rb"event: response\.created\ndata: (.*)")
 # `write` ends each event with its number. JSON escapes newlines, so no text can look like this.
@@ -42,29 +42,40 @@ class OpenAiResponse(SegmentAdapter):
         self._events_sent = 0
         self._relayed_opening: bytes | None = None
         self._completed_at: int | None = None
+        self._finished: Json | None = None
 
     def read(self, body: Json) -> Generation:
         request = ResponsesRequest.read(body)
         self._own_input: list[bytes] = []
         if request.store or request.refers_to_store:
             self._own_input = [document(item) for item in as_items(body.get("input")) or []]
-        self._turn = Turn.of(request, request.input)
+        turn = Turn.of(request, request.input)
         if not request.refers_to_store:
-            self._turn.check()
-        return self._turn.generation()
+            turn.check()
+        return self._take_turn(turn)
 
-    async def recall(self, records: Records, room: int) -> int:
+    async def recall(self, records: Records, room: int, reader: JsonReader) -> None:
         request = self._turn.request
         self._records = records
         if not request.refers_to_store:
-            return 0
+            return
+
+        def read_history(history: Json) -> Generation:
+            turn = Turn.of(request, History.read(history).input)
+            turn.check()
+            return self._take_turn(turn)
+
         recall = Recall(records, request.previous_response_id, request.input, self._own_input, room)
         self._own_input = recall.own_input
-        size = recall.size + sum(map(len, recall.own_input))
-        self._turn = await by_size(size, lambda: Turn.of(request, recall.items()))
-        self._turn.check()
-        self.generation = self._turn.generation()
-        return recall.size
+        reader.hold(recall.size)
+        self.generation = await reader.parse(recall.body(), read_history)
+
+    async def store(self, offload: Offload) -> None:
+        response = self._finished
+        if response and self._records and self._turn.request.store:
+            records = await offload(lambda: records_of(response, self._own_input))
+            for name, record in records.items():
+                self._records.put(name, record)
 
     def response(self) -> Json:
         response = {
@@ -78,7 +89,7 @@ class OpenAiResponse(SegmentAdapter):
             "incomplete_details": {"reason": "max_output_tokens"} if self._status == "incomplete" else None,
             "output": [item.json() for item in self._output] if self.end else [],
             "usage": self._usage() if self.end else None,
-            **request_fields(self._turn),
+            **self._request_fields,
             **sampling_fields(self._sampling),
         }
         return response | ({"timings": timings(self.job.account.work)} if self.end else {})
@@ -87,20 +98,22 @@ class OpenAiResponse(SegmentAdapter):
         self.advance(scores_first(events))
         return self._finish()
 
-    def stream(self, events: Events, last: bool) -> str:
+    def stream(self, events: Events, last: bool) -> Pieces:
         return super().stream(scores_first(events), last)
 
-    def write(self, payloads: list[Json]) -> str:
+    def write(self, payloads: list[Json]) -> Pieces:
         numbered = [
             payload | {"sequence_number": self._events_sent + i} for i, payload in enumerate(payloads)
         ]
         self._events_sent += len(payloads)
         return super().write(numbered)
 
-    def opening(self) -> str:
-        return self.write([{"type": "response.created", "response": self.response()}]) + self.heartbeat()
+    def opening(self) -> Pieces:
+        return chain(
+            self.write([{"type": "response.created", "response": self.response()}]), self.heartbeat()
+        )
 
-    def heartbeat(self) -> str:
+    def heartbeat(self) -> Pieces:
         return self.write([{"type": "response.in_progress", "response": self.response()}])
 
     def relayed(self, piece: bytes) -> None:
@@ -109,7 +122,7 @@ class OpenAiResponse(SegmentAdapter):
         if last := EVENT_END.search(piece[-EVENT_END_BYTES:]):
             self._events_sent = int(last[1]) + 1
 
-    def failure(self, error: RequestError) -> str:
+    def failure(self, error: RequestError) -> Pieces:
         # Only the server that began the stream knows its model's sampling defaults.
         response = json.loads(self._relayed_opening)["response"] if self._relayed_opening else self.response()
         code = error.code if error.status < 500 else "server_error"
@@ -138,10 +151,15 @@ class OpenAiResponse(SegmentAdapter):
     def _finish(self) -> Json:
         if self._status == "completed":
             self._completed_at = int(time.time())
-        response = self.response()
-        if self._records and self._turn.request.store:
-            keep(self._records, response, self._own_input)
-        return response
+        self._finished = self.response()
+        return self._finished
+
+    def _take_turn(self, turn: Turn) -> Generation:
+        """Does all whose time depends on the request's size, so that the event loop need not."""
+        self._turn = turn
+        generation = turn.generation()
+        self._request_fields = request_fields(turn)
+        return generation
 
     @property
     def _status(self) -> str:

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from ...errors import RequestError
 from ..adapter import Json
-from ..fields import MAX_TOOLS, Schema, missing, unsupported
+from ..fields import MAX_TOOLS, Many, Schema, missing, unsupported
 from ..tools import spelled_out
 from .tools import TOOL_SEARCH, Address, NamespaceName, Toolset
 
@@ -51,7 +51,7 @@ class ToolChoiceFields(Selector):
     type: str = "auto"
     mode: Literal["auto", "none", "required"] = "auto"
     tools: Annotated[
-        list[Annotated[Selector, BeforeValidator(spelled_out)]], Field(max_length=MAX_TOOLS)
+        Many[Annotated[Selector, BeforeValidator(spelled_out)]], Field(max_length=MAX_TOOLS)
     ] = []
 
     @model_validator(mode="after")

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from tokometer_exporter.responses import to_json
-
 from ..adapter import Json
+from ..json_pieces import json_text
 
 # The server ran these, so one item holds both the call and its result.
 HOSTED_CALLS = (
@@ -40,7 +39,7 @@ def as_content(value: Any) -> Any:
         return [value]
     if isinstance(value, str) or (isinstance(value, list) and all(map(is_part, value))):
         return value
-    return to_json(value)
+    return json_text(value)
 
 
 def result_of(item: Json) -> Any:
@@ -51,7 +50,7 @@ def result_of(item: Json) -> Any:
     return (
         NO_RESULT
         if item["type"] in HOSTED_CALLS
-        else to_json(details(item) or {"status": item.get("status")})
+        else json_text(details(item) or {"status": item.get("status")})
     )
 
 

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from ...generation import Message, ToolCall
 from ..content import Content, Parts
 from ..effort import Effort
-from ..fields import MAX_MESSAGES, Schema, missing, unsupported
+from ..fields import MAX_MESSAGES, Many, Schema, missing, unsupported
 from ..openai_messages import ChatRole
 from ..tools import Arguments, custom_arguments
 from .foreign import recast
@@ -85,7 +85,7 @@ class Item(Schema):
         return self.type in ("reasoning", *CALLS) or (self.type == "message" and self.role == "assistant")
 
 
-Items = Annotated[list[Annotated[Item, BeforeValidator(with_known_type)]], Field(max_length=MAX_MESSAGES)]
+Items = Annotated[Many[Annotated[Item, BeforeValidator(with_known_type)]], Field(max_length=MAX_MESSAGES)]
 
 
 def declared_in(items: list[Item]) -> list[Declaration]:

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from ...generation import Reasoning, ScoredToken, Text, ToolCall
 from ..adapter import Json, logprob_entry
+from ..json_pieces import Mapped, mapped
 from ..segments import Segment
 from ..tools import custom_input
 from .scores import without_markup
@@ -73,25 +74,27 @@ class MessageItem(TextItem):
 
     def __init__(self, segment: Segment, response_id: str) -> None:
         super().__init__(segment, response_id)
-        self._logprobs: list[Json] = []
+        self._scores: list[ScoredToken] = []
 
     def grew(self, piece: str, scores: list[ScoredToken]) -> list[Json]:
-        if not self._logprobs:
+        if not self._scores:
             scores = without_markup(scores, piece)
-        logprobs = [logprob_entry(score) for score in scores]
-        self._logprobs += logprobs
-        return [self._part_event("output_text.delta", delta=piece, logprobs=logprobs)]
+        self._scores += scores
+        return [self._part_event("output_text.delta", delta=piece, logprobs=mapped(logprob_entry, scores))]
+
+    def _logprobs(self) -> Mapped | list[Json]:
+        return mapped(logprob_entry, list(self._scores))
 
     def _fields(self) -> Json:
         return {"type": "message", "role": "assistant", "content": [self._part()]}
 
     def _part(self) -> Json:
         text = self._segment.text
-        return {"type": "output_text", "text": text, "annotations": [], "logprobs": list(self._logprobs)}
+        return {"type": "output_text", "text": text, "annotations": [], "logprobs": self._logprobs()}
 
     def _content_done(self) -> list[Json]:
         return [
-            self._part_event("output_text.done", text=self._segment.text, logprobs=self._logprobs),
+            self._part_event("output_text.done", text=self._segment.text, logprobs=self._logprobs()),
             self._part_event("content_part.done", part=self._part()),
         ]
 

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from ...errors import RequestError
 from ...generation import Chat, Generation, Message
 from ..effort import Effort, Verbosity, effort_options, with_verbosity
-from ..fields import Alternatives, Count, SamplingFields, Schema, missing, unsupported
+from ..fields import Alternatives, Count, Many, SamplingFields, Schema, missing, unsupported
 from ..openai_common import ResponseFormat
 from .choice import ToolChoice, ToolChoiceFields
 from .items import Item, Items, ReasoningOptions, conversation, declared_in, updated_effort
@@ -51,7 +51,7 @@ class ResponsesRequest(SamplingFields):
     instructions: str | None = None
     stream: bool = False
     max_output_tokens: Count | None = None
-    include: list[str] = Field(default_factory=list)
+    include: Many[str] = Field(default_factory=list)
     top_logprobs: Alternatives = 0
     tools: Declarations = Field(default_factory=list)
     tool_choice: ToolChoice = Field(default_factory=ToolChoiceFields)

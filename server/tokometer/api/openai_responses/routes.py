@@ -8,6 +8,8 @@ from tokometer_exporter.responses import json_response
 
 from ...errors import RequestError
 from ..access import Access
+from ..caller import caller_of
+from ..sending import LargeJsonResponse
 from ..store import Store
 from .stored import WHY_NOT_FOUND, find, forget, quoted
 
@@ -34,7 +36,7 @@ def stored_response_routes(store: Store, access: Access) -> list[Route]:
             message = "stream: a stored response cannot be streamed again; ask for it whole"
             raise RequestError(message, "stream", "unsupported_value")
         if response := find(shelf, response_id):
-            return Response(response, media_type="application/json")
+            return LargeJsonResponse(caller_of(request), response)
         raise not_found(response_id)
 
     return [Route(path, endpoint, methods=["GET", "DELETE"]) for path in PATHS]

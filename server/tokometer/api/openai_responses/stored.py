@@ -5,6 +5,7 @@ Some clients send their whole history in each turn, and refer only to outputs. T
 used again, and go first. An input holds only its own turn, and names the response before it.
 """
 
+import io
 import json
 import re
 from collections.abc import Iterator
@@ -12,8 +13,8 @@ from typing import Any
 
 from ...errors import RequestError
 from ..adapter import Json
-from ..body import parse_json
 from ..fields import MAX_MESSAGES, SHOWN_KEY_LENGTH, Schema
+from ..json_pieces import json_pieces
 from ..store import Record, Records, Shelf
 from .items import Item, Items
 
@@ -37,16 +38,33 @@ def record_name(response_id: str, part: str) -> str:
     return f"{part}/{response_id}"
 
 
+def unescaped_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
 def document(value: Any) -> bytes:
     """A model can write half of a surrogate pair into a custom tool's input. `parse_json` replaces it."""
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="surrogatepass")
+    written = io.BytesIO()
+    for piece in json_pieces(value, unescaped_json):
+        written.write(piece.encode(errors="surrogatepass"))
+    return written.getvalue()
 
 
-def keep(records: Records, response: Json, own_input: list[bytes]) -> None:
+def without_logprobs(item: Json) -> Json:
+    """A later turn does not read them, and they can be most of a response."""
+    if item["type"] != "message":
+        return item
+    return item | {"content": [part | {"logprobs": []} for part in item["content"]]}
+
+
+def records_of(response: Json, own_input: list[bytes]) -> dict[str, Record]:
     response_id = response["id"]
-    records.put(record_name(response_id, OBJECT), Record((document(response),)))
-    records.put(record_name(response_id, INPUT), Record(tuple(own_input), response["previous_response_id"]))
-    records.put(record_name(response_id, OUTPUT), Record(tuple(map(document, response["output"]))))
+    output = tuple(document(without_logprobs(item)) for item in response["output"])
+    return {
+        record_name(response_id, OBJECT): Record((document(response),)),
+        record_name(response_id, INPUT): Record(tuple(own_input), response["previous_response_id"]),
+        record_name(response_id, OUTPUT): Record(output),
+    }
 
 
 def find(records: Records, response_id: str) -> bytes | None:
@@ -129,11 +147,10 @@ class Recall:
             # An empty turn counts too, so that the limit on items also bounds this walk.
             self._take(sum(map(len, turn)), count=max(len(turn), 1))
 
-    def items(self) -> list[Item]:
-        """This takes as long as reading a body of the same size."""
+    def body(self) -> bytes:
+        """All the items, as JSON for `History`."""
         earlier = [each for turn in reversed(self._turns) for each in turn]
-        body = b'{"input":[' + b",".join([*earlier, *self.own_input]) + b"]}"
-        return History.read(parse_json(body)).input
+        return b'{"input":[' + b",".join([*earlier, *self.own_input]) + b"]}"
 
     def _take(self, size: int, count: int) -> None:
         self.size += size

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, PlainValidator
 
 from ...errors import RequestError
 from ...generation import Tool
-from ..fields import MAX_TOOLS, Schema
+from ..fields import MAX_TOOLS, Many, Schema
 from ..tools import CustomTool, Function, ToolName
 
 SEPARATOR = "__"  # models know it from the names of MCP tools
@@ -56,7 +56,7 @@ Member = Annotated[Function | CustomTool | BuiltIn, PlainValidator(read_member)]
 class Namespace(Schema):
     name: ToolName
     description: str = ""
-    tools: Annotated[list[Member], Field(max_length=MAX_TOOLS)]
+    tools: Annotated[Many[Member], Field(max_length=MAX_TOOLS)]
 
 
 Declaration = Namespace | Function | CustomTool | BuiltIn
@@ -69,7 +69,7 @@ def read_declaration(tool: Any) -> Declaration:
 
 
 Declarations = Annotated[
-    list[Annotated[Declaration, PlainValidator(read_declaration)]], Field(max_length=MAX_TOOLS)
+    Many[Annotated[Declaration, PlainValidator(read_declaration)]], Field(max_length=MAX_TOOLS)
 ]
 # Some clients send an empty string for a tool that has none.
 NamespaceName = Annotated[str | None, BeforeValidator(lambda name: None if name == "" else name)]

@@ -3,6 +3,7 @@
 from ..formats import FUNCTION_OPEN, ToolFormat
 from ..shape import ReplyShape
 from .json_calls import JsonCallReader
+from .parameters import ToolParameters
 from .stream import SPACE, Ending, Reading, TextStream
 from .written import Part
 from .xml_calls import XmlCallReader
@@ -15,9 +16,10 @@ class CallScanner:
     is passed on as it was written.
     """
 
-    def __init__(self, shape: ReplyShape, in_reasoning: bool = False) -> None:
+    def __init__(self, shape: ReplyShape, tools: ToolParameters, in_reasoning: bool = False) -> None:
         """In reasoning there are no bare calls, and none of unknown tools."""
         self._shape = shape
+        self._tools = tools
         self._in_reasoning = in_reasoning
         self._stream = TextStream()
         self._parts: list[Part] = []
@@ -42,7 +44,9 @@ class CallScanner:
         if format.bare and not self._in_reasoning:
             yield from stream.take_while(SPACE)
             if (yield from stream.peek("{")):
-                yield from JsonCallReader(stream, self._shape, format, trusted=False).read(self._parts)
+                yield from JsonCallReader(stream, self._shape, self._tools, format, trusted=False).read(
+                    self._parts
+                )
         openers = (format.open, FUNCTION_OPEN) if format.body == "xml" else (format.open,)
         while True:
             stream.take_ready(*openers)
@@ -62,7 +66,7 @@ class CallScanner:
             yield from stream.take_while(SPACE)
         trusted = tagged and not self._in_reasoning
         if format.body == "xml" and (yield from stream.peek(FUNCTION_OPEN)):
-            parts = yield from XmlCallReader(stream, self._shape, format, trusted).read(tagged)
+            parts = yield from XmlCallReader(stream, self._shape, self._tools, format, trusted).read(tagged)
             self._parts.extend(parts)
         else:
-            yield from JsonCallReader(stream, self._shape, format, trusted).read(self._parts)
+            yield from JsonCallReader(stream, self._shape, self._tools, format, trusted).read(self._parts)

@@ -7,7 +7,7 @@ from typing import Any
 from ..formats import ARGS_TAG, CALL_ID_TAG, ToolFormat
 from ..json_text import read_json, unique_keys, write_json
 from ..shape import ReplyShape
-from .parameters import Parameters
+from .parameters import ToolParameters
 from .stream import SPACE, Reading, TextStream
 from .written import Part, WrittenCall, is_call
 
@@ -37,10 +37,13 @@ class JsonCallReader:
     that is not a call, and leaves what it took of that in the stream, to be cut as text.
     """
 
-    def __init__(self, stream: TextStream, shape: ReplyShape, format: ToolFormat, trusted: bool) -> None:
+    def __init__(
+        self, stream: TextStream, shape: ReplyShape, tools: ToolParameters, format: ToolFormat, trusted: bool
+    ) -> None:
         """`trusted` says that the format's tag has opened the calls, and in the answer."""
         self._stream = stream
         self._shape = shape
+        self._tools = tools
         self._format = format
         self._trusted = trusted
         self._tags = (format.open, format.close) if format.close else (format.open,)
@@ -162,7 +165,7 @@ class JsonCallReader:
             if body.repaired:
                 raise ValueError("the grammar let it through as text, and did not hold it to a schema")
         elif following == "{":
-            unused = Parameters(self._shape.tool(body.name)).names - {*body.arguments, "name", "type"}
+            unused = self._tools.of(body.name).names - {*body.arguments, "name", "type"}
             if (yield from stream.peek(*(f'{{"{name}"' for name in unused))):
                 raise ValueError("more arguments follow, in an object of their own")
         elif following is None and not set(self._separators) & set("\n,;"):
@@ -180,7 +183,7 @@ class JsonCallReader:
         name = members.pop("name", None)
         if not isinstance(name, str):
             raise ValueError("no name")
-        parameters = Parameters(self._shape.tool(name))
+        parameters = self._tools.of(name)
         key = next((key for key in ARGUMENTS_KEYS if key in members), None)
         arguments = members.pop(key) if key else None
         if arguments in (None, "", []):

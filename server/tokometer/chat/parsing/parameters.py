@@ -1,9 +1,11 @@
 """Reads a tool's JSON schema for what the parser needs: its parameters, and the types that each admits."""
 
+import copy
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import reduce
-from operator import and_, or_
-from typing import Any
+from operator import and_
+from typing import Any, Self
 
 from ...generation import Tool
 from ..json_text import type_of
@@ -28,11 +30,6 @@ class Admitted:
     types: frozenset[str]
     strings: frozenset[str] | None  # None: any string
 
-    def __or__(self, other: "Admitted") -> "Admitted":
-        if self.strings is None or other.strings is None:
-            return Admitted(self.types | other.types, None)
-        return Admitted(self.types | other.types, self.strings | other.strings)
-
     def __and__(self, other: "Admitted") -> "Admitted":
         listed = [strings for strings in (self.strings, other.strings) if strings is not None]
         return Admitted(self.types & other.types, reduce(and_, listed) if listed else None)
@@ -40,6 +37,16 @@ class Admitted:
 
 ANYTHING = Admitted(JSON_TYPES, None)
 NOTHING = Admitted(frozenset(), frozenset())
+
+
+def any_of(options: Iterable[Admitted]) -> Admitted:
+    """In one pass, since a union may have thousands of branches."""
+    distinct = set(options)
+    if len(distinct) == 1:
+        return distinct.pop()
+    types = NOTHING.types.union(*(option.types for option in distinct))
+    listed = [option.strings for option in distinct if option.strings is not None]
+    return Admitted(types, frozenset[str]().union(*listed) if len(listed) == len(distinct) else None)
 
 
 def of_type(name: Any) -> Admitted:
@@ -73,27 +80,28 @@ class Parameters:
         self._root = (tool.parameters if tool else None) or {}
         self._references = References(self._root)
         self._objects = self._reachable("allOf", "anyOf", "oneOf")
+        self._certain = self._reachable("allOf")
+        self._seen: dict[int, Admitted] = {}  # by the id() of a schema, for all the calls of this tool
         self.names = {name for schema in self._objects for name in object_at(schema, "properties")}
         self.required = {
-            name
-            for schema in self._reachable("allOf")
-            for name in list_at(schema, "required")
-            if isinstance(name, str)
+            name for schema in self._certain for name in list_at(schema, "required") if isinstance(name, str)
         }
 
-    def narrow(self, texts: list[tuple[str, str]]) -> None:
-        """Forget each branch of a union that one of these values rules out, as a discriminator does."""
-        certain = {id(schema) for schema in self._reachable("allOf")}
+    def narrowed(self, texts: list[tuple[str, str]]) -> Self:
+        """Without each branch of a union that one of these values rules out, as a discriminator does."""
+        certain = {id(schema) for schema in self._certain}
 
         def fits(branch: dict[str, Any], key: str, text: str) -> bool:
-            admitted = self._admitted_by(object_at(branch, "properties").get(key), {})
+            admitted = self._admitted_by(object_at(branch, "properties").get(key))
             return admitted.types != {"string"} or admitted.strings is None or text in admitted.strings
 
         branches = [schema for schema in self._objects if id(schema) not in certain]
         ruled_out = {id(each) for each in branches if not all(fits(each, key, text) for key, text in texts)}
         left = [schema for schema in self._objects if id(schema) not in ruled_out]
+        narrowed = copy.copy(self)
         if any(object_at(schema, "properties") for schema in left):
-            self._objects = left
+            narrowed._objects = left
+        return narrowed
 
     def admitted(self, name: str) -> Admitted:
         """What this parameter may hold. Raises a RecursionError if references form too long a chain."""
@@ -105,31 +113,36 @@ class Parameters:
                 # A client's pattern could take exponential time, so each is taken to match.
                 patterned = object_at(schema, "patternProperties").values()
                 schemas += [schema.get("additionalProperties"), *patterned]
-        seen: dict[int, Admitted] = {}
-        each = [self._admitted_by(schema, seen) for schema in schemas]
-        admitted = reduce(or_, (one for one in each if one != ANYTHING), NOTHING)
+        each = [self._admitted_by(schema) for schema in schemas]
+        admitted = any_of(one for one in each if one != ANYTHING)
         return admitted if admitted.types else ANYTHING
 
-    def _admitted_by(self, schema: Any, seen: dict[int, Admitted]) -> Admitted:
+    def _admitted_by(self, schema: Any) -> Admitted:
         if not isinstance(schema, dict):
             return ANYTHING
-        if id(schema) in seen:
-            return seen[id(schema)]
-        seen[id(schema)] = NOTHING  # a cycle adds no value of its own
-        limits = [self._admitted_by(part, seen) for part in (self._target(schema), *list_at(schema, "allOf"))]
+        if id(schema) not in self._seen:
+            self._seen[id(schema)] = NOTHING  # a cycle adds no value of its own
+            try:
+                self._seen[id(schema)] = self._read(schema)
+            except RecursionError:
+                del self._seen[id(schema)]
+                raise
+        return self._seen[id(schema)]
+
+    def _read(self, schema: dict[str, Any]) -> Admitted:
+        limits = [self._admitted_by(part) for part in (self._target(schema), *list_at(schema, "allOf"))]
         for keyword in ("anyOf", "oneOf"):
             if options := list_at(schema, keyword):
-                limits.append(reduce(or_, [self._admitted_by(option, seen) for option in options]))
+                limits.append(any_of([self._admitted_by(option) for option in options]))
         if schema.get("type"):
-            limits.append(reduce(or_, map(of_type, list_at(schema, "type") or [schema["type"]])))
+            limits.append(any_of(map(of_type, list_at(schema, "type") or [schema["type"]])))
         if values := list_at(schema, "enum"):
             limits.append(of_values(values))
         if "const" in schema:
             limits.append(of_values([schema["const"]]))
         admitted: Admitted = reduce(and_, limits)
         if schema.get("nullable") is True:  # OpenAPI's way to say it
-            admitted |= of_type("null")
-        seen[id(schema)] = admitted
+            return any_of([admitted, of_type("null")])
         return admitted
 
     def _reachable(self, *keywords: str) -> list[dict[str, Any]]:
@@ -148,3 +161,13 @@ class Parameters:
         """What the schema's `$ref` points at, or None if that is not in the tool's own schema."""
         target = self._references.resolve(schema) if isinstance(schema.get("$ref"), str) else None
         return target.schema if target else None
+
+
+class ToolParameters:
+    """The `Parameters` of a request's tools. Its choices share them, so each schema is read only once."""
+
+    def __init__(self, tools: list[Tool]) -> None:
+        self._by_name = {tool.name: Parameters(tool) for tool in reversed(tools)}  # the first of a name wins
+
+    def of(self, name: str) -> Parameters:
+        return self._by_name.get(name) or Parameters(None)

@@ -4,12 +4,18 @@ import re
 from collections.abc import Generator, Sequence
 from typing import Literal, TypeVar
 
-from ..stops import partial_start
-
 T = TypeVar("T")
 Reading = Generator[None, None, T]  # yields whenever it has to wait for more text, and returns a T
 Ending = Literal["model", "stop_string", "length"]  # what ended a text
 SPACE = re.compile(r"\s*")
+
+
+def partial_start(text: str, tag: str) -> int:
+    """Where the longest ending of the text that could grow into the tag begins, or the text's length."""
+    start = text.find(tag[0], max(0, len(text) - len(tag) + 1))
+    while start >= 0 and not tag.startswith(text[start:]):
+        start = text.find(tag[0], start + 1)
+    return start if start >= 0 else len(text)
 
 
 class TextStream:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ..formats import FUNCTION_CLOSE, FUNCTION_OPEN, PARAMETER_CLOSE, PARAMETER_OPEN, ToolFormat
 from ..json_text import write_json
 from ..shape import ReplyShape
-from .parameters import Parameters
+from .parameters import ToolParameters
 from .stream import SPACE, Reading, TextStream
 from .written import Part, WrittenCall, is_call
 from .xml_values import typed_arguments
@@ -48,11 +48,14 @@ class XmlCallReader:
     give a wrong argument, or make a call of an example.
     """
 
-    def __init__(self, stream: TextStream, shape: ReplyShape, format: ToolFormat, trusted: bool) -> None:
+    def __init__(
+        self, stream: TextStream, shape: ReplyShape, tools: ToolParameters, format: ToolFormat, trusted: bool
+    ) -> None:
         """`trusted` says that the format's tag has opened the call, and in the answer."""
         assert format.close
         self._stream = stream
         self._shape = shape
+        self._tools = tools
         self._call_open = format.open
         self._call_close = format.close
         self._trusted = trusted
@@ -195,7 +198,7 @@ class XmlCallReader:
         """Raises a ValueError if an argument might be wrong or missing."""
         texts = [(value.key, value.text) for value in values]
         tool = self._shape.tool(name)
-        parameters = Parameters(tool)
+        parameters = self._tools.of(name)
         keys = {value.key for value in values}
         if breaks_off and not keys >= parameters.required:
             raise ValueError("the call breaks off")
@@ -204,5 +207,6 @@ class XmlCallReader:
                 raise ValueError("a misspelt tag would become part of a value")
         if not (all(value.closed for value in values[:-1]) or keys <= parameters.names):
             raise ValueError("what looks like a parameter may be part of the value before it")
-        parameters.narrow(texts)
-        return write_json(typed_arguments(texts, parameters, exact=bool(tool and tool.strict)))
+        return write_json(
+            typed_arguments(texts, parameters.narrowed(texts), exact=bool(tool and tool.strict))
+        )

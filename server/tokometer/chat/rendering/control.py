@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 MARK_BYTES = 8
+BATCH_PIECES = 256
 
 
 def new_mark() -> str:
@@ -48,7 +49,7 @@ class ControlTokens:
     def neutralise(self, value: Any) -> Any:
         """The same text or JSON value, with no control token in any string or key."""
         if isinstance(value, str):
-            return self._all.sub(rf"\g<0>{self._mark}", value)
+            return self._all.sub(self._marked, value)
         if isinstance(value, list):
             return [self.neutralise(item) for item in value]
         if isinstance(value, dict):
@@ -57,7 +58,7 @@ class ControlTokens:
 
     def neutralise_reply(self, text: str) -> str:
         """The tags of reasoning and of calls stay tokens, since the model wrote them so."""
-        return self._all_but_markup.sub(rf"\g<0>{self._mark}", text)
+        return self._all_but_markup.sub(self._marked, text)
 
     def plain(self, text: str) -> str:
         return text.replace(self._mark, "")
@@ -67,10 +68,18 @@ class ControlTokens:
         tokens = self._encode(first)
         # SentencePiece puts a space before a text. A newline ahead of each piece takes it, and is dropped.
         newline = self._encode("\n")
-        for piece in others:
-            led = self._encode(f"\n{piece}")
-            tokens += led[len(newline) :] if led[: len(newline)] == newline else self._encode(piece)
+        for start in range(0, len(others), BATCH_PIECES):  # a call for each piece would take far longer
+            pieces = others[start : start + BATCH_PIECES]
+            batch = self._tokenizer(
+                [f"\n{piece}" for piece in pieces], add_special_tokens=False, verbose=False
+            )
+            for piece, led in zip(pieces, batch["input_ids"], strict=True):
+                tokens += led[len(newline) :] if led[: len(newline)] == newline else self._encode(piece)
         return tokens
+
+    def _marked(self, first_character: re.Match[str]) -> str:
+        """A function and no template, so that other threads can run between matches."""
+        return first_character[0] + self._mark
 
     def _encode(self, text: str) -> list[int]:
         tokens: list[int] = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)

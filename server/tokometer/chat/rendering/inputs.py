@@ -5,13 +5,25 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from ...errors import RequestError
 from ...generation import Chat, Message, Tool, ToolCall
+from ...json_size import JsonCounter
 from ..formats import ReasoningFormat
 from ..json_text import read_json
 from .control import ControlTokens
 from .traits import EFFORTS, Traits
 
 BILLING_HEADER = re.compile(r"^x-anthropic-billing-header.*\n*", re.MULTILINE)
+# A template writes these with json.dumps, which lets no other thread run.
+MAX_TEMPLATE_VALUES = 1 << 16
+
+
+def count_values(value: Any) -> int:
+    if isinstance(value, dict):
+        return 1 + sum(map(count_values, value.values()))
+    if isinstance(value, list):
+        return 1 + sum(map(count_values, value))
+    return 1
 
 
 def without_billing_header(messages: list[Message]) -> list[Message]:
@@ -54,22 +66,35 @@ class Inputs:
         self._control = control
         self._reasoning = reasoning
         self._traits = traits
+        self._template_values = 0
+        # A body holds them as strings, so they have not been counted yet.
+        self._arguments_counter = JsonCounter("The JSON in the arguments of tool calls")
 
     def messages(self, chat: Chat) -> list[Message]:
         return [self._message(message) for message in without_billing_header(chat.messages)]
 
     def tool(self, tool: Tool) -> Tool:
+        self._count(tool.parameters, "tools")
         neutralise = self._control.neutralise
         schema = tool.parameters if self._traits.type_lists else with_type_lists_as_choices(tool.parameters)
         return Tool(neutralise(tool.name), neutralise(tool.description), neutralise(schema))
 
     def variables(self, chat: Chat) -> dict[str, Any]:
+        self._count(chat.template_variables, "chat_template_kwargs")
         # Templates name the switch in one of two ways.
         switches = {"enable_thinking": chat.thinking, "thinking": chat.thinking}
         variables = switches | self._control.neutralise(chat.template_variables)
         if (effort := variables.get("reasoning_effort")) in EFFORTS:
             variables["reasoning_effort"] = nearest_effort(effort, self._traits.efforts, chat.thinking)
         return {name: value for name, value in variables.items() if value is not None}
+
+    def _count(self, value: Any, field: str) -> None:
+        self._template_values += count_values(value)
+        if self._template_values > MAX_TEMPLATE_VALUES:
+            message = (
+                f"{field}: tools and template variables hold more than {MAX_TEMPLATE_VALUES} JSON values"
+            )
+            raise RequestError(message, field, "limit_exceeded")
 
     def _message(self, message: Message) -> Message:
         neutralise = self._control.neutralise
@@ -109,6 +134,7 @@ class Inputs:
             if value is None or isinstance(value, dict):
                 text = json.dumps(self._control.neutralise(value or {}), ensure_ascii=False)
                 text.encode()  # fails on half a surrogate pair
+                self._arguments_counter.feed(text)
                 return text
         except ValueError:
             pass
