@@ -126,6 +126,7 @@ class Job:
                 choice.finish = "aborted"
             elif not choice.finish:
                 self._sequences.cancel(choice.sequence)
+        self._count_choices()
         if all(choice.finish for choice in self.choices):  # it was still waiting for its model
             self._close(self._ledger.clock())
 
