@@ -6,10 +6,9 @@ import random
 import statistics
 import subprocess
 import sys
-import threading
 import time
 import timeit
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -21,6 +20,7 @@ import click
 import httpx
 import psutil
 import torch
+from probes import repeating
 
 from tokometer.client.local import local_server
 from tokometer.client.stream import chunks, connect
@@ -86,24 +86,6 @@ def serving(model: str, **options: Any) -> Iterator[Target]:
         target = Target(model, options["quantize"], http, pid)
         target.decode_speed()
         yield target
-
-
-@contextmanager
-def repeating(action: Callable[[], float], pause: float) -> Iterator[list[float]]:
-    """Collects the action's results on another thread, for as long as the block runs."""
-    results, done = list[float](), threading.Event()
-
-    def repeat() -> None:
-        while not done.wait(pause * random.uniform(0.5, 1.5)):
-            results.append(action())
-
-    with ThreadPoolExecutor(1) as pool:
-        running = pool.submit(repeat)
-        try:
-            yield results
-        finally:
-            done.set()
-            running.result()
 
 
 def spread(values: list[float]) -> str:

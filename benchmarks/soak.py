@@ -1,21 +1,27 @@
-"""Mixed clients, hang-ups and engine kills on loopback; then checks that the books add up."""
+"""Mixed and heavy clients, hang-ups, engine kills, few descriptors and a log reader that stalls.
+
+All on loopback. Then it checks that the books add up.
+"""
 
 import asyncio
+import itertools
 import json
 import random
 import resource
 import subprocess
 import sys
-import tempfile
+import threading
 import time
 from collections import Counter
 from contextlib import suppress
-from pathlib import Path
-from typing import Any
+from functools import partial
+from typing import IO, Any
 
 import click
 import httpx
 import psutil
+from heavy import HEAVY, encode, send_bare, send_heavy
+from probes import engines, own_bytes
 
 WORDS = ("river", "stone", "light", "north", "glass", "winter", "market", "signal", "garden", "engine")
 COUNTERS = ("prompt_tokens", "cached_prompt_tokens", "completion_tokens", "decode_tokens")
@@ -23,6 +29,12 @@ SECONDS = ("queue_seconds", "prefill_seconds", "decode_seconds")
 OUTCOMES = ("completed", "aborted", "failed", "refused")
 PATIENCE = 300  # a request that takes longer has hung
 BURST = 1000
+DESCRIPTORS = 256  # the server's limit
+IDLE_CONNECTIONS = 400
+HEAVY_SECONDS = 10  # until the heavy clients leave
+HEAVY_PAUSE_SECONDS = 5
+LOG_STALL_SECONDS = 60  # and then it is read for as long
+FLOOD = 30_000  # refusals, whose lines are more than the log's buffer holds
 
 
 def random_request(draw: random.Random) -> tuple[str, dict[str, Any]]:
@@ -48,16 +60,31 @@ def random_request(draw: random.Random) -> tuple[str, dict[str, Any]]:
     return path, body | {"stream": draw.random() < 0.5}
 
 
-def own_bytes(process: psutil.Process) -> int:
-    """Without the pages of libraries, which the system drops and reads again as it likes."""
-    memory = process.memory_info()
-    return memory.rss - memory.shared
+class LogReader:
+    """Reads the server's log on a thread, but only while `reading` is set."""
+
+    def __init__(self, pipe: IO[str]) -> None:
+        self.lines: list[dict[str, Any]] = []
+        self.reading = threading.Event()
+        self.reading.set()
+        threading.Thread(target=self._read, args=[pipe], daemon=True).start()
+
+    def said(self, start: str) -> list[str]:
+        return [line["message"] for line in list(self.lines) if line["message"].startswith(start)]
+
+    def _read(self, pipe: IO[str]) -> None:
+        for line in pipe:
+            self.lines.append(json.loads(line) if line.startswith("{") else {"message": line})
+            self.reading.wait()
 
 
 class Soak:
-    def __init__(self, http: httpx.AsyncClient, front: psutil.Process) -> None:
+    def __init__(self, http: httpx.AsyncClient, front: psutil.Process, log: LogReader) -> None:
         self.http = http
         self.front = front
+        self.log = log
+        self.port = http.base_url.port or 0
+        self.heavy_statuses: Counter[int | str] = Counter()
         self.sent = 0
         self.ids: list[str] = []
         self.statuses: Counter[int | str] = Counter()
@@ -87,39 +114,55 @@ class Soak:
             if await self.send(*random_request(draw), patience) in (429, 503):
                 await asyncio.sleep(1)
 
-    async def watch(self, deadline: float, kill_every: float) -> None:
-        next_kill = time.monotonic() + kill_every
+    async def scrape(self, deadline: float) -> None:
         while (now := time.monotonic()) < deadline:
             (await self.http.get("/metrics")).raise_for_status()
             self.slowest_poll = max(self.slowest_poll, time.monotonic() - now)
-            for engine in self.front.children():
-                if now > next_kill:
-                    self.memory.append((own_bytes(self.front), own_bytes(engine)))
-                    next_kill += kill_every
-                    engine.kill()
             await asyncio.sleep(1)
-        self.memory += [(own_bytes(self.front), own_bytes(engine)) for engine in self.front.children()]
+
+    async def stall_log(self, deadline: float) -> None:
+        while time.monotonic() + 2 * LOG_STALL_SECONDS < deadline:
+            self.log.reading.clear()
+            await asyncio.sleep(LOG_STALL_SECONDS)
+            self.log.reading.set()
+            await asyncio.sleep(LOG_STALL_SECONDS)
+
+    async def make_trouble(self, deadline: float, kill_every: float) -> None:
+        """One heavy input after another. Between two of them, memory is read and the engine killed."""
+        next_kill = time.monotonic() + kill_every
+        for heavy in itertools.cycle(HEAVY):
+            statuses = await send_heavy(self.port, heavy, HEAVY_SECONDS)
+            self.heavy_statuses += statuses
+            if heavy.generates:
+                self.sent += statuses.total()
+            await self.hold_idle_connections()
+            if time.monotonic() > min(next_kill, deadline):
+                [engine] = engines(self.front)
+                self.memory.append((own_bytes(self.front), own_bytes(engine)))
+                if time.monotonic() > deadline:
+                    return
+                next_kill += kill_every
+                engine.kill()
+
+    async def hold_idle_connections(self) -> None:
+        opened = [await asyncio.open_connection("127.0.0.1", self.port) for _ in range(IDLE_CONNECTIONS)]
+        await asyncio.sleep(HEAVY_PAUSE_SECONDS)
+        for _, writer in opened:
+            writer.close()
 
     async def burst(self) -> Counter[int | str]:
         """Bare sockets, since a client's connection pool would be the bottleneck."""
-        body = b'{"prompt": "Hello", "max_tokens": 4}'
-        request = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%s" % (
-            len(body),
-            body,
-        )
+        request = memoryview(encode("/v1/completions", {"prompt": "Hello", "max_tokens": 4}))
+        self.sent += BURST
+        return Counter(await asyncio.gather(*(send_bare(self.port, request, PATIENCE) for _ in range(BURST))))
 
-        async def one() -> int | str:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(PATIENCE):
-                    reader, writer = await asyncio.open_connection("127.0.0.1", self.http.base_url.port)
-                    writer.write(request)
-                    self.sent += 1
-                    status = int((await reader.readline()).split()[1])
-                    writer.close()
-                    return status
-            return "hung"
-
-        return Counter(await asyncio.gather(*(one() for _ in range(BURST))))
+    async def overflow_log(self) -> Counter[int | str]:
+        self.log.reading.clear()
+        request = memoryview(encode("/v1/completions", {}))
+        self.sent += FLOOD
+        statuses = Counter([await send_bare(self.port, request, PATIENCE) for _ in range(FLOOD)])
+        self.log.reading.set()
+        return statuses
 
     async def settle(self) -> dict[str, Any]:
         for _ in range(PATIENCE):
@@ -130,25 +173,27 @@ class Soak:
         return stats
 
 
-def read_log(path: Path) -> list[dict[str, Any]]:
-    return [
-        json.loads(line)
-        for line in path.read_text().splitlines(keepends=True)
-        if line.startswith("{") and line.endswith("\n")
-    ]
+def metric(page: str, name: str) -> int:
+    return round(
+        sum(float(line.split()[-1]) for line in page.splitlines() if line.startswith(f"tokometer_{name}"))
+    )
 
 
 def verdicts(
-    soak: Soak, stats: dict[str, Any], log: list[dict[str, Any]], burst: Counter[int | str]
+    soak: Soak, stats: dict[str, Any], dropped: int, burst: Counter[int | str], flood: Counter[int | str]
 ) -> dict[str, bool]:
+    log = soak.log.lines
     lines, totals = [line for line in log if "outcome" in line], stats["requests"]
     logged, outcomes = Counter(line["id"] for line in lines), Counter(line["outcome"] for line in lines)
+    outcomes["refused"] += dropped  # only the flood's lines may be dropped
     sums = {
         name: sum(line.get(name, 0) for line in lines) - totals[f"{name}_total"]
         for name in COUNTERS + SECONDS
     }
     return {
-        "one line for each request": len(lines) == len(logged) == soak.sent
+        "one line for each request, or it is counted as dropped": len(lines)
+        == len(logged)
+        == soak.sent - dropped
         and all(logged[id] == 1 for id in soak.ids),
         "one outcome for each line": all(outcomes[outcome] == totals[outcome] for outcome in OUTCOMES),
         "the lines sum to the counters": all(
@@ -157,6 +202,9 @@ def verdicts(
         "no page leaks": stats["kv"]["used_pages"] == totals["active"] == 0,
         "no request hangs": not soak.statuses["hung"],
         "the burst is served or refused": set(burst) <= {200, 429},
+        "no heavy request is cut off": not soak.heavy_statuses["cut off"],
+        "an unread log drops lines, and blocks nothing": dropped > 0 and set(flood) == {400},
+        "the descriptor limit was reached": any("open files" in line["message"] for line in log),
         "no traceback": not any("Traceback" in line["message"] for line in log),
         "memory is flat after warm-up": all(
             max(series) < 1.05 * series[0] for series in zip(*soak.memory, strict=True)
@@ -164,41 +212,46 @@ def verdicts(
     }
 
 
-async def run(
-    server: subprocess.Popen[bytes], log: Path, minutes: float, clients: int, kill_every: float
-) -> bool:
-    while not any(line["message"].startswith("Ready") for line in read_log(log)):
+async def run(server: subprocess.Popen[str], minutes: float, clients: int, kill_every: float) -> bool:
+    assert server.stderr
+    log = LogReader(server.stderr)
+    while not log.said("Ready"):
         if server.poll() is not None:
-            raise click.ClickException(await asyncio.to_thread(log.read_text))
+            raise click.ClickException("".join(log.said("")))
         await asyncio.sleep(0.5)
-    url = read_log(log)[0]["message"].removeprefix("Listening on ")
+    url = log.said("Listening on ")[0].removeprefix("Listening on ")
     async with httpx.AsyncClient(base_url=url, timeout=None, trust_env=False) as http:
-        soak, deadline = Soak(http, psutil.Process(server.pid)), time.monotonic() + minutes * 60
+        soak = Soak(http, psutil.Process(server.pid), log)
+        deadline = time.monotonic() + minutes * 60
         await asyncio.gather(
-            soak.watch(deadline, kill_every), *(soak.client(seed, deadline) for seed in range(clients))
+            soak.scrape(deadline),
+            soak.stall_log(deadline),
+            soak.make_trouble(deadline, kill_every),
+            *(soak.client(seed, deadline) for seed in range(clients)),
         )
         await soak.settle()
         burst = await soak.burst()
+        await soak.settle()
+        flood = await soak.overflow_log()
         stats, metrics = await soak.settle(), (await http.get("/metrics")).text
+    dropped = metric(metrics, "log_lines_dropped_total")
     print(
         "requests:",
         {name: stats["requests"][name] for name in OUTCOMES},
         "as clients saw them:",
         dict(soak.statuses),
     )
+    print("heavy clients:", dict(soak.heavy_statuses))
+    print({name: metric(metrics, f"{name}_total") for name in ("preemptions", "engine_restarts")})
     print(
-        *(
-            line
-            for line in metrics.splitlines()
-            if line.startswith(("tokometer_preempt", "tokometer_engine_restarts"))
-        ),
-        sep="\n",
+        f"{dropped} lines dropped; warnings:",
+        Counter(line["message"] for line in log.lines if line.get("level") == "WARNING"),
     )
     print(
         "front and engine MB before each kill and at the end:", [(a >> 20, b >> 20) for a, b in soak.memory]
     )
     print(f"slowest scrape: {soak.slowest_poll * 1e3:.0f} ms; burst of {BURST}: {dict(burst)}")
-    results = verdicts(soak, stats, read_log(log), burst)
+    results = verdicts(soak, stats, dropped, burst, flood)
     print(*(f"{'ok' if good else 'FAILED':6} {name}" for name, good in results.items()), sep="\n")
     return all(results.values())
 
@@ -220,9 +273,10 @@ def main(model: str, minutes: float, clients: int, kill_every: float) -> None:
         "--log-format=json",
         "--kv-cache-tokens=3072",
     ]
-    with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stderr=log) as server:
+    limit = partial(resource.setrlimit, resource.RLIMIT_NOFILE, (DESCRIPTORS, DESCRIPTORS))
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=limit) as server:
         try:
-            sys.exit(not asyncio.run(run(server, Path(log.name), minutes, clients, kill_every)))
+            sys.exit(not asyncio.run(run(server, minutes, clients, kill_every)))
         finally:
             server.terminate()
 

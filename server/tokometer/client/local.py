@@ -51,7 +51,7 @@ def local_server(model: str, options: dict[str, Any]) -> Iterator[tuple[str, int
     environment = {name: value for name, value in os.environ.items() if not name.startswith("TOKOMETER_")}
     with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as server:
         assert server.stderr
-        drain = threading.Thread(target=server.stderr.readlines)  # a full pipe would stall the server
+        drain = threading.Thread(target=server.stderr.readlines)  # or the server would drop its lines
         try:
             url = await_url(server.stderr)
             drain.start()

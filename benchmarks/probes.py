@@ -1,0 +1,62 @@
+"""Watches a running server from outside."""
+
+import random
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from typing import NamedTuple, TypeVar
+
+import psutil
+
+T = TypeVar("T")
+
+
+class FamilyBytes(NamedTuple):
+    front: int
+    engines: int
+    grammars: int
+
+
+@contextmanager
+def repeating(action: Callable[[], T], pause: float) -> Iterator[list[T]]:
+    """Collects the action's results on another thread, for as long as the block runs."""
+    results: list[T] = []
+    done = threading.Event()
+
+    def repeat() -> None:
+        while not done.wait(pause * random.uniform(0.5, 1.5)):
+            results.append(action())
+
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(repeat)
+        try:
+            yield results
+        finally:
+            done.set()
+            running.result()
+
+
+def own_bytes(process: psutil.Process) -> int:
+    """Without the pages of libraries, which the system drops and reads again as it likes."""
+    memory = process.memory_info()
+    return memory.rss - memory.shared
+
+
+def engines(front: psutil.Process) -> list[psutil.Process]:
+    found = []
+    for child in front.children():
+        with suppress(psutil.NoSuchProcess):
+            if "tokometer.engine.process" in child.cmdline():
+                found.append(child)
+    return found
+
+
+def family_bytes(front: psutil.Process) -> FamilyBytes:
+    """The grammars' processes are forks, so each counts for its share of the pages that they have in common."""
+    running = engines(front)
+    grammars = 0
+    for process in set(front.children(recursive=True)).difference(running):
+        with suppress(psutil.NoSuchProcess):
+            grammars += process.memory_full_info().pss
+    return FamilyBytes(own_bytes(front), sum(map(own_bytes, running)), grammars)
