@@ -119,7 +119,7 @@ async def write_slowly(writer: asyncio.StreamWriter, request: memoryview) -> Non
 
 
 async def send_bare(port: int, request: memoryview, seconds: float, leave: bool = False) -> int | str:
-    """The status of a whole response, or "left" if there is none in time. It stops sending once it has one."""
+    """The status of a whole response, or "left" if there is none in time."""
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     writing = asyncio.create_task(write_slowly(writer, request))
     status: int | str = "left"

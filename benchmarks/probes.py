@@ -53,7 +53,7 @@ def engines(front: psutil.Process) -> list[psutil.Process]:
 
 
 def family_bytes(front: psutil.Process) -> FamilyBytes:
-    """The grammars' processes are forks, so each counts for its share of the pages that they have in common."""
+    """The grammars' processes are forks, so each counts for its share of their common pages."""
     running = engines(front)
     grammars = 0
     for process in set(front.children(recursive=True)).difference(running):

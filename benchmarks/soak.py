@@ -204,7 +204,7 @@ def verdicts(
         "the burst is served or refused": set(burst) <= {200, 429},
         "no heavy request is cut off": not soak.heavy_statuses["cut off"],
         "an unread log drops lines, and blocks nothing": dropped > 0 and set(flood) == {400},
-        "the descriptor limit was reached": any("open files" in line["message"] for line in log),
+        "the descriptor limit was reached": bool(soak.log.said("Out of file descriptors")),
         "no traceback": not any("Traceback" in line["message"] for line in log),
         "memory is flat after warm-up": all(
             max(series) < 1.05 * series[0] for series in zip(*soak.memory, strict=True)

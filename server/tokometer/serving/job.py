@@ -189,7 +189,7 @@ class Job:
         max_tokens = room if generation.max_tokens is None else min(room, generation.max_tokens)
         scored = generation.echo and sampling.logprobs is not None
         if generation.echo:
-            self._events.append((choice.index, Text(prepared.vocabulary.text(prompt))))
+            self._events.append((choice.index, Text(prepared.echoes[choice.index // self._n])))
         if scored:
             self._events.append((choice.index, ScoredToken(prepared.vocabulary.piece(prompt[0]), None, [])))
         return Submit(
