@@ -1,19 +1,19 @@
 """What the front process reads from a model's folder: all but the weights."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
-from transformers.models.auto.modeling_auto import (
-    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-    MODEL_FOR_MASKED_LM_MAPPING_NAMES,
-)
-
-from ..errors import StartupError
 from ..sampling import SamplingParams
+from . import rules
 from .config import ModelConfig
-from .families import FAMILIES, model_config
+from .families import model_config
+from .files import BadValue, Values, read_values, unusable
+from .source import read_whole_config, text_config
+from .tokenizer import read_tokenizer
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -27,49 +27,52 @@ class Checkpoint:
     sampling: SamplingParams  # the defaults, which a request may override
 
 
-def read_source_config(folder: Path) -> Any:
-    """transformers' config for the text part of the model."""
-    if not (folder / "config.json").exists():
-        raise StartupError(f"{folder} has no config.json; GGUF and other single-file formats are not read")
-    source = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    if getattr(source, "quantization_config", None):
-        raise StartupError("quantised checkpoints are not read; serve the 16-bit one with --quantize")
-    text = source.get_text_config()
-    causal = text.model_type in FAMILIES or source.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    is_decoder = getattr(source, "is_decoder", False)
-    masked = source.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not is_decoder
-    if not causal or source.is_encoder_decoder or masked:
-        raise StartupError(f"{source.model_type} is not a causal language model")
-    if getattr(source, "tie_word_embeddings", False):  # a multimodal model may say so only on the outside
-        text.tie_word_embeddings = True
-    return text
-
-
-def sampling_defaults(generation: GenerationConfig) -> SamplingParams:
+def sampling_defaults(generation: Values) -> SamplingParams:
     """The checkpoint's values, and OpenAI's where it has none."""
-    names = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-    given = {name: value for name in names if (value := getattr(generation, name)) is not None}
-    if generation.do_sample is False:
+    given = {name: generation[name] for name in rules.SAMPLING if generation.get(name) is not None}
+    if given.get("top_k") == -1:  # another way to say that there is no limit
+        given["top_k"] = 0
+    if generation.get("do_sample") == 0:
         given["temperature"] = 0.0
     return SamplingParams(**given)
 
 
+def stop_tokens(eos_ids: dict[Path, Any], tokenizer: Any, vocabulary: int) -> frozenset[int]:
+    """The end tokens that the files and the tokenizer name.
+
+    Published configs name ids such as -1, which no reply can hold. Those are left out if another remains.
+    """
+    size = max(vocabulary, len(tokenizer))
+    tokens = {tokenizer.eos_token_id} - {None}
+    strays = {}
+    for path, named in eos_ids.items():
+        for token in [named] if isinstance(named, int) else named or []:
+            if 0 <= token < size:
+                tokens.add(token)
+            else:
+                strays[path] = BadValue("eos_token_id", token, f"the vocabulary has ids from 0 to {size - 1}")
+    for path, stray in strays.items():
+        if not tokens:
+            raise unusable(path, stray)
+        log.warning("%s: %s. Replies end at %s", path, stray, sorted(tokens))
+    return frozenset(tokens)
+
+
 def read_checkpoint(folder: Path) -> Checkpoint:
     """Raises StartupError, with what to do about it, if the folder holds no model that can be served."""
+    config_path = folder / "config.json"
+    generation_path = folder / "generation_config.json"
+    whole = read_whole_config(folder)
+    source = text_config(whole)
     try:
-        source = read_source_config(folder)
         config = model_config(source)
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        has_defaults = (folder / "generation_config.json").exists()
-        generation = GenerationConfig.from_pretrained(folder) if has_defaults else GenerationConfig()
-    except StartupError:
-        raise
-    except Exception as error:  # transformers raises many kinds for a damaged or unknown file
-        raise StartupError(f"cannot read the model in {folder}: {error}") from error
-    has_vocabulary = len(tokenizer) > len(tokenizer.added_tokens_decoder)
-    if not has_vocabulary or not tokenizer.is_fast:
-        raise StartupError(f"{folder} has no tokenizer.json")
-    stop_tokens: set[int] = set()
-    for named in (generation.eos_token_id, getattr(source, "eos_token_id", None), tokenizer.eos_token_id):
-        stop_tokens.update([named] if isinstance(named, int) else named or [])
-    return Checkpoint(folder, config, tokenizer, frozenset(stop_tokens), sampling_defaults(generation))
+    except Exception as error:  # BadValue, or any kind from transformers' RoPE functions
+        raise unusable(config_path, error) from error
+    generation = read_values(generation_path, rules.GENERATION)
+    tokenizer = read_tokenizer(folder, whole)
+    eos_ids = {
+        generation_path: generation.get("eos_token_id"),
+        config_path: getattr(source, "eos_token_id", None),
+    }
+    stops = stop_tokens(eos_ids, tokenizer, config.vocabulary)
+    return Checkpoint(folder, config, tokenizer, stops, sampling_defaults(generation))

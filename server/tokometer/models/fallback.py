@@ -22,12 +22,16 @@ class FallbackModel:
 
     def __init__(self, config: FallbackConfig, folder: Path, kernels: Kernels) -> None:
         # transformers is slow to import, and an engine that runs our own decoder never needs it.
-        from transformers import AutoModelForCausalLM, logging
+        from transformers import AutoModelForCausalLM, GenerationConfig, logging
+
+        from .source import read_whole_config
 
         logging.disable_progress_bar()
         try:
             loaded: Any = AutoModelForCausalLM.from_pretrained(
                 folder,
+                config=read_whole_config(folder),
+                generation_config=GenerationConfig(),  # we sample ourselves, so the file is not read again
                 dtype=torch.float32,
                 use_safetensors=True,
                 trust_remote_code=False,
