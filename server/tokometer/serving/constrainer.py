@@ -3,11 +3,12 @@
 import asyncio
 import hashlib
 import io
+import itertools
 import logging
 import pickle
 import socket
 import sys
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
@@ -26,7 +27,7 @@ from .prepare import Prepared
 
 log = logging.getLogger("tokometer.grammar")
 
-QUICK_SECONDS = 0.25
+LANE_SECONDS = (0.05, 0.3, COMPILE_SECONDS)  # enough for a schema, for an agent's tools, and the limit
 SILENT_SECONDS = 120  # on the wall clock, for a process that is stopped or gets no core
 MAX_DEMAND_BYTES = 4 * MAX_SCHEMA_BYTES
 CACHE_BYTES = 32 << 20
@@ -94,21 +95,21 @@ class OutcomeCache:
 
 
 class Lane:
-    """Lets one compile run at a time, and takes the oldest and the newest of those that wait by turns.
+    """Lets one compile run at a time. Of those that wait it takes the oldest, newest and smallest by turns.
 
-    So a request that comes after a flood does not wait it out, and one that came before is not buried.
+    So a request does not wait out a flood if it came before it, or after it, or is smaller than its requests.
     """
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds  # of processor time, for each
         self._running: asyncio.Event | None = None
-        self._waiting: deque[asyncio.Event] = deque()
-        self._newest_next = True
+        self._waiting: dict[asyncio.Event, int] = {}  # their sizes, oldest first
+        self._rules = itertools.cycle((self._oldest, self._newest, self._smallest))
 
     @asynccontextmanager
-    async def turn(self) -> AsyncIterator[None]:
+    async def turn(self, size: int) -> AsyncIterator[None]:
         called = asyncio.Event()
-        self._waiting.append(called)
+        self._waiting[called] = size
         self._call_next()
         try:
             await called.wait()
@@ -118,13 +119,23 @@ class Lane:
                 self._running = None
                 self._call_next()
             else:
-                self._waiting.remove(called)
+                del self._waiting[called]
 
     def _call_next(self) -> None:
         if self._waiting and not self._running:
-            self._running = self._waiting.pop() if self._newest_next else self._waiting.popleft()
-            self._newest_next = not self._newest_next
+            rule = next(self._rules)
+            self._running = rule()
+            del self._waiting[self._running]
             self._running.set()
+
+    def _oldest(self) -> asyncio.Event:
+        return next(iter(self._waiting))
+
+    def _newest(self) -> asyncio.Event:
+        return next(reversed(self._waiting))
+
+    def _smallest(self) -> asyncio.Event:
+        return min(self._waiting, key=self._waiting.__getitem__)
 
 
 @dataclass
@@ -136,14 +147,14 @@ class Compilation:
 class Constrainer:
     """Writes and checks the grammars of one model's requests, each in a fork with limits of its own.
 
-    Outcomes are cached, refusals included, and equal requests share one compile. Each is first tried in a
-    quick lane, and only one that runs out of time there waits for the slow lane.
+    Outcomes are cached, refusals included, and equal requests share one compile. A compile's cost is
+    unknown until it has run, so it starts in the quickest lane, and again in the next if it runs out of time.
     """
 
     def __init__(self, tokenizer: TokenizerSpec, added_tokens: dict[str, int]) -> None:
         self._server = ForkServer(partial(set_up, tokenizer, added_tokens))
         self._starter = ThreadPoolExecutor(1, "grammar")
-        self._lanes = (Lane(QUICK_SECONDS), Lane(COMPILE_SECONDS))
+        self._lanes = [Lane(seconds) for seconds in LANE_SECONDS]
         self._cache = OutcomeCache()
         self._compilations: dict[bytes, Compilation] = {}
 
@@ -186,7 +197,7 @@ class Constrainer:
 
     async def _compile(self, key: bytes, data: bytes, field: str) -> Outcome:
         for lane in self._lanes:
-            async with lane.turn():
+            async with lane.turn(len(data)):
                 answer = await self._attempt(data, lane.seconds)
             if not (isinstance(answer, Died) and answer.cause == "time"):
                 break

@@ -1,8 +1,10 @@
 """No schema makes another client wait, even one who sends a schema too."""
 
 import json
+import select
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import psutil
 import pytest
@@ -59,8 +61,29 @@ def test_a_short_pattern_that_is_slow_to_compile_is_refused(server, pool):
     assert server.complete(max_tokens=1).status_code == 200
     assert_ordinary_schema_is_served(server)
     assert not heavy.done()
+    assert server.line("invalid_schema")
     error = heavy.result().json()["error"]
     assert (error["code"], "over 2 s to compile" in error["message"]) == ("invalid_schema", True)
+
+
+@pytest.mark.parametrize(
+    ("schema", "choices"),
+    [(slow_to_compile(classes=40), 128), (many_properties(3500), 32)],
+    ids=["pattern", "properties"],
+)
+def test_a_heavy_schema_is_built_once_for_all_choices_and_holds_up_no_step(server, pool, schema, choices):
+    before = grammar_processes(server)
+    heavy = pool.submit(ask, server, schema, n=choices, max_tokens=2)
+    [building] = wait_for(lambda: grammar_processes(server) - before)
+    building.suspend()
+    try:
+        assert server.complete(max_tokens=1).status_code == 200
+        assert_ordinary_schema_is_served(server)
+        assert not heavy.done()
+    finally:
+        building.resume()
+    assert len(heavy.result().json()["choices"]) == choices
+    assert len(grammar_processes(server) - before) == 2
 
 
 def test_a_mask_that_has_no_end_fails_its_request_alone(server):
@@ -68,6 +91,18 @@ def test_a_mask_that_has_no_end_fails_its_request_alone(server):
     assert response.json()["error"]["code"] == "generation_failed"
     assert "the grammar failed" in response.json()["error"]["message"]
     assert_ordinary_schema_is_served(server)
+
+
+def test_an_ordinary_schema_passes_a_flood_of_slow_ones_which_ends_when_its_clients_leave(server):
+    bodies = [{"prompt": "a", "response_format": response_format(slow_to_compile())} for _ in range(100)]
+    with ExitStack() as stack:
+        clients = [stack.enter_context(server.connection("/v1/completions", body)) for body in bodies]
+        wait_for(lambda: len(compiler(server).children()) >= 3)  # one for each lane
+        assert_ordinary_schema_is_served(server)
+        answered, _, _ = select.select(clients, [], [], 0)
+        assert len(answered) <= 3
+    wait_for(lambda: not server.requests("preparing") and not compiler(server).children())
+    assert len(server.lines("invalid_schema")) < 10  # the others were dropped, and not compiled
 
 
 def test_the_compiler_is_light_ignores_signals_and_is_replaced(server):

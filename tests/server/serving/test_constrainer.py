@@ -1,6 +1,7 @@
 """The front's compiles: their cache, their order and their limits."""
 
 import asyncio
+import dataclasses
 import sys
 from collections import Counter
 
@@ -25,17 +26,19 @@ class Counting(Constrainer):
         tokenizer_json = tokenizer_json or tokenizer.backend_tokenizer.to_str()
         spec = TokenizerSpec(tokenizer_json, len(tokenizer), frozenset({END}))
         super().__init__(spec, tokenizer.get_added_vocab())
-        self.attempts = 0
+        self.compiles = 0
 
     async def _attempt(self, data, seconds):
-        self.attempts += 1
+        self.compiles += seconds == self._lanes[0].seconds
         return await super()._attempt(data, seconds)
 
     async def grammar(self, schema=None, tools=(), **fields):
         """Or the error."""
         generation = Generation(Chat([], list(tools)), json_schema=schema, **fields)
         shape = ReplyShape(tool_format=TOOL_FORMATS[0] if tools else None, tools=list(tools))
-        prepared = Prepared(generation, [[1]], SamplingParams(), frozenset(), shape, None, "")
+        unread = dict.fromkeys(field.name for field in dataclasses.fields(Prepared))
+        given = {"generation": generation, "sampling": SamplingParams(), "shape": shape}
+        prepared = Prepared(**unread | given)
         try:
             return (await self.apply(prepared)).sampling.grammar
         except RequestError as error:
@@ -49,7 +52,7 @@ def shared():
 
 @pytest.fixture
 def constrainer(shared):
-    shared.attempts = 0
+    shared.compiles = 0
     return shared
 
 
@@ -62,7 +65,7 @@ def together(*calls):
 
 def test_a_request_without_a_constraint_needs_no_compile(constrainer):
     assert together(constrainer.grammar(), constrainer.grammar(tools=[Tool("loose")])) == [None, None]
-    assert constrainer.attempts == 0
+    assert constrainer.compiles == 0
 
 
 def test_equal_requests_share_one_compile_and_later_ones_need_none(constrainer):
@@ -72,7 +75,7 @@ def test_equal_requests_share_one_compile_and_later_ones_need_none(constrainer):
         return constrainer.grammar(tools=[Tool("tool", description, dict(schema), strict=True)])
 
     grammars = together(ask("one"), ask("two")) + together(ask("three"))
-    assert (Counter(map(type, set(grammars))), constrainer.attempts) == ({str: 1}, 1)
+    assert (Counter(map(type, set(grammars))), constrainer.compiles) == ({str: 1}, 1)
 
 
 def test_all_that_decides_the_outcome_is_in_the_key(constrainer):
@@ -89,7 +92,7 @@ def test_a_refusal_for_time_is_cached(constrainer):
     tool = Tool("tool", input_grammar=InputGrammar("regex", slow_to_compile()["pattern"]), strict=True)
     for _ in range(2):
         [error] = together(constrainer.grammar(tools=[tool]))
-        assert (error.status, "over 2 s to compile" in error.message, constrainer.attempts) == (400, True, 2)
+        assert (error.status, "over 2 s to compile" in error.message, constrainer.compiles) == (400, True, 1)
 
 
 def test_the_first_mask_counts_as_compiling(constrainer, monkeypatch):
@@ -105,17 +108,17 @@ def test_what_the_engine_could_not_start_is_refused():
 
 def test_a_huge_schema_is_refused_before_it_is_sent(constrainer):
     [error] = together(constrainer.grammar({"enum": list(range(1_000_000))}))
-    assert (error.code, constrainer.attempts) == ("limit_exceeded", 0)
+    assert (error.code, constrainer.compiles) == ("limit_exceeded", 0)
 
 
 def test_the_cache_drops_what_was_used_longest_ago(monkeypatch):
     monkeypatch.setattr(constrainer_module, "CACHE_BYTES", 25_000)
     constrainer = Counting()
-    attempts = []
+    compiles = []
     for letter in "abacab":
         together(constrainer.grammar({"enum": [letter * 10_000, 1]}))
-        attempts.append(constrainer.attempts)
-    assert attempts == [1, 2, 2, 3, 3, 4]
+        compiles.append(constrainer.compiles)
+    assert compiles == [1, 2, 2, 3, 3, 4]
 
 
 def test_a_compile_goes_on_while_any_of_its_requests_waits(constrainer):
@@ -126,7 +129,7 @@ def test_a_compile_goes_on_while_any_of_its_requests_waits(constrainer):
         leaving.cancel()
         return await staying
 
-    assert (type(asyncio.run(leave_one())), constrainer.attempts) == (str, 1)
+    assert (type(asyncio.run(leave_one())), constrainer.compiles) == (str, 1)
 
 
 def test_a_spawn_that_fails_is_a_503_and_is_not_cached(monkeypatch):
@@ -139,13 +142,13 @@ def test_a_spawn_that_fails_is_a_503_and_is_not_cached(monkeypatch):
     assert isinstance(together(constrainer.grammar(schema))[0], str)
 
 
-def test_a_lane_takes_both_ends_by_turns_and_skips_those_who_left():
+def test_a_lane_takes_the_oldest_newest_and_smallest_and_skips_those_who_left():
     async def run():
         lane = Lane(1)
         order = []
 
         async def take_turn(number):
-            async with lane.turn():
+            async with lane.turn(size=abs(number - 4)):
                 order.append(number)
                 await asyncio.sleep(0)
 
@@ -155,4 +158,4 @@ def test_a_lane_takes_both_ends_by_turns_and_skips_those_who_left():
         await asyncio.wait(tasks)
         return order
 
-    assert asyncio.run(run()) == [0, 1, 6, 3, 5, 4]
+    assert asyncio.run(run()) == [0, 6, 4, 1, 5, 3]
