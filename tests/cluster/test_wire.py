@@ -1,5 +1,6 @@
 import asyncio
 
+from tokometer.api.sending import UNFINISHED
 from tokometer.cluster.wire import Wire
 
 START = {"type": "http.response.start", "status": 200}
@@ -23,5 +24,17 @@ def test_pieces_that_come_during_a_pause_are_joined_and_the_end_cuts_it_short():
             await asyncio.sleep(0)
         assert await paused == [body(b"bcd", more=False)]
         assert await wire.receive() == {"type": "http.disconnect"}
+
+    asyncio.run(asyncio.wait_for(scenario(), 60))
+
+
+def test_half_an_event_is_held_back():
+    async def scenario():
+        wire = Wire(b"{}")
+        for message in (body(b"a"), body(b"b") | {UNFINISHED: True}):
+            await wire.send(message)
+        assert await wire.take(0) == [body(b"a")]
+        await wire.send(body(b"c"))
+        assert await wire.take(0) == [body(b"bc")]
 
     asyncio.run(asyncio.wait_for(scenario(), 60))

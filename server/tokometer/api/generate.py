@@ -65,7 +65,7 @@ class GenerationRoutes(ABC):
         request_id = request.scope.get(REQUEST_ID) or protocol.id_prefix + secrets.token_hex(ID_BYTES)
         trace = Trace.from_traceparent(request.headers.get("traceparent", ""))
         caller = caller_of(request)
-        info = RequestInfo(request_id, self._ledger.clock(), trace, keys=caller.keys)
+        info = RequestInfo(request_id, self._ledger.clock(), trace, keys=caller.keys, hold=caller.hold)
         incoming = Incoming(request, protocol, info)
         try:
             self._access.check_browser(request.headers)

@@ -27,6 +27,8 @@ from .reply_limit import within_reply_limit
 
 T = TypeVar("T")
 FINGERPRINT_BYTES = 5
+MAX_PROMPT_TOKENS = 1 << 20  # of a list of prompts together
+TOKEN_BYTES = 8  # a pointer, since all prompts share their integers
 # Room for this many is kept even if fewer are asked for, so that a request that only warms the cache
 # keeps the same files as the ones that follow it.
 USUAL_MIDDLE_TOKENS = 256
@@ -52,6 +54,11 @@ class Prepared:
     tables: ReplyTables
     echoes: list[str]  # each prompt as text, if the request asks for an echo
     skipped_schema_parts: tuple[str, ...] = ()
+
+    @property
+    def prompt_bytes(self) -> int:
+        """The memory that its tokens and their echoes take."""
+        return sum(map(len, self.prompts)) * TOKEN_BYTES + sum(map(len, self.echoes))
 
     def new_transcriber(self) -> Transcriber:
         source = self.generation.source
@@ -97,6 +104,7 @@ class Preparer:
         self.checkpoint = checkpoint
         self._fingerprint = fingerprint(name, quantize)
         self.vocabulary = Vocabulary(checkpoint.tokenizer)
+        self._token_ids = list(range(checkpoint.config.vocabulary))
         self._thread = TokenizerThread(checkpoint.tokenizer)
         # Large requests must hold up no small ones. Copying holds the GIL for a second, so it is done now.
         self._large_thread = TokenizerThread(copy.deepcopy(checkpoint.tokenizer))
@@ -177,12 +185,15 @@ class Preparer:
         given: list[Prompt] = (
             [thread.template.encode(source, field, ctx)] if isinstance(source, Chat) else source
         )
-        prompts = []
+        prompts: list[list[int]] = []
         for prompt in given:
             tokens = self._encode(thread, prompt, generation, ctx)
             self._check_prompt(tokens, generation, ctx)
             self.check_tokens(tokens, field)
-            prompts.append(tokens)
+            prompts.append([self._token_ids[token] for token in tokens])
+            if len(prompts) > 1 and sum(map(len, prompts)) > MAX_PROMPT_TOKENS:
+                message = f"{field}: together the prompts have more than {MAX_PROMPT_TOKENS} tokens"
+                raise RequestError(message, field, "limit_exceeded")
         return prompts
 
     def _encode(self, thread: TokenizerThread, prompt: Prompt, generation: Generation, ctx: int) -> list[int]:

@@ -36,6 +36,7 @@ class RequestInfo:
     keys: int = 1  # how many API keys share the server
     cost: int = 0  # of its body, for a `Worker`
     model: str | None = None
+    hold: Callable[[int], None] = lambda _: None  # counts more bytes as its body's, or raises a RequestError
 
 
 def create_reader(settings: Settings) -> "ModelReader":
@@ -118,6 +119,7 @@ class Service:
             prepared = await preparer.run(
                 info.cost, lambda thread: preparer.prepare(thread, generation, ctx, limit)
             )
+            info.hold(prepared.prompt_bytes)
             prepared = await supervisor.model.constrainer.apply(prepared)
         self.check_available(supervisor)  # the engine may have stopped meanwhile
 

@@ -71,3 +71,19 @@ def test_stops_do_not_depend_on_where_the_pieces_split(pieces, stops):
     ends = [whole[:end] for end in range(len(whole) + 1) if whole[:end].endswith(tuple(stops))]
     expected = ends[0].removesuffix(max(filter(ends[0].endswith, stops), key=len)) if ends else whole
     assert (passed + scanner.flush(), bool(scanner.found)) == (expected, bool(ends))
+
+
+def test_a_character_takes_few_moves_whatever_the_stops_and_the_held_text():
+    class Counted(StopStrings):
+        moves = 0
+
+        def _child(self, state, code):
+            self.moves += 1
+            return super()._child(state, code)
+
+    stops = Counted(["a" * 1022 + f"{number:02}" for number in range(64)])
+    stops.moves = 0
+    scanner = StopScanner(stops)
+    text = ("a" * 3000 + "b") * 3
+    assert "".join(map(scanner.feed, text)) == text
+    assert stops.moves <= 2 * len(text)

@@ -1,10 +1,13 @@
 """Which requests are taken, on a fake engine."""
 
+import asyncio
+
 import pytest
 
 from tests.support.fake_engine import settle
 from tests.support.rig import instantly, started
 from tokometer.errors import RequestError
+from tokometer.serving.lifecycle import State
 
 
 @instantly
@@ -38,3 +41,30 @@ async def test_the_queue_counts_requests_that_wait_or_were_preempted(reader):
         job.abort()
         await settle()
         assert not (await rig.ask("a")).ended.is_set()
+
+
+@instantly
+async def test_a_request_that_is_being_tokenised_fills_only_its_own_models_queue(reader, monkeypatch):
+    async with started(reader, "ab", max_queue=1) as rig:
+        with monkeypatch.context() as patch:
+            patch.setattr(rig.supervisors["a"].model.preparer, "run", lambda *_: asyncio.sleep(3600))
+            stuck = asyncio.create_task(rig.ask("a"))
+            await settle()
+        assert [books.preparing for books in rig.ledger.books.values()] == [1, 0]
+        with pytest.raises(RequestError, match="--max-queue"):
+            await rig.ask("a")
+        await rig.ask("b")
+        stuck.cancel()
+        await settle()
+        await rig.ask("a")
+        assert [books.preparing for books in rig.ledger.books.values()] == [0, 0]
+
+
+@instantly
+async def test_health_names_a_model_that_is_loading(reader):
+    async with started(reader, "ab") as rig:
+        await rig.ask("b")
+        await asyncio.sleep(0.7)
+        assert rig.service.health() == {"status": "ok", "loading": {"b": 0.5}}
+        await rig.until("b", State.SERVING)
+        assert rig.service.health() == {"status": "ok"}
