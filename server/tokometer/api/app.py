@@ -24,6 +24,7 @@ from .generate import LocalRoutes
 from .guard import guard
 from .monitoring import monitoring_routes
 from .openai_responses import stored_response_routes
+from .pacing import PaceBodies
 from .protocols import protocol_of
 from .respond import error_response
 from .store import Store
@@ -59,7 +60,12 @@ def create_app(service: Service, access: Access) -> Starlette:
 
 def assemble(routes: list[Route], settings: Settings, ledger: Ledger, access: Access) -> Starlette:
     """An application with the middleware and the error handling that every port of ours has."""
-    middleware = [Middleware(DiscardUnreadBody, settings.client_timeout), Middleware(CountResponses, ledger)]
+    resources = Resources(settings, keys=len(access.key_names) or 1)
+    middleware = [
+        Middleware(PaceBodies, resources.trimmer),
+        Middleware(DiscardUnreadBody, settings.client_timeout),
+        Middleware(CountResponses, ledger),
+    ]
     if access.origins:
         cors = Middleware(
             CORSMiddleware,
@@ -69,7 +75,7 @@ def assemble(routes: list[Route], settings: Settings, ledger: Ledger, access: Ac
             expose_headers=["X-Request-Id", "Retry-After", "X-Schema-Skipped"],
         )
         middleware.append(cors)
-    middleware.append(Middleware(TrackCallers, Resources(settings, keys=len(access.key_names) or 1)))
+    middleware.append(Middleware(TrackCallers, resources))
     return Starlette(
         routes=routes, middleware=middleware, exception_handlers={RequestError: refuse, HTTPException: refuse}
     )

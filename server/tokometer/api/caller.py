@@ -46,15 +46,15 @@ class Resources:
     """The memory and the threads that the requests of one port share."""
 
     def __init__(self, settings: Settings, keys: int) -> None:
-        trimmer = Trimmer()
+        self.trimmer = Trimmer()
         self.settings = settings
         self.keys = keys  # how many API keys share them
-        self.bodies = Budget(settings.body_budget, SMALL_BODY_BYTES, keys, trimmer.freed)
+        self.bodies = Budget(settings.body_budget, SMALL_BODY_BYTES, keys, self.trimmer.freed)
         self.scores = Budget(
             HELD_REPLIES * settings.max_reply_tokens,
             SMALL_REPLY_SCORES,
             keys,
-            on_release=lambda scores: trimmer.freed(scores * SCORE_BYTES),
+            on_release=lambda scores: self.trimmer.freed(scores * SCORE_BYTES),
         )
         self.readers = Workers("read")
         self.writers = Workers("write")
