@@ -6,7 +6,7 @@ from contextlib import suppress
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ..waiting import awake_timeout
+from ..waiting import awake_timeout, first_of
 
 
 def has_http1_body(scope: Scope) -> bool:
@@ -38,6 +38,10 @@ class DiscardUnreadBody:
                 all_read.set()
             return message
 
+        async def discard() -> None:
+            while not all_read.is_set():
+                await noting_receive()
+
         async def patient_send(message: Message) -> None:
             if all_read.is_set() or message["type"] != "http.response.body" or message.get("more_body"):
                 return await send(message)
@@ -45,8 +49,7 @@ class DiscardUnreadBody:
             await send({**message, "more_body": True})
             with suppress(TimeoutError):
                 async with awake_timeout(self._seconds):
-                    while not all_read.is_set():
-                        await noting_receive()
-            return await send({"type": "http.response.body"})
+                    await first_of(discard(), all_read.wait())  # another task may be receiving too
+            return await send({**message, "body": b""})
 
         return await self._app(scope, noting_receive, patient_send)
