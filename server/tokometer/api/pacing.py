@@ -24,14 +24,16 @@ class PaceBodies:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         received = 0
+        unfinished = True
 
         async def paced_receive() -> Message:
-            nonlocal received
-            message = await receive()
-            received += len(message.get("body", b""))
-            if message.get("more_body") and received > UNPACED_BYTES:
+            nonlocal received, unfinished
+            if unfinished and received > UNPACED_BYTES:
                 async with self._turns:
                     await asyncio.sleep(0)
+            message = await receive()
+            received += len(message.get("body", b""))
+            unfinished = message.get("more_body", False)
             return message
 
         try:
