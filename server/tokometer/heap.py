@@ -6,6 +6,8 @@ import gc
 
 WORTH_TRIMMING_BYTES = 32 << 20
 TRIM_DELAY_SECONDS = 2
+# With more, a collection stops the event loop for too long, and their objects soon set one off anyway.
+MOST_TASKS_TO_COLLECT = 256
 
 
 def trim_heap() -> None:
@@ -34,4 +36,5 @@ class Trimmer:
     def _trim(self) -> None:
         self._freed_bytes = 0
         self._timer = None
-        asyncio.get_running_loop().run_in_executor(None, collect_and_trim)
+        is_quiet = len(asyncio.all_tasks()) <= MOST_TASKS_TO_COLLECT
+        asyncio.get_running_loop().run_in_executor(None, collect_and_trim if is_quiet else trim_heap)
