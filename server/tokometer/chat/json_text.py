@@ -55,7 +55,7 @@ def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def tokens_of(text: str) -> list[str]:
     text = text.rstrip()
-    tokens = []
+    tokens: list[str] = []
     depth = 0
     at = 0
     while at < len(text):
