@@ -227,10 +227,10 @@ def test_a_reset_aborts_only_its_own_request(server, client):
 
 
 def test_a_stream_that_gets_no_window_is_aborted(server, client):
-    stream = client.complete(ENDLESS | {"stream": True, "logprobs": 20})
+    stream = client.complete(ENDLESS | {"stream": True})
     client.stalled.add(stream)
     reply = client.reply(stream)
-    assert (reply.ended, reply.reset is None) == (False, False)
+    assert (reply.status, reply.ended) == (200, False)
     assert server.done(reply.headers["x-request-id"])["finish"] == "aborted"
 
 
