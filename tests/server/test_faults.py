@@ -12,6 +12,7 @@ from tests.support.apis import PATHS, error_message, request_body
 from tests.support.server import Server, gone, parse_done, serving, stream_payloads, wait_for
 
 ENDLESS = {"prompt": [1, 2, 3], "max_tokens": 65000, "ignore_eos": True, "logit_bias": {"299": -100}}
+WORDY_STREAM = {"stream": True, "logprobs": 20, "max_tokens": 45000}  # within --max-reply-tokens
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +52,7 @@ def test_a_full_queue_refuses_at_once_and_serves_the_rest_in_order(server, pool)
 
 def test_a_client_that_stops_reading_is_dropped(server):
     before = server.idle()["requests"]["aborted"]
-    with server.connection("/v1/completions", ENDLESS | {"stream": True, "logprobs": 20}) as client:
+    with server.connection("/v1/completions", ENDLESS | WORDY_STREAM) as client:
         wait_for(lambda: server.requests("aborted") == before + 1)
         server.idle()
         front, address = psutil.Process(server.process.pid), client.getsockname()
@@ -148,9 +149,7 @@ def test_sigterm_drains_logs_each_request_and_exits_0(tiny_folder, pool):
         engine.suspend()
         short = pool.submit(server.complete, max_tokens=5, ignore_eos=True)
         endless = pool.submit(server.complete, **ENDLESS, stream=True)
-        clients.enter_context(
-            server.connection("/v1/completions", ENDLESS | {"stream": True, "logprobs": 20})
-        )
+        clients.enter_context(server.connection("/v1/completions", ENDLESS | WORDY_STREAM))
         wait_for(lambda: server.requests("active") == 3)
         for process in (server.process, engine):  # as a service manager does
             process.send_signal(signal.SIGTERM)

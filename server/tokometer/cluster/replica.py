@@ -1,6 +1,7 @@
 """One replica: a whole server, whose requests come through Ray and not from a port."""
 
 import asyncio
+import gc
 import itertools
 from collections.abc import AsyncIterator
 from dataclasses import replace
@@ -53,6 +54,7 @@ class Replica:
 
         self._running = asyncio.create_task(self._service.run())
         await first_of(self._service.started.wait(), asyncio.shield(self._running))
+        gc.freeze()  # a full collection would otherwise walk all of transformers between two tokens
         self._monitoring = self._serve_monitoring(settings, ray.util.get_node_ip_address())
 
     async def respond(self, call: Call) -> AsyncIterator[Part]:

@@ -18,7 +18,7 @@ log = logging.getLogger("tokometer.http")
 
 RESERVED_FILES = 64  # for /proc, checkpoints, imports and the pipes to child processes
 LEAST_SHARE = 0.25  # of a limit so low that the reserve would leave less for connections
-ACCEPTS_PER_TURN = 64
+ACCEPTS_PER_TURN = 8  # so that a crowd that arrives at once does not make one turn of the loop long
 RETRY_SECONDS = 0.5  # nothing tells us when another file closes, or when the limit is raised
 EPISODE_GAP_SECONDS = 60
 
@@ -112,6 +112,8 @@ class Port:
             client.close()
             self._sockets -= 1
             return
+        # The transport would otherwise read 256 KiB at a time from each connection, whatever the limit.
+        writer.transport.max_size = READ_BYTES  # type: ignore[attr-defined]
         connection = Connection(self._site, reader, writer, self._connection_changed)
         self._connections.add(connection)
         await connection.run()
