@@ -2,43 +2,32 @@
 
 import itertools
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from .sequence import Sequence
 
 
-class Claim(NamedTuple):
-    """A sequence's right to run, beside the others that do. The smaller claim is the stronger."""
+class Share(NamedTuple):
+    """The slots that a sequence's key and its request hold, apart from its own. Less is a stronger claim."""
 
-    slots_of_key: int
-    slots_of_request: int
-    ticket: int
-
-    @property
-    def share(self) -> tuple[int, int]:
-        return self.slots_of_key, self.slots_of_request
+    key: int
+    request: int
 
 
-class Holdings:
-    """The running sequences, counted by key and by request."""
-
-    def __init__(self, running: Iterable[Sequence]) -> None:
-        self._running = list(running)
-        self._keys = Counter(sequence.key for sequence in self._running)
-        self._requests = Counter(sequence.request for sequence in self._running)
-
-    def claim(self, sequence: Sequence) -> Claim:
-        return Claim(self._keys[sequence.key], self._requests[sequence.request], sequence.ticket)
-
-    def give_up(self) -> Iterator[Sequence]:
-        """Take the sequences out one by one, each time the one with the weakest claim."""
-        while self._running:
-            weakest = max(self._running, key=self.claim)
-            self._running.remove(weakest)
-            self._keys[weakest.key] -= 1
-            self._requests[weakest.request] -= 1
-            yield weakest
+def weakest_first(running: Iterable[Sequence]) -> list[tuple[Share, Sequence]]:
+    """The order in which these would give way, each with its share once those before it have."""
+    requests = Counter[str]()
+    in_request = {}
+    for sequence in sorted(running, key=lambda sequence: sequence.ticket):
+        in_request[sequence] = requests[sequence.request]
+        requests[sequence.request] += 1
+    keys = Counter[str]()
+    shares = []
+    for sequence in sorted(in_request, key=in_request.__getitem__):
+        shares.append((Share(keys[sequence.key], in_request[sequence]), sequence))
+        keys[sequence.key] += 1
+    return sorted(shares, key=lambda pair: (pair[0], pair[1].ticket), reverse=True)
 
 
 class FairQueue:
@@ -46,12 +35,14 @@ class FairQueue:
 
     Slots are shared equally among keys, and within a key among requests. Tickets settle the rest: a request
     draws one when it arrives, and another whenever one of its sequences starts, so requests take turns.
+    A key draws one when it arrives, and whenever one of its sequences starts or ends.
     """
 
     def __init__(self) -> None:
-        self.running: dict[Sequence, None] = {}  # a set that keeps its order
+        self.running: dict[Sequence, int] = {}  # each with the ticket that its key had when it started
         self._waiting: dict[str, deque[Sequence]] = {}  # by request
         self._tickets = itertools.count()
+        self._key_tickets: dict[str, int] = {}
         self._served = Counter[str]()  # tokens, by key
 
     @property
@@ -62,6 +53,8 @@ class FairQueue:
     def add(self, siblings: list[Sequence]) -> None:
         first = siblings[0]
         present = {other.key for other in (*self.running, *self.heads)}
+        if first.key not in present:
+            self._key_tickets[first.key] = next(self._tickets)
         if not present:
             self._served.clear()
         elif first.key not in present:  # a key earns no credit while it is away
@@ -74,6 +67,7 @@ class FairQueue:
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.running:
             del self.running[sequence]
+            self._key_tickets[sequence.key] = next(self._tickets)
             return
         line = self._waiting[sequence.request]
         line.remove(sequence)
@@ -82,7 +76,8 @@ class FairQueue:
 
     def start(self, sequence: Sequence) -> None:
         self.remove(sequence)
-        self.running[sequence] = None
+        self.running[sequence] = self._key_tickets[sequence.key]
+        self._key_tickets[sequence.key] = next(self._tickets)
         line = self._waiting.get(sequence.request)
         if line and not line[0].reached:
             line[0].ticket = next(self._tickets)
@@ -99,7 +94,8 @@ class FairQueue:
         return self._served[key]
 
     def weakest(self) -> Sequence:
-        return next(Holdings(self.running).give_up())
+        _, sequence = weakest_first(self.running)[0]
+        return sequence
 
     def contenders(self, key: str) -> list[Sequence]:
         """The next sequence of each of those requests of this key that hold the fewest slots."""
@@ -110,14 +106,28 @@ class FairQueue:
 
     def slot_donor(self, sequence: Sequence) -> Sequence | None:
         """A running sequence whose key or request would, without it, still hold more than this one's."""
-        holdings = Holdings(self.running)
-        weakest = next(holdings.give_up())
-        return weakest if holdings.claim(sequence).share < holdings.claim(weakest).share else None
+        return next(self._donors(sequence, wins_tie=lambda _: False), None)
 
     def page_donors(self, sequence: Sequence) -> Iterator[Sequence]:
-        """The running sequences that have a weaker claim than this waiting one, the weakest first."""
-        holdings = Holdings(self.running)
-        for weakest in holdings.give_up():
-            if holdings.claim(weakest) < holdings.claim(sequence):
-                return
-            yield weakest
+        """Those that hold more too, and those with an equal share that have overtaken this one."""
+
+        def was_overtaken_by(rival: Sequence) -> bool:
+            if rival.key == sequence.key:
+                return sequence.ticket < rival.ticket
+            return self._key_tickets[sequence.key] < self.running[rival]
+
+        return self._donors(sequence, was_overtaken_by)
+
+    def _donors(self, sequence: Sequence, wins_tie: Callable[[Sequence], bool]) -> Iterator[Sequence]:
+        """The running sequences that have to give way to this waiting one, the weakest first."""
+        of_key = {rival for rival in self.running if rival.key == sequence.key}
+        of_request = {rival for rival in of_key if rival.request == sequence.request}
+        for share, rival in weakest_first(self.running):
+            own = Share(
+                len(of_key) - 1 if rival in of_key else len(of_key),
+                len(of_request) - 1 if rival in of_request else len(of_request),
+            )
+            if own < share or (own == share and wins_tie(rival)):
+                of_key.discard(rival)
+                of_request.discard(rival)
+                yield rival

@@ -9,7 +9,13 @@ from .pages import PagePool, PrefixIndex
 from .sequence import Sequence, pages_for
 from .states import StateSlots
 
-WORTH_WAITING_TOKENS = 256  # a shorter prompt does not wait for a prefix that another is computing
+# A prompt with fewer tokens to compute waits neither for a prefix that another is computing, nor for pages
+# that others have yet to take. It has little to lose.
+SHORT_PROMPT_TOKENS = 256
+
+
+def pages_to_come(sequence: Sequence) -> int:
+    return max(0, pages_for(len(sequence.tokens)) - len(sequence.pages))
 
 
 class KvCache:
@@ -42,23 +48,28 @@ class KvCache:
         """
         cached = self._cached_prefix(sequence)
         sequence.seen_pages = len(cached)
-        if self._is_being_computed(sequence, len(cached), running):
+        is_long = len(sequence.tokens) - len(cached) * PAGE_SIZE >= SHORT_PROMPT_TOKENS
+        if is_long and self._is_being_computed(sequence, len(cached), running):
             return None
         hits = set(self._usable(sequence, cached))
         # A hit that nobody is using counts as free, so only the others cost the pool nothing.
         held_by_others = [page for page in hits if self.pool.users(page)]
-        lacking = pages_for(len(sequence.tokens)) - len(held_by_others) - self.pool.free
+        promised = {other: pages_to_come(other) for other in running} if is_long else {}
+        needed = pages_for(len(sequence.tokens)) - len(held_by_others)
+        lacking = needed + sum(promised.values()) - self.pool.free
+        if lacking <= 0:
+            return []
 
-        stopping: list[Sequence] = []
+        stopping = []
         released = Counter[int]()
         for donor in donors:
-            if lacking <= 0:
-                break
             stopping.append(donor)
             released.update(donor.pages)
-            freed = [page for page in donor.pages if released[page] == self.pool.users(page)]
-            lacking -= len(set(freed) - hits)
-        return stopping if lacking <= 0 else None
+            freed = {page for page in donor.pages if released[page] == self.pool.users(page)}
+            lacking -= len(freed - hits) + promised.get(donor, 0)
+            if lacking <= 0:
+                return stopping
+        return None
 
     def resume(self, sequence: Sequence) -> None:
         """Give it its prefix hits."""
@@ -107,8 +118,8 @@ class KvCache:
         return cached[: self.states.resumable_pages(sequence, len(cached))] if self.states else cached
 
     def _is_being_computed(self, sequence: Sequence, page: int, running: Iterable[Sequence]) -> bool:
-        """Whether this page of a long prompt is also the next one of a running sequence."""
-        if not self._share_pages or (sequence.skippable_pages - page) * PAGE_SIZE < WORTH_WAITING_TOKENS:
+        """Whether this page of a prompt is also the next one of a running sequence."""
+        if not self._share_pages or page >= sequence.skippable_pages:
             return False
         return any(
             other.computed // PAGE_SIZE == page < len(other.tokens) // PAGE_SIZE

@@ -52,7 +52,10 @@ class Pacer:
             # This charges a step's fixed cost to its tokens, so budgets approach the target from below.
             _, operations = self._token_cost(depth)
             self._operation_seconds = step.seconds / (step.prefill_tokens * operations)
-        elif not step.prefill_tokens:
+        if step.prefill_tokens <= SMALLEST_CHUNK:  # while prompts keep coming, no step only decodes
+            rows = step.prefill_tokens + step.decode_tokens
+            self._slowness.append(step.seconds / self._seconds_at_peak(step.bytes_read, rows))
+        if not step.prefill_tokens:
             self._observe_decode(step)
         token_seconds = step.seconds / (step.prefill_tokens + step.decode_tokens)
         self._best_token_seconds = min(self._best_token_seconds, token_seconds)
@@ -61,6 +64,8 @@ class Pacer:
         """For the next step. `streaming` says that it also decodes."""
         seconds = self._streaming_seconds() if streaming else self._quiet_seconds()
         affordable = ratio(seconds, self._operation_seconds)
+        if streaming:  # this much takes as long as the decode, however far the machine is below its peaks
+            affordable = max(affordable, self._decode_seconds_at_peak() * self._peaks.operations_per_second)
 
         def tokens_at(position: int) -> int:
             _, operations = self._token_cost(position)
@@ -73,8 +78,7 @@ class Pacer:
         return ratio(max(self._best_token_seconds, self._draft_row_seconds), self._plain_step.seconds)
 
     def _streaming_seconds(self) -> float:
-        last = self._last_step
-        decoding = min(self._slowness) * self._seconds_at_peak(last.bytes_read, last.decode_tokens)
+        decoding = min(self._slowness) * self._decode_seconds_at_peak()
         return max(STREAMING_STEP_SECONDS, STREAMING_STEP_FACTOR * decoding)
 
     def _quiet_seconds(self) -> float:
@@ -82,13 +86,15 @@ class Pacer:
         longest = max(LONGEST_QUIET_STEP_SECONDS, LEAST_QUIET_STEP_FACTOR * reading)
         return min(longest, max(QUIET_STEP_SECONDS, QUIET_STEP_FACTOR * reading))
 
+    def _decode_seconds_at_peak(self) -> float:
+        return self._seconds_at_peak(self._last_step.bytes_read, self._last_step.decode_tokens)
+
     def _seconds_at_peak(self, bytes_read: int, rows: int) -> float:
         reading = bytes_read / self._peaks.bytes_per_second
         return reading + rows * self._row_operations / self._peaks.operations_per_second
 
     def _observe_decode(self, step: Step) -> None:
         """A draft's row can cost far more than a prompt's, as when it reads experts of its own."""
-        self._slowness.append(step.seconds / self._seconds_at_peak(step.bytes_read, step.decode_tokens))
         if not step.drafted_tokens:
             self._plain_step = step
             self._draft_row_seconds *= DRAFT_COST_DECAY

@@ -99,7 +99,7 @@ class Scheduler:
                 left -= spent
 
     def _oldest_and_shortest(self, plan: Plan, key: str) -> list[Sequence]:
-        """Of the key's prompts that may still get tokens. Its waiting ones do not pass one that must wait."""
+        """Who gets each half of the key's portion. Its waiting prompts do not pass one that must wait."""
         running = [
             sequence
             for sequence in self.queue.running
@@ -116,7 +116,7 @@ class Scheduler:
         if not (oldest and shortest):
             return [sequence for sequence in (oldest, shortest) if sequence]
         overtakes = OVERTAKING_FACTOR * self._remaining(plan, shortest) <= self._remaining(plan, oldest)
-        return [oldest, shortest if overtakes else oldest]
+        return [oldest, shortest] if overtakes else [oldest, oldest]
 
     def _position(self, plan: Plan, sequence: Sequence) -> int:
         """Where its next token stands. For a waiting sequence this is an estimate."""
@@ -149,18 +149,19 @@ class Scheduler:
         queue = self.queue
         full = len(queue.running) == self._max_running
         slot_donor = queue.slot_donor(sequence) if full else None
-        page_donors = None
-        if sequence not in plan.passed_over and (slot_donor or not full):
-            page_donors = self._cache.room_for(sequence, queue.running, queue.page_donors(sequence))
+        if sequence in plan.passed_over or (full and not slot_donor):
+            plan.passed_over.add(sequence)
+            return
+        page_donors = self._cache.room_for(sequence, queue.running, queue.page_donors(sequence))
         if page_donors is None:
             plan.passed_over.add(sequence)
             return
 
-        queue.start(sequence)
         for donor in page_donors:
             self._stop(plan, donor, plan.preempted)
-        if slot_donor and not page_donors:
+        if slot_donor and not page_donors:  # or one of those has left its slot
             self._stop(plan, slot_donor, plan.displaced)
+        queue.start(sequence)
         self._cache.resume(sequence)
         plan.admitted.append(sequence)
 

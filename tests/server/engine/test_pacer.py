@@ -39,6 +39,17 @@ def test_beside_slow_decode_steps_a_prompt_gets_half_of_the_time(decode_seconds)
     assert tokens * token_seconds == pytest.approx(decode_seconds, rel=0.1)
 
 
+@pytest.mark.parametrize("slowness", [1, 20])
+def test_a_prompt_that_arrives_with_the_stream_gets_its_half_too(slowness):
+    pacer, token_seconds = pacer_for(1e10), slowness * 0.2
+    decode_seconds = slowness * 12
+    for _ in range(20):
+        tokens = pacer.prefill_budget(streaming=True)(0)
+        seconds = decode_seconds + tokens * token_seconds
+        pacer.observe(Step(seconds, tokens, decode_tokens=1, bytes_read=1.18e11))
+    assert tokens * token_seconds == pytest.approx(decode_seconds, rel=0.1)
+
+
 def test_one_interrupted_step_does_not_make_the_model_a_slow_one():
     pacer = pacer_for(1e8)
     before = pacer.prefill_budget(streaming=True)(0)

@@ -204,6 +204,42 @@ def test_short_prompts_pass_one_that_waits_for_pages_but_cannot_keep_it_out():
     assert rows_by_id(step(scheduler)) == {1: 150}
 
 
+def test_many_choices_make_way_for_their_own_key_though_another_holds_more():
+    scheduler = scheduler_with(pages=99, max_running=5)
+    for number in range(3):
+        add(scheduler, 50 + number, [number] * 4, key="b")
+    step(scheduler)
+    crowd(scheduler, 0, 20, key="a", request="many")
+    step(scheduler)
+    add(scheduler, 99, [99] * 4, key="a")
+    assert set(rows_by_id(step(scheduler))) == {50, 51, 52, 0, 99}
+
+
+@pytest.mark.parametrize("keys", ["a", "ab", "abcd"])
+def test_long_prompts_that_do_not_fit_together_take_turns_by_key_and_none_is_computed_twice(keys):
+    scheduler, rows, order = scheduler_with(pages=512, max_running=32), 0, ""
+    for number, key in enumerate(sorted(keys * (8 // len(keys)))):
+        add(scheduler, number, [number] * 5000, key=key)
+    while chunks := step(scheduler):
+        rows += sum(rows_by_id(chunks).values())
+        for sequence in [each for each in scheduler.queue.running if each.decoding]:
+            scheduler.remove(sequence)
+            order += sequence.key
+    assert rows == 8 * 5000
+    assert set(order[: len(keys)]) == set(order[len(keys) : 2 * len(keys)]) == set(keys)
+
+
+def test_other_keys_cannot_keep_out_a_prompt_that_needs_their_pages():
+    scheduler = scheduler_with(pages=10, max_running=9)
+    first = add(scheduler, 0, [0] * 60, key="b")
+    step(scheduler)
+    add(scheduler, 1, [1] * 150, key="a")
+    add(scheduler, 2, [2] * 4, key="c")
+    assert rows_by_id(step(scheduler)) == {0: 1, 2: 4}
+    scheduler.remove(first)
+    assert rows_by_id(step(scheduler)) == {1: 150}
+
+
 def test_a_held_sequence_stops_before_its_last_token():
     scheduler = scheduler_with(pages=9, max_running=9)
     sequence = add(scheduler, 0, range(20), held=True)

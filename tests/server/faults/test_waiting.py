@@ -101,9 +101,11 @@ def test_a_slow_model_still_prefills_in_large_chunks_beside_a_stream(tiny_folder
     (tmp_path / "sitecustomize.py").write_text(SLOW_STEPS)
     with (
         serving(tiny_folder, "--speculate", "off", env={"PYTHONPATH": str(tmp_path)}) as server,
-        server.connection("/v1/completions", ENDLESS),
+        ExitStack() as clients,
     ):
-        wait_for(lambda: server.requests("decode_tokens_total") >= 3)
-        before = steps(server)
-        server.complete([1] * 1000, max_tokens=1).raise_for_status()
-        assert steps(server) - before < 15  # 125, at 8 tokens each
+        with engine_paused(server):  # so that the engine never sees a step that only decodes
+            for body in (ENDLESS, {"prompt": [1] * 3000, "max_tokens": 1}):
+                clients.enter_context(server.connection("/v1/completions", body))
+            wait_for(lambda: server.requests("waiting") == 2)
+        wait_for(lambda: server.requests("completed"))
+        assert steps(server) < 60  # well over 100, if it sinks to 8 tokens a step

@@ -1,6 +1,7 @@
 """Tiny random checkpoints against transformers, through chunked prefill, batching and a prefix hit."""
 
 import random
+from itertools import accumulate
 
 import pytest
 import torch
@@ -86,10 +87,11 @@ def assert_matches(reference, folder, limit=1e-5, **options):
     _, model = load(folder, **options)
     bench = Bench(model, prefill_chunk=23)
     assert bench.divergence(reference, prompts, 6) < limit
+    rows = [step.rows for report in bench.reports for step in report.progress if step.sequence == 0]
+    # A state's checkpoint comes earlier, unless a chunk happened to end on the last full page.
+    cached = 48 if model.config.state_bytes and 64 not in accumulate(rows) else 64
     assert bench.divergence(reference, [prompts[0] + prompts[2]], 6) < limit
-    assert bench.cached_tokens == (
-        48 if model.config.state_bytes else 64
-    )  # a state's checkpoint comes earlier
+    assert bench.cached_tokens == cached
 
 
 @pytest.mark.parametrize("case", CASES)
