@@ -177,7 +177,7 @@ async def test_an_engine_that_stands_still_is_given_up_soon_if_another_waits(rea
         rig.engines.hangs = False
         rig.engines.of(name).computing = computing
         await rig.ask("c")
-        patience = STEP_TIMEOUT if computing else STILL_SECONDS
+        patience = STEP_TIMEOUT if computing and in_the_way == "memory" else STILL_SECONDS
         assert patience <= await rig.until("c", State.SERVING) <= patience + 1.1 + LOAD_SECONDS
         assert stuck.error.status == 500
 
