@@ -120,7 +120,7 @@ class Work:
 
     @property
     def prefill_speed(self) -> float:
-        return ratio(self.computed_prompt_tokens, self.prefill_seconds)
+        return ratio(self.computed_prompt_tokens - self.late_prompt_tokens, self.prefill_seconds)
 
     @property
     def decode_speed(self) -> float:
