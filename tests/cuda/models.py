@@ -3,11 +3,12 @@
 import random
 
 import torch
+from transformers import AutoConfig
 
 from tests.cuda.checks import unpack
 from tests.support.checkpoints import HYBRID_EXPERTS, QWEN_EXPERTS, random_model, save
 from tests.support.engines import Bench
-from tokometer.models.checkpoint import read_checkpoint
+from tokometer.models.families import model_config
 from tokometer.models.loader import Loader
 from tokometer.models.weights import Weights
 from tokometer_kernels.cuda.backend import CudaKernels
@@ -32,7 +33,8 @@ NEVER_QUANTISED = ("mlp.gate.weight", "shared_expert_gate.weight", "conv1d.weigh
 
 
 def load(kernels, folder, quantize=None):
-    return Loader(read_checkpoint(folder).config, Weights(folder), kernels, quantize).decoder()
+    config = model_config(AutoConfig.from_pretrained(folder))  # read_checkpoint would need pydantic
+    return Loader(config, Weights(folder), kernels, quantize).decoder()
 
 
 def round_as_stored(kernels, reference, quantize):

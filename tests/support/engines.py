@@ -1,4 +1,4 @@
-"""Runs an engine in the test's own process. benchmarks/gpu.py uses this without llguidance."""
+"""Runs an engine in the test's own process. benchmarks/gpu.py uses this without llguidance or pydantic."""
 
 from collections import defaultdict
 
@@ -6,7 +6,6 @@ import torch
 
 from tokometer.engine.engine import Engine
 from tokometer.engine.messages import Submit
-from tokometer.models.checkpoint import read_checkpoint
 from tokometer.models.config import FallbackConfig
 from tokometer.models.fallback import FallbackModel
 from tokometer.models.loader import Loader
@@ -16,6 +15,8 @@ from tokometer_kernels.select import select_kernels
 
 
 def load(folder, quantize=None, instruction_set=None):
+    from tokometer.models.checkpoint import read_checkpoint
+
     checkpoint = read_checkpoint(folder)
     kernels = select_kernels(2, instruction_set)
     if isinstance(checkpoint.config, FallbackConfig):

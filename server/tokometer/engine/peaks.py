@@ -72,7 +72,7 @@ def measure_peaks(
     memory.fill_(1)  # pages that were never written would not be read from memory
     weight = torch.randn(width, width, dtype=dtype, device=device)
     record = partial(Product.record, weight=weight, rows=rows, quantize=quantize)
-    if device == "cpu" and kernels.instruction_set != "reference":
+    if not kernels.asynchronous and kernels.instruction_set != "reference":
         return compiled_cpu_peaks(kernels, memory, record)
     return plain_peaks(kernels, memory, record)
 
@@ -106,11 +106,11 @@ def plain_peaks(kernels: Kernels, memory: Tensor, record: Callable[[Kernels], Pr
 
 def compiled_cpu_peaks(kernels: Kernels, memory: Tensor, record: Callable[[Kernels], Product]) -> Peaks:
     """Cores compute independently, so one thread's best stands for each. They share the way to memory."""
-    single = new_pool(1, kernels.instruction_set)
+    single = new_pool(kernels, 1)
     product = record(single)
     bandwidths = []
     product_seconds = []
-    with threads_apart(kernels.threads, kernels.instruction_set) as readers:
+    with threads_apart(kernels) as readers:
         burst_bytes = min(len(memory), readers.threads * BURST_BYTES)
         bursts = cycle(burst for burst in memory.split(burst_bytes) if len(burst) == burst_bytes)
         for _ in range(ROUNDS):
@@ -132,21 +132,21 @@ def bandwidth(readers: Kernels, read_burst: Callable[[], None], burst_bytes: int
     return burst_bytes / max(seconds_per_thread / len(trials), min(trials))
 
 
-def new_pool(threads: int, instruction_set: str) -> Kernels:
-    from tokometer_kernels.cpu import CpuKernels  # the other back ends work without the extension
-
-    return CpuKernels(threads, instruction_set)
+def new_pool(like: Kernels, threads: int) -> Kernels:
+    """More compiled kernels. Their class is not imported, since the other back ends work without it."""
+    compiled: Callable[[int, str], Kernels] = type(like)
+    return compiled(threads, like.instruction_set)
 
 
 @contextmanager
-def threads_apart(threads: int, instruction_set: str) -> Iterator[Kernels]:
+def threads_apart(kernels: Kernels) -> Iterator[Kernels]:
     """A new pool in which no two threads, the caller's included, can share a CPU."""
     if not hasattr(os, "sched_getaffinity"):
-        yield new_pool(threads, instruction_set)
+        yield new_pool(kernels, kernels.threads)
         return
     cpus = sorted(os.sched_getaffinity(0))
     earlier = thread_ids()
-    pool = new_pool(min(threads, len(cpus)), instruction_set)
+    pool = new_pool(kernels, min(kernels.threads, len(cpus)))
     members = [0, *(thread_ids() - earlier)]  # 0 is the caller
     with suppress(OSError):  # a sandbox may forbid it
         for place, thread in enumerate(members):

@@ -7,9 +7,9 @@ from typing import Any
 
 from ..sampling import SamplingParams
 from . import rules
-from .config import ModelConfig
+from .config import BadValue, ModelConfig
 from .families import model_config
-from .files import BadValue, Values, read_values, unusable
+from .files import Values, read_values, unusable
 from .source import read_whole_config, text_config
 from .tokenizer import read_tokenizer
 

@@ -11,6 +11,7 @@ from tokometer_kernels.interface import Gate
 
 from .config import (
     BYTES_32_BIT,
+    BadValue,
     DecoderConfig,
     DeltaConfig,
     ExpertsConfig,
@@ -19,7 +20,6 @@ from .config import (
     ModelConfig,
     Rope,
 )
-from .files import BadValue
 
 Traits = dict[str, Any]  # fields of DecoderConfig, by name
 

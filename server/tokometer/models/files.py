@@ -1,7 +1,6 @@
 """Reads a checkpoint's JSON files, and checks their values against rules."""
 
 import json
-import reprlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,6 +8,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
 from ..errors import StartupError
+from .config import BadValue
 
 Values = dict[str, Any]
 Rules = Mapping[str, Any]  # for each key a type that pydantic knows, or the Rules of the object under it
@@ -21,13 +21,6 @@ def whole_as_int(value: Any) -> Any:
 Integer = Annotated[int, Field(strict=True), BeforeValidator(whole_as_int)]
 Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 TokenIds = list[Integer] | Integer | None
-
-
-class BadValue(ValueError):
-    """A key of a file has a value that cannot be used. The caller knows which file."""
-
-    def __init__(self, key: str, value: Any, rule: str) -> None:
-        super().__init__(f"{key} is {reprlib.repr(value)}, but {rule}")
 
 
 def unusable(path: Path, cause: object) -> StartupError:

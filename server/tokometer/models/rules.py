@@ -14,7 +14,7 @@ MAX_WIDTH = 1 << 20
 Count = Annotated[Integer, Field(ge=1, le=MAX_WIDTH)]
 CountOrZero = Annotated[Integer, Field(ge=0, le=MAX_WIDTH)]  # configs give 0 for parts that a model lacks
 Layers = Annotated[Integer, Field(ge=1, le=MAX_LAYERS)]
-Positions = Annotated[Integer, Field(ge=1)]
+Positions = Annotated[Integer, Field(ge=1, le=MAX_INT32)]
 Positive = Annotated[Number, Field(gt=0)]
 NotNegative = Annotated[Number, Field(ge=0)]
 Fraction = Annotated[Number, Field(ge=0, le=1)]

@@ -11,8 +11,9 @@ from transformers.models.auto.modeling_auto import (
 
 from ..errors import StartupError
 from . import rules
+from .config import BadValue
 from .families import FAMILIES
-from .files import BadValue, Rules, Values, checked, read_values, unusable
+from .files import Rules, Values, checked, read_values, unusable
 
 
 def rules_for(values: Values) -> Rules:

@@ -14,7 +14,8 @@ from ..chat.rendering.traits import PROBE, TOOL
 from ..errors import QUOTED_CHARACTERS, StartupError
 from ..generation import Message, Tool
 from . import rules
-from .files import BadValue, read_text, read_values, unusable
+from .config import BadValue
+from .files import read_text, read_values, unusable
 
 log = logging.getLogger(__name__)
 
