@@ -65,8 +65,9 @@ def test_compute_is_one_threads_best_trial_for_each_core(clocks, monkeypatch, th
 
 
 def test_readers_have_cpus_of_their_own():
+    kernels = select_kernels(len(CPUS) + 1)
     earlier = peaks.thread_ids()
-    with peaks.threads_apart(select_kernels(len(CPUS) + 1)) as pool:
+    with peaks.threads_apart(kernels) as pool:
         masks = [os.sched_getaffinity(thread) for thread in (0, *(peaks.thread_ids() - earlier))]
         assert pool.threads == len(CPUS)
     assert sorted(cpu for mask in masks for cpu in mask) == sorted(CPUS)
