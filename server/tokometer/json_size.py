@@ -1,5 +1,6 @@
 """Measures JSON without parsing it."""
 
+import re
 from dataclasses import dataclass
 
 from .errors import RequestError
@@ -10,6 +11,10 @@ MAX_CONTAINERS = 1 << 17  # the garbage collector visits each, and no other thre
 VALUE_BYTES = 48
 CONTAINER_BYTES = 512
 VALUE_COST = 16  # reading and rendering a value takes about as long as tokenising this many bytes
+# Python stores every character of a string in as many bytes as its widest needs. By that number of bytes:
+WIDE_CHARACTERS = {2: re.compile(r"[^\x00-\xff]"), 4: re.compile(r"[^\x00-\uffff]")}
+WIDE_ESCAPES = {2: re.compile(r"\\u0?[1-9a-fA-F]"), 4: re.compile(r"\\u[dD][89abAB]")}
+ESCAPE_OVERLAP = 3  # characters of such an escape that may lie in the slice before
 
 
 @dataclass
@@ -18,11 +23,13 @@ class JsonSize:
     values: int = 0
     containers: int = 0  # arrays and objects
     keys: int = 0
+    width: int = 1  # the bytes of its widest character
 
     @property
     def parsed_bytes(self) -> int:
         """The memory that it takes once parsed, beyond its length."""
-        return self.values * VALUE_BYTES + self.containers * CONTAINER_BYTES
+        widening = self.length * (self.width - 1)
+        return widening + self.values * VALUE_BYTES + self.containers * CONTAINER_BYTES
 
     @property
     def cost(self) -> int:
@@ -39,6 +46,7 @@ class JsonCounter:
         self._subject = subject
         self._in_string = False
         self._open_escape = ""
+        self._tail = ""
 
     def feed(self, text: str) -> None:
         """Raises a RequestError as soon as a count passes its limit."""
@@ -46,6 +54,7 @@ class JsonCounter:
         opened = outside.count("[") + outside.count("{")
         size = self.size
         size.length += len(text)
+        size.width = max(size.width, self._width(text))
         size.containers += opened
         size.values += opened + outside.count(",")  # a container's first value follows no comma
         size.keys += outside.count(":")
@@ -53,6 +62,12 @@ class JsonCounter:
             raise self._too_many(f"{MAX_VALUES} values")
         if size.containers > MAX_CONTAINERS:
             raise self._too_many(f"{MAX_CONTAINERS} arrays and objects")
+
+    def _width(self, text: str) -> int:
+        text = self._tail + text
+        self._tail = text[-ESCAPE_OVERLAP:]
+        patterns = [*WIDE_ESCAPES.items(), *(() if text.isascii() else WIDE_CHARACTERS.items())]
+        return max((width for width, pattern in patterns if pattern.search(text)), default=1)
 
     def _outside_strings(self, text: str) -> str:
         unescaped = (self._open_escape + text).replace("\\\\", "").replace('\\"', "")

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import Context, ContextVar
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
@@ -19,6 +20,24 @@ class Work:
     cost: int
     call: Callable[[], Any]
     result: asyncio.Future[Any]
+
+    def do(self) -> Any:
+        CURRENT_WORK.set(self)
+        return self.call()
+
+
+CURRENT_WORK = ContextVar[Work]("work")
+
+
+class Abandoned(Exception):
+    """Ends work whose result nobody waits for."""
+
+
+def stop_if_abandoned() -> None:
+    """Long work calls this between its pieces. Outside a `Worker` it does nothing."""
+    work = CURRENT_WORK.get(None)
+    if work and work.result.cancelled():
+        raise Abandoned
 
 
 class Worker:
@@ -50,7 +69,7 @@ class Worker:
             return
         work = self._take_next()
         self._busy = True
-        running = asyncio.get_running_loop().run_in_executor(self._executor, work.call)
+        running = asyncio.get_running_loop().run_in_executor(self._executor, Context().run, work.do)
         running.add_done_callback(partial(self._finish, work.result))
 
     def _take_next(self) -> Work:
@@ -77,7 +96,7 @@ class Worker:
 
 
 class Workers:
-    """A worker for small work and one for large, since work that has begun cannot be interrupted."""
+    """A worker for small work and one for large, since work that has begun keeps its thread."""
 
     def __init__(self, name: str) -> None:
         self._small = Worker(name)

@@ -5,6 +5,7 @@ import json
 from tests.support.checkpoints import END, byte_tokenizer
 from tokometer.chat.formats import TOOL_FORMATS
 from tokometer.chat.shape import ReplyShape
+from tokometer.chat.tables import ReplyTables
 from tokometer.chat.transcriber import Transcriber
 from tokometer.chat.vocabulary import Vocabulary
 from tokometer.generation import Reply, Tool
@@ -22,7 +23,7 @@ def shape_with(format, parameters, **options):
 
 
 def transcribe(shape, text, stops=(), finish="stop"):
-    transcriber = Transcriber(VOCABULARY, frozenset({END}), list(stops), shape, True)
+    transcriber = Transcriber(VOCABULARY, frozenset({END}), ReplyTables(shape, list(stops)), shape, True)
     events = []
     for token in TOKENIZER.encode(text):
         events += transcriber.feed(token)

@@ -14,6 +14,7 @@ from tests.support.replies import calls_of
 from tokometer.chat.constraints import ConstraintWriter, demand_of
 from tokometer.chat.formats import write_calls
 from tokometer.chat.shape import reply_shape
+from tokometer.chat.tables import ReplyTables
 from tokometer.chat.template import ChatTemplate
 from tokometer.chat.transcriber import Transcriber
 from tokometer.chat.vocabulary import Vocabulary
@@ -71,7 +72,7 @@ class Subject:
 
     def read(self, chat, text, finish="stop"):
         shape = replace(self.shape(chat), constrained=chat.tool_choice == "required")
-        transcriber = Transcriber(self.vocabulary, self.stop_tokens, [], shape, True)
+        transcriber = Transcriber(self.vocabulary, self.stop_tokens, ReplyTables(shape), shape, True)
         events = [event for token in self.tokenizer.encode(text) for event in transcriber.feed(token)]
         reply = Reply()
         for event in events + transcriber.finish(finish)[0]:

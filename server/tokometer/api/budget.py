@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Callable
 
 RESERVE_SHARE = 1 / 8  # of a budget, which only small claims may use
+# A claim that began small and has grown may take this much of what is free, so a few cannot drain it.
+GROWN_SHARE = 1 / 32
 
 
 class Budget:
@@ -25,7 +27,9 @@ class Budget:
         total = self._held.total()
         if total == claim.size:  # it would otherwise be told to retry, and never fit
             return True
-        is_small = claim.size + more <= self._small
+        free = self.capacity - (total - claim.size)
+        size = claim.size + more
+        is_small = size <= self._small or (claim.began_small and size <= free * GROWN_SHARE)
         limit = self.capacity if is_small else self.capacity * (1 - RESERVE_SHARE)
         return total + more <= limit or self._held[claim.key] + more <= limit / self._keys
 
@@ -42,6 +46,7 @@ class Claim:
         self.budget = budget
         self.key = key
         self.size = 0
+        self.began_small = False  # its owner says so, if the rest is only derived from a small part
 
     def has_room(self, more: int) -> bool:
         return self.budget.has_room(self, more)

@@ -93,10 +93,12 @@ class Caller:
             self._check_length(int(declared))
             self._check_room(int(declared))
         try:
-            return await self._receive_body(request)
+            body = await self._receive_body(request)
         except BodyError:
             self._body.release()  # the refusal may have to wait for the rest of the body
             raise
+        self._body.began_small = len(body) <= SMALL_BODY_BYTES
+        return body
 
     async def parse(self, body: bytes, read: Callable[[dict[str, Any]], T]) -> T:
         """What `read` makes of the body's JSON."""

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Callable
 from typing import Any
 
 MAX_DEPTH = 100  # well within the stack of whatever reads the value next
@@ -53,7 +54,7 @@ def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return members
 
 
-def tokens_of(text: str) -> list[str]:
+def tokens_of(text: str, on_token: Callable[[], None] = lambda: None) -> list[str]:
     text = text.rstrip()
     tokens: list[str] = []
     depth = 0
@@ -71,6 +72,7 @@ def tokens_of(text: str) -> list[str]:
             raise ValueError("the value is nested too deeply")
         if len(tokens) == MAX_TOKENS:
             raise ValueError("the value is too large")
+        on_token()
         tokens.append(token)
         at = match.end()
     return tokens
@@ -89,9 +91,9 @@ def repair(tokens: list[str]) -> list[str]:
     return repaired
 
 
-def read_json(text: str) -> tuple[Any, bool]:
+def read_json(text: str, on_token: Callable[[], None] = lambda: None) -> tuple[Any, bool]:
     """The value, and whether the text needed repair. Raises a ValueError if the value would be a guess."""
-    tokens = tokens_of(text)
+    tokens = tokens_of(text, on_token)
     repaired = repair(tokens)
     value = json.loads(
         " ".join(repaired),

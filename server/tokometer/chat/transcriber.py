@@ -24,21 +24,16 @@ class Transcriber:
         self,
         vocabulary: Vocabulary,
         stop_tokens: frozenset[int],
-        tables: ReplyTables | list[str],
+        tables: ReplyTables,
         shape: ReplyShape,
         new_text: bool,
         min_tokens: int = 0,
     ) -> None:
-        """`new_text` says that the tokens start a text, and do not continue the prompt's.
-
-        A reply that shares its `tables` with no other may give just its stop strings in their place.
-        """
+        """`new_text` says that the tokens start a text, and do not continue the prompt's."""
         self._vocabulary = vocabulary
         self._stop_tokens = stop_tokens
         self._markers = shape.markers
         self._characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        if not isinstance(tables, ReplyTables):
-            tables = ReplyTables(shape, stops=tables)
         self._stops = StopScanner(tables.stops_anywhere)
         self._parser = ReplyParser(shape, tables) if self._markers else None
         self._drop_first_space = new_text and vocabulary.pads_start

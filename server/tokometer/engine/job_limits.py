@@ -44,6 +44,13 @@ def limit_time(seconds: float) -> Iterator[None]:
         signal.setitimer(signal.ITIMER_PROF, 0)
 
 
+def step_aside() -> None:
+    """Moves this thread, and those that it starts, to the core and the priority of `Throttle`'s slow jobs."""
+    os.nice(SLOW_NICENESS)
+    if sys.platform == "linux":
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+
+
 class Throttle:
     """Moves the thread that made it to the last core, and lowers its priority, when its calls are slow.
 

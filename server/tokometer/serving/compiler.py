@@ -11,7 +11,7 @@ from llguidance import LLTokenizer
 from ..chat.constraints import Constraint, ConstraintWriter, Demand, cannot_enforce
 from ..chat.grammar.grammar_check import cause_in
 from ..engine.forking import Channel, Job
-from ..engine.job_limits import limit_memory, limit_time
+from ..engine.job_limits import limit_memory, limit_time, step_aside
 from ..engine.matchers import COMPILE_BYTES, STACK_BYTES, Failed, TokenizerSpec, build
 from ..errors import RequestError
 
@@ -35,8 +35,10 @@ def set_up(spec: TokenizerSpec, added_tokens: dict[str, int]) -> Job:
 
 
 def serve(tokenizer: LLTokenizer | Failed, added_tokens: dict[str, int], channel: Channel) -> None:
-    """Receive a pickled Demand and its limit in seconds, and answer with a Constraint or a Refusal."""
-    demand, seconds = channel.receive()
+    """Receive a pickled Demand, its seconds and whether it is slow. Answer with a Constraint or a Refusal."""
+    demand, seconds, slow = channel.receive()
+    if slow:
+        step_aside()
     limit_memory(COMPILE_BYTES)
     with limit_time(seconds), ThreadPoolExecutor(1) as thread:
         outcome = thread.submit(compile_demand, tokenizer, added_tokens, pickle.loads(demand)).result()

@@ -211,13 +211,14 @@ class Constrainer:
 
     async def _attempt(self, data: bytes, seconds: float) -> Outcome | Died:
         loop = asyncio.get_running_loop()
+        slow = seconds > LANE_SECONDS[0]
         try:
             ours, theirs = socket.socketpair()
             with ours:
                 async with awake_timeout(SILENT_SECONDS):
                     # Shielded, since the thread must get to close its end.
                     await asyncio.shield(loop.run_in_executor(self._starter, self._start_job, theirs))
-                    return await exchange(ours, (data, seconds))
+                    return await exchange(ours, (data, seconds, slow))
         except OSError as error:
             return Died("fault", str(error) or "its process did not answer")
 

@@ -47,6 +47,16 @@ def test_slices_and_either_scanner_read_the_same(value, step, encoding, in_pytho
         assert body.parse_json(json.dumps({"a": value}, ensure_ascii=False).encode(encoding)) == {"a": value}
 
 
+@pytest.mark.parametrize("escaped", [False, True])
+@pytest.mark.parametrize(("character", "width"), [("a", 1), ("é", 1), ("ā", 2), ("語", 2), ("🦙", 4)])
+def test_the_widest_character_sets_the_memory_of_all(character, width, escaped):
+    text = json.dumps(character + "a" * 100, ensure_ascii=escaped)
+    counter = JsonCounter()
+    for each in text:
+        counter.feed(each)
+    assert len(text) + counter.size.parsed_bytes == len(text) * width
+
+
 @given(VALUES)
 def test_pieces_join_to_the_whole(value):
     with pytest.MonkeyPatch.context() as patch:

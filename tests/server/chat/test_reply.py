@@ -13,6 +13,7 @@ from tokometer.chat.parsing.calls import CallScanner
 from tokometer.chat.parsing.parameters import ToolParameters
 from tokometer.chat.reply import ReplyParser
 from tokometer.chat.shape import ReplyShape
+from tokometer.chat.tables import ReplyTables
 from tokometer.chat.transcriber import Transcriber
 from tokometer.chat.vocabulary import Vocabulary
 from tokometer.generation import Reply, Tool
@@ -55,7 +56,9 @@ def parse(shape, pieces, finish="stop"):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_each_format_is_read_from_tokens(name):
-    transcriber = Transcriber(Vocabulary(TOKENIZER), frozenset({END}), [], shape_of(name), True)
+    transcriber = Transcriber(
+        Vocabulary(TOKENIZER), frozenset({END}), ReplyTables(shape_of(name)), shape_of(name), True
+    )
     events = [event for token in [*TOKENIZER.encode(WRITTEN[name]), END] for event in transcriber.feed(token)]
     rest, end = transcriber.finish("stop")
     assert (summary(events + rest), end.finish) == (("", "", CALLS), "tool_calls")
@@ -88,7 +91,9 @@ def test_a_prompt_may_open_the_reasoning():
 
 def test_a_call_id_stays_out_of_the_name_even_if_the_template_shows_none():
     for name in ("mistral-named", "mistral-named-id"):
-        transcriber = Transcriber(Vocabulary(TOKENIZER), frozenset({END}), [], shape_of(name), True)
+        transcriber = Transcriber(
+            Vocabulary(TOKENIZER), frozenset({END}), ReplyTables(shape_of(name)), shape_of(name), True
+        )
         tokens = TOKENIZER.encode(f"[TOOL_CALLS]weather[CALL_ID]a1b2c3d4e[ARGS]{SECOND}")
         events = [event for token in tokens for event in transcriber.feed(token)]
         assert summary(events + transcriber.finish("stop")[0]) == ("", "", CALLS[1:])

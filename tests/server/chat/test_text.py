@@ -8,6 +8,7 @@ from transformers import TokenizersBackend
 from tests.support.checkpoints import END, START, byte_tokenizer
 from tokometer.chat.shape import ReplyShape
 from tokometer.chat.stops import StopScanner, StopStrings
+from tokometer.chat.tables import ReplyTables
 from tokometer.chat.transcriber import Transcriber
 from tokometer.chat.vocabulary import Vocabulary
 from tokometer.generation import Chat, Message
@@ -31,7 +32,9 @@ def sentencepiece_tokenizer():
 
 
 def transcribe(tokenizer, tokens, new_text=True):
-    transcriber = Transcriber(Vocabulary(tokenizer), frozenset(), [], ReplyShape(), new_text)
+    transcriber = Transcriber(
+        Vocabulary(tokenizer), frozenset(), ReplyTables(ReplyShape()), ReplyShape(), new_text
+    )
     events = [event for token in tokens for event in transcriber.feed(token)]
     return "".join(event.text for event in events + transcriber.finish("length")[0])
 

@@ -158,6 +158,17 @@ def test_a_union_at_the_root_is_narrowed_by_its_discriminator():
     assert read(call(A.replace("x", "y") + B), {"anyOf": branches}) == ("", [("f", {"a": "y", "b": 2})])
 
 
+@pytest.mark.parametrize(("branches", "value"), [(255, "1"), (600, 1)])
+def test_a_union_of_too_many_branches_gives_no_type(branches, value):
+    for parameters in (
+        {"anyOf": [{"properties": {"a": STRING}} for _ in range(branches)]},
+        {"allOf": [{"properties": {"a": STRING}} for _ in range(branches)]},
+        {"patternProperties": {f"a|{number}": STRING for number in range(branches)}},
+        one_parameter({"oneOf": [STRING] * branches}),
+    ):
+        assert read(with_value("1"), parameters) == ("", [("f", {"a": value})])
+
+
 def test_layout_and_prose_around_a_call():
     assert read(call(A + "</parameter>\n")) == ("", [X])
     assert read(call(A).replace("\n", "\r\n")) == ("", [X])

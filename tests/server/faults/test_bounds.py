@@ -84,10 +84,16 @@ def resident_bytes(server):
     return psutil.Process(server.process.pid).memory_info().rss
 
 
-def test_stop_strings_that_begin_alike_hold_text_back_and_lose_none(server):
+def test_stop_strings_that_begin_alike_hold_up_nobody_and_lose_no_text(server):
     stops = ["a" * 1022 + f"{number:02}" for number in range(63)]
-    reply = server.complete(stop=[*stops, "b" * 1024], max_tokens=1100, n=4, **REPEATS).json()
-    assert [choice["text"] for choice in reply["choices"]] == ["a" * 1100] * 4
+    with ThreadPoolExecutor() as pool:
+        heavy = pool.submit(server.complete, stop=[*stops, "b" * 1024], max_tokens=1100, n=16, **REPEATS)
+        wait_for(lambda: server.requests("active"))
+        # A front that fell behind the engine would read each of these after ever more of the other's tokens.
+        for _ in range(40):
+            assert server.complete(max_tokens=1).is_success
+        assert not heavy.done()
+    assert [choice["text"] for choice in heavy.result().json()["choices"]] == ["a" * 1100] * 16
     [choice] = server.complete(stop=[*stops, "a" * 1024], max_tokens=1100, **REPEATS).json()["choices"]
     assert (choice["text"], choice["finish_reason"]) == ("", "stop")
 
@@ -104,6 +110,22 @@ def test_a_reply_over_the_limit_is_refused_up_front(server, body):
     response = server.complete(**body)
     assert error_of(response) == (400, "reply_too_large")
     assert f"{REPLY_TOKENS} (--max-reply-tokens)" in response.text
+
+
+def test_others_are_answered_while_a_reply_of_half_a_million_scores_is_written(tiny_folder):
+    body = {"prompt": "a", "n": 128, "max_tokens": 200, "logprobs": 20, **REPEATS}
+    with (
+        serving(tiny_folder) as server,
+        server.http.stream("POST", "/v1/completions", json=body) as response,
+        ThreadPoolExecutor() as pool,
+    ):
+        assert "content-length" not in response.headers  # it began before it had all been made
+        reading = pool.submit(response.read)
+        for _ in range(5):
+            assert server.http.get("/health").is_success
+        assert not reading.done()
+        choices = json.loads(reading.result())["choices"]
+    assert [len(choice["logprobs"]["top_logprobs"]) for choice in choices] == [200] * 128
 
 
 def test_a_request_without_max_tokens_gets_as_many_as_fit(server):
@@ -183,6 +205,14 @@ def test_a_body_of_too_many_values_is_refused(server, body, said):
     assert said in response.text
 
 
+@pytest.mark.parametrize("arguments", ["[" + "1," * 70_000, "1 " * 140_000], ids=["commas", "spaces"])
+def test_arguments_that_are_no_json_are_counted_too(server, arguments):
+    calls = [{"function": {"name": "f", "arguments": arguments}}] * 10
+    response = server.chat([{"role": "assistant", "tool_calls": calls}, USER])
+    assert error_of(response) == (400, "limit_exceeded")
+    assert "arguments of tool calls" in response.text
+
+
 def test_ordinary_large_bodies_are_served(server):
     assert server.post("/detokenize", tokens=[LETTER] * 500_000).json()["content"] == "a" * 500_000
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 1_000_000}}
@@ -220,6 +250,30 @@ def test_small_bodies_pass_large_ones_and_a_trickle_loses_its_room(keyless):
         wait_for(lambda: trickler.send(b" ") and answered([trickler]))
         assert status_of(trickler) == 408
         assert keyless.chat(padding="a" * 100_000).is_success
+
+
+def test_a_wide_character_is_charged_for_the_whole_text(keyless):
+    with unfinished_body(keyless, 400_000, 399_999):
+        wait_for(lambda: is_refused_at_once(keyless, 600_000))
+        assert keyless.chat(padding="a" * 200_000).is_success
+        assert error_of(keyless.chat(padding="🦙" + "a" * 200_000)) == (429, "bodies_full")
+
+
+def test_a_small_body_with_many_tools_passes_bodies_that_grew_when_parsed(server):
+    schema = {"type": "object", "properties": {name: {"type": "string"} for name in "abcdefgh"}}
+    tools = [{"function": {"name": f"tool{number}", "parameters": schema}} for number in range(15)]
+    held = {"prompt": "a", "max_tokens": 1, "stream": True}
+    with ExitStack() as stack, engine_paused(server):
+
+        def status(path, body):
+            return status_of(stack.enter_context(server.connection(path, body, THEIRS)))
+
+        for arrays in (1 << power for power in range(16, 6, -1)):
+            body = held | {"unknown": [[]] * arrays, "padding": "a" * 65_536}
+            while status("/v1/completions", body) == 200:
+                pass
+        assert status("/v1/chat/completions", held | {"messages": [USER], "tools": tools}) == 200
+    server.idle()
 
 
 def test_small_bodies_are_bounded_too(keyless):

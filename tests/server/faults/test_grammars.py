@@ -4,7 +4,7 @@ import json
 import select
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import psutil
 import pytest
@@ -48,6 +48,13 @@ def compiler(server):
     """The front's child that forks for each compile."""
     [process] = set(psutil.Process(server.process.pid).children()) - {server.engine}
     return process
+
+
+def compiles(server):
+    """The niceness of each, and how many cores it may use."""
+    for process in compiler(server).children():
+        with suppress(psutil.NoSuchProcess):
+            yield process.nice(), len(process.cpu_affinity())
 
 
 def grammar_processes(server):
@@ -98,6 +105,8 @@ def test_an_ordinary_schema_passes_a_flood_of_slow_ones_which_ends_when_its_clie
     with ExitStack() as stack:
         clients = [stack.enter_context(server.connection("/v1/completions", body)) for body in bodies]
         wait_for(lambda: len(compiler(server).children()) >= 3)  # one for each lane
+        usual = compiler(server).nice()
+        wait_for(lambda: sum(nice > usual and cores == 1 for nice, cores in compiles(server)) == 2)
         assert_ordinary_schema_is_served(server)
         answered, _, _ = select.select(clients, [], [], 0)
         assert len(answered) <= 3

@@ -21,6 +21,7 @@ PYTHON_TYPES = {
     "list": "array",
     "dict": "object",
 }
+MAX_BRANCHES = 256  # a call is read on the event loop, and each of its parameters visits every branch
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ NOTHING = Admitted(frozenset(), frozenset())
 
 
 def any_of(options: Iterable[Admitted]) -> Admitted:
-    """In one pass, since a union may have thousands of branches."""
+    """In one pass, since a union may have hundreds of branches."""
     distinct = set(options)
     if len(distinct) == 1:
         return distinct.pop()
@@ -86,6 +87,10 @@ class Parameters:
         self.required = {
             name for schema in self._certain for name in list_at(schema, "required") if isinstance(name, str)
         }
+        if len(self._certain) > MAX_BRANCHES:
+            self._certain = [self._root]
+        if len(self._objects) > MAX_BRANCHES:
+            self._objects = self._certain
 
     def narrowed(self, texts: list[tuple[str, str]]) -> Self:
         """Without each branch of a union that one of these values rules out, as a discriminator does."""
@@ -113,6 +118,8 @@ class Parameters:
                 # A client's pattern could take exponential time, so each is taken to match.
                 patterned = object_at(schema, "patternProperties").values()
                 schemas += [schema.get("additionalProperties"), *patterned]
+                if len(schemas) > 2 * MAX_BRANCHES:  # room for a pattern in each branch
+                    return ANYTHING
         each = [self._admitted_by(schema) for schema in schemas]
         admitted = any_of(one for one in each if one != ANYTHING)
         return admitted if admitted.types else ANYTHING
@@ -132,7 +139,8 @@ class Parameters:
     def _read(self, schema: dict[str, Any]) -> Admitted:
         limits = [self._admitted_by(part) for part in (self._target(schema), *list_at(schema, "allOf"))]
         for keyword in ("anyOf", "oneOf"):
-            if options := list_at(schema, keyword):
+            options = list_at(schema, keyword)
+            if 0 < len(options) <= MAX_BRANCHES:
                 limits.append(any_of([self._admitted_by(option) for option in options]))
         if schema.get("type"):
             limits.append(any_of(map(of_type, list_at(schema, "type") or [schema["type"]])))

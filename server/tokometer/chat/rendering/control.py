@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from typing import Any
 
+from ...workers import stop_if_abandoned
+
 MARK_BYTES = 8
 BATCH_PIECES = 256
 
@@ -69,6 +71,7 @@ class ControlTokens:
         # SentencePiece puts a space before a text. A newline ahead of each piece takes it, and is dropped.
         newline = self._encode("\n")
         for start in range(0, len(others), BATCH_PIECES):  # a call for each piece would take far longer
+            stop_if_abandoned()
             pieces = others[start : start + BATCH_PIECES]
             batch = self._tokenizer(
                 [f"\n{piece}" for piece in pieces], add_special_tokens=False, verbose=False

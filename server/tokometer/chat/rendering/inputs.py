@@ -8,6 +8,7 @@ from typing import Any
 from ...errors import RequestError
 from ...generation import Chat, Message, Tool, ToolCall
 from ...json_size import JsonCounter
+from ...workers import stop_if_abandoned
 from ..formats import ReasoningFormat
 from ..json_text import read_json
 from .control import ControlTokens
@@ -16,6 +17,7 @@ from .traits import EFFORTS, Traits
 BILLING_HEADER = re.compile(r"^x-anthropic-billing-header.*\n*", re.MULTILINE)
 # A template writes these with json.dumps, which lets no other thread run.
 MAX_TEMPLATE_VALUES = 1 << 16
+MAX_ARGUMENT_TOKENS = 1 << 20  # JSON's, in all calls; reading them costs as much if they then fail to parse
 
 
 def count_values(value: Any) -> int:
@@ -67,6 +69,7 @@ class Inputs:
         self._reasoning = reasoning
         self._traits = traits
         self._template_values = 0
+        self._argument_tokens = 0
         # A body holds them as strings, so they have not been counted yet.
         self._arguments_counter = JsonCounter("The JSON in the arguments of tool calls")
 
@@ -128,9 +131,16 @@ class Inputs:
             return neutralise_reply(thought.strip("\n")), neutralise_reply(answer.lstrip("\n"))
         return "", neutralise_reply(message.content)
 
+    def _count_argument_token(self) -> None:
+        self._argument_tokens += 1
+        if self._argument_tokens > MAX_ARGUMENT_TOKENS:
+            message = f"The arguments of tool calls hold more than {MAX_ARGUMENT_TOKENS} JSON tokens"
+            raise RequestError(message, None, "limit_exceeded")
+
     def _arguments(self, arguments: str) -> str:
+        stop_if_abandoned()
         try:
-            value, _ = read_json(arguments.strip() or "{}")
+            value, _ = read_json(arguments.strip() or "{}", self._count_argument_token)
             if value is None or isinstance(value, dict):
                 text = json.dumps(self._control.neutralise(value or {}), ensure_ascii=False)
                 text.encode()  # fails on half a surrogate pair
