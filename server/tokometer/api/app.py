@@ -24,7 +24,6 @@ from .generate import LocalRoutes
 from .guard import guard
 from .monitoring import monitoring_routes
 from .openai_responses import stored_response_routes
-from .pacing import PaceBodies
 from .protocols import protocol_of
 from .respond import error_response
 from .store import Store
@@ -62,7 +61,6 @@ def assemble(routes: list[Route], settings: Settings, ledger: Ledger, access: Ac
     """An application with the middleware and the error handling that every port of ours has."""
     resources = Resources(settings, keys=len(access.key_names) or 1)
     middleware = [
-        Middleware(PaceBodies, resources.trimmer),
         Middleware(DiscardUnreadBody, settings.client_timeout),
         Middleware(CountResponses, ledger),
     ]

@@ -1,8 +1,11 @@
 """One client's connection: moves its bytes, and decides when it ends."""
 
 import asyncio
+import fcntl
 import logging
+import termios
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from hypercorn import Config
@@ -11,10 +14,12 @@ from hypercorn.events import Closed, Event, RawData
 from hypercorn.protocol.h11 import H2CProtocolRequiredError, H2ProtocolAssumedError
 from starlette.types import ASGIApp
 
+from ..heap import Trimmer
 from ..waiting import Countdown
 from .handlers import Handlers
 from .http1 import Http1
 from .http2 import Http2
+from .turnstile import Turnstile
 
 log = logging.getLogger("tokometer.http")
 
@@ -24,6 +29,8 @@ READ_BYTES = 1 << 14  # parsed in one turn of the event loop, however small the 
 KEEP_ALIVE_TIMEOUTS = 2
 SPARE_AFTER_SECONDS = 1  # a connection that has only just opened, or been answered, is about to be used
 HALF_CLOSED_SECONDS = 0.25  # a client such as netcat ends its own side, and still reads a quick answer
+LINGER_SECONDS = 30
+LINGER_POLL_SECONDS = 0.25  # nothing tells us when the client has acknowledged the last byte
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,8 @@ class Site:
     client_timeout: float
     config: Config
     context: WorkerContext
+    turnstile: Turnstile
+    trimmer: Trimmer
 
 
 class Connection:
@@ -41,8 +50,11 @@ class Connection:
 
     A connection is idle while no handler runs for it. It closes when the client does, when a request's head
     has taken `client_timeout`, or when it has been idle between requests for KEEP_ALIVE_TIMEOUTS of those.
-    Its handlers then get a disconnect, and may outlive it. It calls `on_change` when `spare` or `closed`
-    changes.
+    Its handlers then get a disconnect, and may outlive it.
+
+    Input for a released socket draws a reset, which destroys what the kernel has yet to deliver. So a closed
+    connection lingers, and discards its input, for up to LINGER_SECONDS. It calls `on_change` when `spare`
+    or `released` changes.
     """
 
     def __init__(
@@ -54,21 +66,23 @@ class Connection:
     ) -> None:
         self.spare = False  # idle for long enough to give way to a new connection
         self.closed = False
+        self.released = asyncio.Event()  # its descriptor is free
         self._site = site
         self._reader = reader
         self._writer = writer
         self._on_change = on_change
         self._handlers = Handlers(self._handlers_changed)
+        self._received_bytes = 0
         self._client_left = False
         self._awaiting_head = False
         self._deadline = Countdown(site.client_timeout, self.close)
         self._until_spare = Countdown(SPARE_AFTER_SECONDS, lambda: self._set_spare(True))
-        self._protocol: Http1 | Http2 = Http1(*self._protocol_arguments())
+        self._protocol: Http1 | Http2 = Http1(*self._protocol_arguments(), turnstile=site.turnstile)
         # A `send` then returns only when the kernel has its data, so `close` has nothing to wait for.
         writer.transport.set_write_buffer_limits(0)
 
     async def run(self) -> None:
-        """Returns once the socket is closed and the handlers have ended."""
+        """Returns once the socket is released and the handlers have ended."""
         self._await_head()
         try:
             async with self._handlers:
@@ -77,22 +91,59 @@ class Connection:
         except Exception:
             log.exception("A connection failed")
         finally:
-            self.close()
+            self.release()
+            self._site.trimmer.freed(self._received_bytes)  # even a refused body has filled buffers
+
+    @property
+    def delivered(self) -> bool:
+        """Whether the client's machine has acknowledged all that was sent."""
+        if self._writer.is_closing():
+            return True
+        unacknowledged = fcntl.ioctl(self._writer.get_extra_info("socket"), termios.TIOCOUTQ, bytes(4))
+        return not any(unacknowledged)
 
     def close(self) -> None:
         if self.closed:
             return
-        self.closed = True
-        self._deadline.stop()
-        self._until_spare.stop()
-        if not self._writer.is_closing():
-            self._writer.write(self._protocol.farewell())
+        stopped_reading = self._writer.transport.get_write_buffer_size() > 0
+        if stopped_reading or (self.delivered and not self._protocol.expects_input):
+            self.release()
+        else:
+            self._linger()
+
+    def release(self) -> None:
+        """Close with no lingering."""
+        if not self.released.is_set():
+            self._say_farewell()
+            self.released.set()
+            self._deadline.stop()
+            self._until_spare.stop()
             self._writer.transport.abort()
-        self._on_change(self)
+            self._on_change(self)
 
     def close_if_idle(self) -> None:
         if not self._handlers.running:
             self.close()
+
+    def _say_farewell(self) -> None:
+        if not self.closed and not self._writer.is_closing():
+            self._writer.write(self._protocol.farewell())
+        self.closed = True
+
+    def _linger(self) -> None:
+        self._say_farewell()
+        with suppress(OSError):  # the client has reset it, which `_read` is about to see
+            self._writer.write_eof()
+        self._until_spare.start()
+        self._set_deadline(LINGER_SECONDS, self.release)
+        if not self._protocol.expects_input:
+            self._release_once_delivered()
+
+    def _release_once_delivered(self) -> None:
+        if self.delivered:
+            self.release()
+        else:
+            asyncio.get_running_loop().call_later(LINGER_POLL_SECONDS, self._release_once_delivered)
 
     def _protocol_arguments(self) -> tuple[object, ...]:
         site = self._site
@@ -103,14 +154,16 @@ class Connection:
 
     async def _read(self) -> None:
         try:
-            while (data := await self._reader.read(READ_BYTES)) and not self.closed:
+            while (data := await self._reader.read(READ_BYTES)) and not self.released.is_set():
+                self._received_bytes += len(data)
+                await self._site.turnstile.admit(len(data))
+                if self.closed:
+                    continue
                 await self._receive(data)
                 if self._protocol.within_head and not self._awaiting_head:
                     self._await_head()
-                if len(data) == READ_BYTES:  # more may be buffered, and `read` would not yield
-                    await asyncio.sleep(0)
         except OSError:
-            self.close()
+            self.release()
 
     async def _receive(self, data: bytes) -> None:
         try:
@@ -130,7 +183,7 @@ class Connection:
         return await self._protocol.handle(RawData(switch.data))
 
     async def _send(self, event: Event) -> None:
-        if isinstance(event, RawData) and not self._writer.is_closing():
+        if isinstance(event, RawData) and not self.closed and not self._writer.is_closing():
             try:
                 self._writer.write(event.data)
                 await self._writer.drain()
@@ -141,14 +194,21 @@ class Connection:
             await self._protocol.handle(Closed())
 
     async def _hang_up(self) -> None:
+        """Until we write to it, a client that has left looks like one that has only ended its own side."""
         self._client_left = True
+        if self._handlers.running and not self.closed and not self._protocol.expects_input:
+            self._set_deadline(HALF_CLOSED_SECONDS, self.release)
+            await self.released.wait()
+        self.release()
         await self._protocol.handle(Closed())
-        self._close_in(HALF_CLOSED_SECONDS)
 
     def _handlers_changed(self) -> None:
-        if self.closed or self._client_left:  # `run` closes it when the last handler ends
+        if self.closed:
             return
-        if self._handlers.running:
+        if self._client_left:
+            if not self._handlers.running:
+                self.release()
+        elif self._handlers.running:
             self._awaiting_head = False
             self._deadline.stop()
             self._until_spare.stop()
@@ -170,13 +230,12 @@ class Connection:
         if not self.closed:
             self._set_spare(False)
             self._until_spare.start()
-            self._close_in(seconds)
+            self._set_deadline(seconds, self.close)
 
-    def _close_in(self, seconds: float) -> None:
-        if not self.closed:
-            self._deadline.stop()
-            self._deadline = Countdown(seconds, self.close)
-            self._deadline.start()
+    def _set_deadline(self, seconds: float, on_expiry: Callable[[], None]) -> None:
+        self._deadline.stop()
+        self._deadline = Countdown(seconds, on_expiry)
+        self._deadline.start()
 
     def _set_spare(self, spare: bool) -> None:
         if spare != self.spare:

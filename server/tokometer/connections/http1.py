@@ -3,12 +3,26 @@
 from typing import Any
 
 import h11
+from h11._receivebuffer import ReceiveBuffer
 from hypercorn.events import Closed, Event, RawData
 from hypercorn.protocol.h11 import H11Protocol
 
+from .turnstile import Turnstile
+
 HEAD_BYTES = 1 << 16
+HEAD_LINES = 256
 PIPELINED_BYTES = 1 << 16
 SENDING_A_REQUEST = (h11.IDLE, h11.SEND_BODY)
+
+
+class FewLines(ReceiveBuffer):
+    """Refuses a head or a trailer of over HEAD_LINES, since h11 parses all of its lines in one go."""
+
+    def maybe_extract_lines(self) -> list[bytearray] | None:
+        lines = super().maybe_extract_lines()
+        if lines and len(lines) > HEAD_LINES:
+            raise h11.LocalProtocolError("too many header lines", error_status_hint=431)
+        return lines
 
 
 class OneRequest(h11.Connection):
@@ -19,6 +33,7 @@ class OneRequest(h11.Connection):
 
     def __init__(self) -> None:
         super().__init__(h11.SERVER, max_incomplete_event_size=HEAD_BYTES)
+        self._receive_buffer = FewLines()
 
     def next_event(self) -> h11.Event | type[h11.NEED_DATA] | type[h11.PAUSED]:
         return super().next_event() if self.their_state in SENDING_A_REQUEST else h11.NEED_DATA
@@ -31,10 +46,17 @@ class Http1(H11Protocol):
     pipelines must then send them again (RFC 9112, 9.3.2).
     """
 
-    def __init__(self, *arguments: Any) -> None:
+    def __init__(self, *arguments: Any, turnstile: Turnstile) -> None:
         super().__init__(*arguments)
         self.connection = OneRequest()
         self.reusable = True
+        self._turnstile = turnstile
+        self._overflowed = False
+
+    @property
+    def expects_input(self) -> bool:
+        """Whether the client was last seen in the middle of sending."""
+        return self._overflowed or self.connection.their_state in (h11.SEND_BODY, h11.ERROR)
 
     @property
     def within_head(self) -> bool:
@@ -57,7 +79,8 @@ class Http1(H11Protocol):
 
     async def _receive(self, data: bytes) -> None:
         if self.connection.their_state not in SENDING_A_REQUEST:
-            if len(self._unparsed) + len(data) > PIPELINED_BYTES:
+            if self._overflowed or len(self._unparsed) + len(data) > PIPELINED_BYTES:
+                self._overflowed = True
                 self.reusable = False
                 return
         elif self.connection.their_state is h11.IDLE and not self._unparsed:
@@ -67,6 +90,8 @@ class Http1(H11Protocol):
 
     async def _maybe_recycle(self) -> None:
         """Hypercorn calls this when a response has ended."""
+        if self.reusable and self._unparsed:  # it was only stored when it arrived
+            await self._turnstile.admit(len(self._unparsed))
         await super()._maybe_recycle()
         if not self.reusable:
             await self.send(Closed())

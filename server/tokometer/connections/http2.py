@@ -19,6 +19,9 @@ from starlette.types import Message, Receive, Scope, Send
 from ..waiting import awake_timeout
 
 STREAM_WINDOW_BYTES = 65535  # the protocol's default
+# A handler outlives its stream a little, and a client may replace all of its 100 streams at once.
+MOST_HANDLERS = 200
+STARTS_PER_TURN = 2
 
 
 class LenientConnection(H2Connection):
@@ -52,6 +55,8 @@ class Http2(H2Protocol):
     """
 
     within_head = False
+    expects_input = True  # a client sends WINDOW_UPDATE as it reads
+    task_group: Any  # the connection's Handlers
 
     def __init__(self, *arguments: Any, client_timeout: float) -> None:
         super().__init__(*arguments)
@@ -61,6 +66,7 @@ class Http2(H2Protocol):
         self.reusable = True
         self._client_timeout = client_timeout
         self._windows_changed = asyncio.Event()
+        self._starts = asyncio.Semaphore(STARTS_PER_TURN)
 
     def farewell(self) -> bytes:
         """A GOAWAY, from which the client learns which requests it can safely send again."""
@@ -96,6 +102,8 @@ class Http2(H2Protocol):
         method, path = fields[b":method"], fields.get(b":path", b"/")
         if not method.isascii() or not path.partition(b"?")[0].isascii():
             return self._reset(stream_id, ErrorCodes.PROTOCOL_ERROR)
+        if self.task_group.running >= MOST_HANDLERS:
+            return self._reset(stream_id, ErrorCodes.REFUSED_STREAM)
         app = partial(self._run_app, stream_id)
         shared = (self.config, self.context, self.task_group, self.ssl, self.client, self.server)
         stream = HTTPStream(app, *shared, self.stream_send, stream_id)
@@ -122,8 +130,12 @@ class Http2(H2Protocol):
             taken = len(message.get("body", b""))
             return message
 
-        app: Any = self.app
-        await app(scope, receive_and_open_window, send)
+        if stream_id in self.streams:
+            async with self._starts:
+                await asyncio.sleep(0)  # the other connections' turn
+        if stream_id in self.streams:  # or it was reset before its turn
+            app: Any = self.app
+            await app(scope, receive_and_open_window, send)
 
     async def _receive_body(self, event: h2.events.DataReceived) -> None:
         self._open_window(event.flow_controlled_length, stream_id=None)

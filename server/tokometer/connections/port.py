@@ -12,7 +12,9 @@ from hypercorn import Config
 from hypercorn.asyncio.worker_context import WorkerContext
 from starlette.types import ASGIApp
 
+from ..heap import Trimmer
 from .connection import READ_BYTES, Connection, Site
+from .turnstile import Turnstile
 
 log = logging.getLogger("tokometer.http")
 
@@ -28,12 +30,13 @@ class Port:
 
     Connections may take the limit on open files, less a reserve. When there is no room for a new one, those
     that have been idle longest are closed. If none is idle, it waits in the kernel's backlog. No request
-    is dropped to make room. One line is logged for each episode of this.
+    or response is dropped to make room. One line is logged for each episode of this.
     """
 
     def __init__(self, listener: socket.socket, app: ASGIApp, client_timeout: float) -> None:
         self._listener = listener
-        self._site = Site(app, client_timeout, Config(), WorkerContext(max_requests=None))
+        context = WorkerContext(max_requests=None)
+        self._site = Site(app, client_timeout, Config(), context, Turnstile(READ_BYTES), Trimmer())
         self._loop = asyncio.get_running_loop()
         self._other_files = psutil.Process().num_fds()
         self._sockets = 0  # counted from `accept`, which is a little before each has its Connection
@@ -96,8 +99,9 @@ class Port:
         self._last_shortage = now
         self._loop.remove_reader(self._listener)
         self._retry = self._loop.call_later(RETRY_SECONDS, self._resume)
-        for connection in list(islice(self._spare, wanted)):
-            connection.close()
+        delivered = (connection for connection in self._spare if connection.delivered)
+        for connection in list(islice(delivered, wanted)):
+            connection.release()
 
     def _resume(self) -> None:
         if self._retry:
@@ -120,7 +124,7 @@ class Port:
 
     def _connection_changed(self, connection: Connection) -> None:
         self._spare.pop(connection, None)
-        if connection.closed:
+        if connection.released.is_set():
             self._connections.remove(connection)
             self._sockets -= 1
             self._resume()

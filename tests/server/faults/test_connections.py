@@ -10,11 +10,13 @@ from contextlib import ExitStack, contextmanager, suppress
 import psutil
 import pytest
 
+from tests.server.faults.sockets import closed_by
 from tests.support.server import engine_paused, serving, wait_for
 
 ENDLESS = {"prompt": [1, 2, 3], "max_tokens": 65000, "ignore_eos": True, "logit_bias": {"299": -100}}
 SHORT = ENDLESS | {"max_tokens": 2}
 HEALTH = b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"
+CHUNKED = b"POST /tokenize HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n\r\n"
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + b"\0\0\0\4\0\0\0\0\0"  # with empty settings
 SHORTAGE = "Out of file descriptors"
 
@@ -40,9 +42,9 @@ def connect(server, sent=b""):
     return client
 
 
-def completion(body, headers=""):
+def completion(body, headers="", path="/v1/completions"):
     payload = json.dumps(body)
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(payload)}\r\n"
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(payload)}\r\n"
     return f"{head}{headers}\r\n{payload}".encode()
 
 
@@ -137,10 +139,51 @@ def test_a_client_that_pipelines_too_much_gets_its_current_response(server):
         assert status(client) == 200
 
 
-def test_a_client_that_closes_only_its_own_side_gets_a_quick_answer(server):
-    with connect(server, HEALTH) as client:
+@pytest.mark.parametrize(
+    "sent", [HEALTH, completion({"prompt": "hi"}, path="/tokenize")], ids=["get", "post"]
+)
+def test_a_client_that_closes_only_its_own_side_gets_a_quick_answer(server, sent):
+    with connect(server, sent) as client:
+        assert status(client) == 200  # the first call may be slow
+        client.sendall(sent)
         client.shutdown(socket.SHUT_WR)
         assert read_to_end(client).startswith(b"HTTP/1.1 200")
+
+
+def test_input_after_the_last_request_does_not_cost_a_late_reader_its_reply(server):
+    body = {"prompt": "abc" * 300, "max_tokens": 1, "logprobs": 20, "echo": True}
+    with connect(server, completion(body, "Connection: close\r\n")) as client:
+        wait_for(lambda: closed_by(server, client))
+        client.sendall(b"\r\n")
+        assert status(client) == 200
+
+
+@pytest.mark.parametrize(("lines", "expected"), [(250, 200), (300, 431), (16_000, 431)])
+def test_a_head_has_a_limited_number_of_lines(server, lines, expected):
+    with connect(server, HEALTH[:-2] + b"a:\r\n" * lines + b"\r\n") as client:
+        assert status(client) == expected
+
+
+def test_a_trailer_has_a_limited_number_of_lines(server):
+    with connect(server, CHUNKED + b"0\r\n" + b"a:\r\n" * 300 + b"\r\n") as client:
+        assert status(client) == 431
+
+
+def test_a_small_request_passes_a_crowd_that_sent_tiny_chunks_before_it(server):
+    front = psutil.Process(server.process.pid)
+    with ExitStack() as stack:
+        *crowd, small = [stack.enter_context(connect(server, HEALTH)) for _ in range(41)]
+        assert {status(client) for client in (*crowd, small)} == {200}
+        front.suspend()
+        try:
+            for client in crowd:  # each is refused as soon as its last chunk is parsed
+                client.sendall(CHUNKED + b"1\r\n \r\n" * 2500 + b"not a chunk\r\n")
+            small.sendall(HEALTH)
+        finally:
+            front.resume()
+        assert status(small) == 200
+        assert sum(readable(client) for client in crowd) < len(crowd) // 2
+        assert {status(client) for client in crowd} == {400}
 
 
 def test_connections_that_bring_no_request_are_closed_and_one_that_waits_is_not(impatient):

@@ -14,10 +14,12 @@ from h2.connection import H2Connection
 from h2.errors import ErrorCodes
 from h2.settings import SettingCodes
 
+from tests.server.faults.sockets import closed_by
 from tests.support.server import engine_paused, serving, stream_payloads, wait_for
 
 ENDLESS = {"prompt": [1, 2, 3], "max_tokens": 65000, "ignore_eos": True, "logit_bias": {"299": -100}}
 SHORT = ENDLESS | {"max_tokens": 5}
+LARGE_REPLY = {"prompt": "abc" * 300, "max_tokens": 1, "logprobs": 20, "echo": True}
 MAX_BODY_BYTES = 300_000
 KEY = "secret"
 GOAWAY = b"\0\0\x08\x07\0\0\0\0\0" + bytes(8)  # as bytes, since h2 would take no frame after sending it
@@ -63,11 +65,12 @@ class Client:
     def flush(self):
         self.socket.sendall(self.h2.data_to_send())
 
-    def begin(self, method, path, headers=(), key=KEY, end=False):
+    def begin(self, method, path, headers=(), key=KEY, end=False, flush=True):
         stream = self.h2.get_next_available_stream_id()
         target = [(":method", method), (":path", path), (":scheme", "http"), (":authority", "localhost")]
         self.h2.send_headers(stream, [*target, ("x-api-key", key), *headers], end_stream=end)
-        self.flush()
+        if flush:
+            self.flush()
         return stream
 
     def upload(self, stream, data, end=True):
@@ -212,6 +215,50 @@ def test_a_goaway_lets_the_streams_in_flight_end(server, client):
         wait_for(lambda: server.requests("active") == 1)
     assert json.loads(client.reply(stream).body)["usage"]["completion_tokens"] == 5
     client.until(lambda: client.goaway)
+
+
+def test_a_client_that_reads_after_the_server_has_closed_gets_its_whole_reply(tiny_folder):
+    with serving(tiny_folder) as server:
+        for count, cause in enumerate(["goaway", "sigterm"], 1):
+            with closing(Client(server)) as client:
+                client.h2.update_settings({SettingCodes.INITIAL_WINDOW_SIZE: 1 << 24})
+                stream = client.complete(LARGE_REPLY)
+                wait_for(lambda count=count: len(server.lines("Request done")) == count)
+                if cause == "goaway":
+                    client.socket.sendall(GOAWAY)
+                else:
+                    server.process.terminate()
+                wait_for(lambda: closed_by(server, client.socket))
+                client.h2.increment_flow_control_window(1)
+                client.flush()
+                assert json.loads(client.reply(stream).body)["usage"]["completion_tokens"] == 1
+
+
+def test_streams_that_are_reset_at_once_are_not_served_and_count_against_the_limit(server, client):
+    before = server.idle()["requests"]
+    for _ in range(250):
+        stream = client.begin("POST", "/v1/completions", flush=False)
+        client.h2.reset_stream(stream)
+    assert client.get("/health").reset == ErrorCodes.REFUSED_STREAM
+    wait_for(lambda: client.get("/health").status == 200)
+    assert server.idle()["requests"] == before
+
+
+def test_another_connection_is_served_among_a_hundred_streams(server, client):
+    front = psutil.Process(server.process.pid)
+    with closing(Client(server)) as other:
+        assert (client.get("/health").status, other.get("/health").status) == (200, 200)
+        before = server.idle()["requests"]["refused"]
+        front.suspend()
+        try:
+            streams = [client.begin("POST", "/v1/completions", end=True, flush=False) for _ in range(100)]
+            client.flush()
+            stats = other.begin("GET", "/v1/stats", end=True)
+        finally:
+            front.resume()
+        assert json.loads(other.reply(stats).body)["requests"]["refused"] < before + 50
+    assert {client.reply(stream).status for stream in streams} == {400}
+    assert server.idle()["requests"]["refused"] == before + 100
 
 
 def test_a_reset_aborts_only_its_own_request(server, client):
