@@ -85,15 +85,15 @@ def resident_bytes(server):
 
 
 def test_stop_strings_that_begin_alike_hold_up_nobody_and_lose_no_text(server):
-    stops = ["a" * 1022 + f"{number:02}" for number in range(63)]
+    stops = [("a" * (1022 - 8 * number) + "b").ljust(1024, "c") for number in range(63)]
     with ThreadPoolExecutor() as pool:
-        heavy = pool.submit(server.complete, stop=[*stops, "b" * 1024], max_tokens=1100, n=16, **REPEATS)
+        heavy = pool.submit(server.complete, stop=[*stops, "b" * 1024], max_tokens=6000, n=2, **REPEATS)
         wait_for(lambda: server.requests("active"))
         # A front that fell behind the engine would read each of these after ever more of the other's tokens.
         for _ in range(40):
             assert server.complete(max_tokens=1).is_success
         assert not heavy.done()
-    assert [choice["text"] for choice in heavy.result().json()["choices"]] == ["a" * 1100] * 16
+    assert [choice["text"] for choice in heavy.result().json()["choices"]] == ["a" * 6000] * 2
     [choice] = server.complete(stop=[*stops, "a" * 1024], max_tokens=1100, **REPEATS).json()["choices"]
     assert (choice["text"], choice["finish_reason"]) == ("", "stop")
 
