@@ -1,28 +1,24 @@
 """Keeps each turn of the event loop short, however many clients are sending."""
 
 import asyncio
-import heapq
-from itertools import count
+from collections import deque
+
+SMALL_BYTES = 4 << 10
 
 
-class Turnstile:
-    """Lets about `bytes_per_turn` of input be parsed in each turn of the event loop, by fair queueing.
-
-    So a small read passes the large ones that wait, and no number of small ones holds a large one for ever.
-    """
+class Lane:
+    """Lets about `bytes_per_turn` through in each turn of the event loop, in order of arrival."""
 
     def __init__(self, bytes_per_turn: int) -> None:
         self._bytes_per_turn = bytes_per_turn
         self._passed = 0  # in this turn; while it is not 0, `_next_turn` is scheduled
-        self._share = 0.0  # the bytes that each waiter would have had so far, if all were served at once
-        self._waiting: list[tuple[float, int, int, asyncio.Future[None]]] = []
-        self._arrivals = count()
+        self._waiting: deque[tuple[int, asyncio.Future[None]]] = deque()
 
     async def admit(self, size: int) -> None:
         if self._passed < self._bytes_per_turn:
             return self._count(size)
         admitted: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        heapq.heappush(self._waiting, (self._share + size, next(self._arrivals), size, admitted))
+        self._waiting.append((size, admitted))
         return await admitted
 
     def _count(self, size: int) -> None:
@@ -33,8 +29,18 @@ class Turnstile:
     def _next_turn(self) -> None:
         self._passed = 0
         while self._waiting and self._passed < self._bytes_per_turn:
-            *_, size, admitted = heapq.heappop(self._waiting)
+            size, admitted = self._waiting.popleft()
             if not admitted.cancelled():
                 admitted.set_result(None)
-                self._share += size / (len(self._waiting) + 1)
                 self._count(size)
+
+
+class Turnstile:
+    """All input passes here before it is parsed. Small reads have a lane, so they wait for no upload."""
+
+    def __init__(self, bytes_per_turn: int) -> None:
+        self._small = Lane(bytes_per_turn)
+        self._large = Lane(bytes_per_turn)
+
+    async def admit(self, size: int) -> None:
+        await (self._small if size <= SMALL_BYTES else self._large).admit(size)
