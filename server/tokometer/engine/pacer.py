@@ -9,6 +9,8 @@ from .peaks import Peaks
 from .scheduler import Budget
 
 SMALLEST_CHUNK = 8
+CHUNK_MULTIPLE = 16
+LEAST_ROUNDED_CHUNK = 80
 STREAMING_STEP_SECONDS = 0.3  # a step is a token gap for every stream that is running
 QUIET_STEP_SECONDS = 0.5  # with no stream, it only delays hang-ups and new arrivals
 LONGEST_QUIET_STEP_SECONDS = 2.0
@@ -69,7 +71,10 @@ class Pacer:
 
         def tokens_at(position: int) -> int:
             _, operations = self._token_cost(position)
-            return min(self._largest_chunk, max(SMALLEST_CHUNK, int(affordable / operations)))
+            tokens = int(affordable / operations)
+            if tokens >= LEAST_ROUNDED_CHUNK:  # the runner records a forward pass for each new size
+                tokens -= tokens % CHUNK_MULTIPLE
+            return min(self._largest_chunk, max(SMALLEST_CHUNK, tokens))
 
         return tokens_at
 

@@ -12,7 +12,7 @@ from .fairness import FairQueue
 from .kv_cache import KvCache
 from .sequence import Chunk, Sequence
 
-# How many prompt tokens would fill the step, if they all stood at this position. Deep ones cost more.
+# How many prompt tokens would fill the step, if they began at this position. Deep ones cost more.
 Budget = Callable[[int], int]
 
 WHOLE_BUDGET = 1 << 40  # in units so small that no token is lost to rounding
@@ -91,7 +91,7 @@ class Scheduler:
             if not chosen:
                 del used[key]
             for sequence in chosen:
-                price = WHOLE_BUDGET // budget(self._position(plan, sequence))
+                price = WHOLE_BUDGET // budget(self._position(plan, sequence) - plan.granted[sequence])
                 if price > left:
                     return
                 spent = price * self._offer(plan, sequence, min(max(1, portion // price), left // price))

@@ -23,7 +23,7 @@ def test_chunks_follow_the_measured_step_time_and_the_depth():
     assert pacer.prefill_budget(streaming=True)(0) == 512
 
 
-@pytest.mark.parametrize(("weights", "tokens"), [(1e6, 512), (1e8, 175), (1e9, 70), (1e11, 16)])
+@pytest.mark.parametrize(("weights", "tokens"), [(1e6, 512), (1e8, 160), (1e9, 70), (1e11, 16)])
 def test_the_first_chunk_suits_the_model(weights, tokens):
     assert pacer_for(weights).prefill_budget(streaming=False)(0) == pytest.approx(tokens, abs=1)
 
