@@ -56,15 +56,12 @@ def many_properties(size: int) -> Json:
     return constrained({"type": "object", "properties": properties, "required": names}, n=32)
 
 
-def strict_tools(size: int) -> Json:
+def many_schemas(size: int) -> Json:
+    """As strict tools would be, which SmolLM2 does not take."""
     properties = {f"argument_{number}": {"type": "string", "maxLength": 99} for number in range(10)}
-    schema = {"type": "object", "properties": properties, "required": list(properties)}
-    tools = [
-        {"type": "function", "function": {"name": f"tool_{number}", "strict": True, "parameters": schema}}
-        for number in range(8 * size)
-    ]
-    messages = [{"role": "user", "content": "Use a tool."}]
-    return {"messages": messages, "tools": tools, "tool_choice": "required", "max_tokens": 50}
+    arguments = {"type": "object", "properties": properties, "required": list(properties)}
+    calls = [{"type": "object", "properties": {f"tool_{number}": arguments}} for number in range(8 * size)]
+    return constrained({"anyOf": calls}, n=1)
 
 
 def alike_stops(size: int) -> Json:
@@ -95,7 +92,7 @@ HEAVY = (
     Heavy("128 choices", many_choices),
     Heavy("128 choices under a slow pattern", slow_pattern),
     Heavy("32 choices under 3,500 required properties", many_properties),
-    Heavy("over 4 KiB of strict tools", strict_tools, "/v1/chat/completions"),
+    Heavy("over 4 KiB of schemas", many_schemas),
     Heavy("64 long stop strings that begin alike", alike_stops),
     Heavy("128 choices with 20 log-probabilities", many_logprobs, "/v1/chat/completions"),
     Heavy("8 MB of nested lists", nested_lists),

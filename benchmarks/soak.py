@@ -272,6 +272,7 @@ def main(model: str, minutes: float, clients: int, kill_every: float) -> None:
         "--port=0",
         "--log-format=json",
         "--kv-cache-tokens=3072",
+        "--max-queue=128",  # or the descriptors would run out first
     ]
     limit = partial(resource.setrlimit, resource.RLIMIT_NOFILE, (DESCRIPTORS, DESCRIPTORS))
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=limit) as server:

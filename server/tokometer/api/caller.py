@@ -73,6 +73,7 @@ class Caller:
         self.key: str | None = None  # the name of its API key
         self.scores = Claim(resources.scores)  # the log-probabilities that wait to be sent
         self.cost = 0  # of all that has been parsed, for a `Worker`
+        self.grace_seconds = 0.0  # after a disconnect, before the client counts as gone
         self._body = Claim(resources.bodies)
         self._resources = resources
         self._receive = receive
@@ -82,7 +83,7 @@ class Caller:
     def gone(self) -> asyncio.Task[None]:
         """Ends when the client leaves. It discards any of the body that has not been read."""
         if not self._gone:
-            self._gone = asyncio.create_task(hang_up(self._receive))
+            self._gone = asyncio.create_task(self._leave())
         return self._gone
 
     async def read_body(self, request: Request, key: str | None) -> bytes:
@@ -142,6 +143,11 @@ class Caller:
             self._gone.cancel()
         self._body.release()
         self.scores.release()
+
+    async def _leave(self) -> None:
+        await hang_up(self._receive)
+        if self.grace_seconds:
+            await asyncio.sleep(self.grace_seconds)
 
     @staticmethod
     async def _run(workers: Workers, cost: int, call: Callable[[], T]) -> T:

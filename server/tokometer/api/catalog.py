@@ -12,6 +12,7 @@ from starlette.responses import Response
 from tokometer_exporter.records import ModelFacts
 from tokometer_exporter.responses import json_response
 
+from ..connections.connection import HALF_CLOSED_SECONDS
 from ..errors import RequestError
 from ..generation import Chat
 from ..json_size import VALUE_BYTES
@@ -176,6 +177,7 @@ class Catalog:
     async def _read(self, request: Request, read: Callable[[Json], T]) -> T:
         """What `read` makes of the request's JSON."""
         caller = caller_of(request)
+        caller.grace_seconds = HALF_CLOSED_SECONDS
         body = await caller.read_body(request, self._access.check_key(request.headers))
         async with caller.while_present():
             return await caller.parse(body, read)

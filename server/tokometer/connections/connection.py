@@ -198,8 +198,8 @@ class Connection:
         self._client_left = True
         if self._handlers.running and not self.closed and not self._protocol.expects_input:
             self._set_deadline(HALF_CLOSED_SECONDS, self.release)
-            await self.released.wait()
-        self.release()
+        else:
+            self.release()
         await self._protocol.handle(Closed())
 
     def _handlers_changed(self) -> None:
