@@ -116,8 +116,9 @@ class Port:
             client.close()
             self._sockets -= 1
             return
-        # The transport would otherwise read 256 KiB at a time from each connection, whatever the limit.
-        writer.transport.max_size = READ_BYTES  # type: ignore[attr-defined]
+        # asyncio's transport would read 256 KiB at a time, whatever the limit. A replica has uvloop's.
+        if hasattr(writer.transport, "max_size"):
+            writer.transport.max_size = READ_BYTES
         connection = Connection(self._site, reader, writer, self._connection_changed)
         self._connections.add(connection)
         await connection.run()
