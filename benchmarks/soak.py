@@ -13,7 +13,6 @@ import sys
 import threading
 import time
 from collections import Counter
-from contextlib import suppress
 from functools import partial
 from typing import IO, Any
 
@@ -96,7 +95,7 @@ class Soak:
             self.sent += event == "http11.send_request_body.complete"
 
         status: int | str = "hung" if patience == PATIENCE else "left"
-        with suppress(TimeoutError):
+        try:
             async with (
                 asyncio.timeout(patience),
                 self.http.stream("POST", path, json=body, extensions={"trace": count}) as response,
@@ -104,6 +103,10 @@ class Soak:
                 self.ids.append(response.headers["x-request-id"])
                 await response.aread()
                 status = response.status_code
+        except TimeoutError:
+            pass
+        except httpx.TransportError:
+            status = "cut off"
         self.statuses[status] += 1
         return status
 
@@ -202,7 +205,7 @@ def verdicts(
         "no page leaks": stats["kv"]["used_pages"] == totals["active"] == 0,
         "no request hangs": not soak.statuses["hung"],
         "the burst is served or refused": set(burst) <= {200, 429},
-        "no heavy request is cut off": not soak.heavy_statuses["cut off"],
+        "no request is cut off": not (soak.statuses + soak.heavy_statuses)["cut off"],
         "an unread log drops lines, and blocks nothing": dropped > 0 and set(flood) == {400},
         "the descriptor limit was reached": bool(soak.log.said("Out of file descriptors")),
         "no traceback": not any("Traceback" in line["message"] for line in log),
@@ -258,9 +261,9 @@ async def run(server: subprocess.Popen[str], minutes: float, clients: int, kill_
 
 @click.command(help=__doc__)
 @click.option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-@click.option("--minutes", default=20.0)
+@click.option("--minutes", default=10.0)
 @click.option("--clients", default=64)
-@click.option("--kill-every", default=300.0, help="Seconds between engine kills.")
+@click.option("--kill-every", default=200.0, help="Seconds between engine kills.")
 def main(model: str, minutes: float, clients: int, kill_every: float) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (4 * BURST, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
     command = [

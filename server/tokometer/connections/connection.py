@@ -27,7 +27,9 @@ READ_BYTES = 1 << 14  # parsed in one turn of the event loop, however small the 
 # By default 120 s. Clients' pools and proxies keep a connection for up to 90 s, and must be the first to
 # give it up, or they would send a request as it closes.
 KEEP_ALIVE_TIMEOUTS = 2
-SPARE_AFTER_SECONDS = 1  # a connection that has only just opened, or been answered, is about to be used
+UNUSED_SPARE_SECONDS = 1  # a connection that has only just opened is about to be used
+# One that has been answered may be used again after a Retry-After, or by a pool that keeps it for 5 s.
+USED_SPARE_SECONDS = 6
 HALF_CLOSED_SECONDS = 0.25  # a client such as netcat ends its own side, and still reads a quick answer
 LINGER_SECONDS = 30
 LINGER_POLL_SECONDS = 0.25  # nothing tells us when the client has acknowledged the last byte
@@ -76,7 +78,8 @@ class Connection:
         self._client_left = False
         self._awaiting_head = False
         self._deadline = Countdown(site.client_timeout, self.close)
-        self._until_spare = Countdown(SPARE_AFTER_SECONDS, lambda: self._set_spare(True))
+        self._until_spare = Countdown(UNUSED_SPARE_SECONDS, lambda: self._set_spare(True))
+        self._until_spare_again = Countdown(USED_SPARE_SECONDS, lambda: self._set_spare(True))
         self._protocol: Http1 | Http2 = Http1(*self._protocol_arguments(), turnstile=site.turnstile)
         # A `send` then returns only when the kernel has its data, so `close` has nothing to wait for.
         writer.transport.set_write_buffer_limits(0)
@@ -212,6 +215,7 @@ class Connection:
             self._awaiting_head = False
             self._deadline.stop()
             self._until_spare.stop()
+            self._until_spare = self._until_spare_again
             self._set_spare(False)
         elif self._site.context.terminated.is_set() or not self._protocol.reusable:
             self.close()
