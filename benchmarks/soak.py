@@ -261,9 +261,9 @@ async def run(server: subprocess.Popen[str], minutes: float, clients: int, kill_
 
 @click.command(help=__doc__)
 @click.option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-@click.option("--minutes", default=10.0)
+@click.option("--minutes", default=20.0)
 @click.option("--clients", default=64)
-@click.option("--kill-every", default=200.0, help="Seconds between engine kills.")
+@click.option("--kill-every", default=300.0, help="Seconds between engine kills.")
 def main(model: str, minutes: float, clients: int, kill_every: float) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (4 * BURST, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
     command = [
