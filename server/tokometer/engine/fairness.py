@@ -7,6 +7,10 @@ from typing import NamedTuple
 
 from .sequence import Sequence
 
+# To take pages throws work away, and freed ones go to the key with the fewest slots anyway.
+# So a key gives up pages only if it would keep over this many times the slots of the other.
+PAGE_DONOR_FACTOR = 2
+
 
 class Share(NamedTuple):
     """The slots that a sequence's key and its request hold, apart from its own. Less is a stronger claim."""
@@ -39,7 +43,7 @@ class FairQueue:
     """
 
     def __init__(self) -> None:
-        self.running: dict[Sequence, int] = {}  # each with the ticket that its key had when it started
+        self.running: dict[Sequence, None] = {}  # in the order in which they started
         self._waiting: dict[str, deque[Sequence]] = {}  # by request
         self._tickets = itertools.count()
         self._key_tickets: dict[str, int] = {}
@@ -76,7 +80,7 @@ class FairQueue:
 
     def start(self, sequence: Sequence) -> None:
         self.remove(sequence)
-        self.running[sequence] = self._key_tickets[sequence.key]
+        self.running[sequence] = None
         self._key_tickets[sequence.key] = next(self._tickets)
         line = self._waiting.get(sequence.request)
         if line and not line[0].reached:
@@ -97,6 +101,17 @@ class FairQueue:
         _, sequence = weakest_first(self.running)[0]
         return sequence
 
+    def next_in_line(self) -> Sequence:
+        """The waiting sequence with the strongest claim. One that was stopped goes before new ones."""
+        keys = Counter(sequence.key for sequence in self.running)
+        requests = Counter(sequence.request for sequence in self.running)
+
+        def place(head: Sequence) -> tuple[int, ...]:
+            is_new = not head.reached
+            return keys[head.key], is_new, self._key_tickets[head.key], requests[head.request], head.ticket
+
+        return min(self.heads, key=place)
+
     def contenders(self, key: str) -> list[Sequence]:
         """The next sequence of each of those requests of this key that hold the fewest slots."""
         heads = [head for head in self.heads if head.key == key]
@@ -106,19 +121,21 @@ class FairQueue:
 
     def slot_donor(self, sequence: Sequence) -> Sequence | None:
         """A running sequence whose key or request would, without it, still hold more than this one's."""
-        return next(self._donors(sequence, wins_tie=lambda _: False), None)
+        return next(self._donors(sequence, lambda own, share, _: own < share), None)
 
     def page_donors(self, sequence: Sequence) -> Iterator[Sequence]:
-        """Those that hold more too, and those with an equal share that have overtaken this one."""
+        """Those that hold more too, and those that have borrowed pages, once it is this one's turn."""
 
-        def was_overtaken_by(rival: Sequence) -> bool:
-            if rival.key == sequence.key:
-                return sequence.ticket < rival.ticket
-            return self._key_tickets[sequence.key] < self.running[rival]
+        def gives_way(own: Share, share: Share, rival: Sequence) -> bool:
+            if rival.borrowing and own <= share and sequence is self.next_in_line():
+                return True
+            return own < share and (rival.key == sequence.key or PAGE_DONOR_FACTOR * own.key < share.key)
 
-        return self._donors(sequence, was_overtaken_by)
+        return self._donors(sequence, gives_way)
 
-    def _donors(self, sequence: Sequence, wins_tie: Callable[[Sequence], bool]) -> Iterator[Sequence]:
+    def _donors(
+        self, sequence: Sequence, gives_way: Callable[[Share, Share, Sequence], bool]
+    ) -> Iterator[Sequence]:
         """The running sequences that have to give way to this waiting one, the weakest first."""
         of_key = {rival for rival in self.running if rival.key == sequence.key}
         of_request = {rival for rival in of_key if rival.request == sequence.request}
@@ -127,7 +144,7 @@ class FairQueue:
                 len(of_key) - 1 if rival in of_key else len(of_key),
                 len(of_request) - 1 if rival in of_request else len(of_request),
             )
-            if own < share or (own == share and wins_tie(rival)):
+            if gives_way(own, share, rival):
                 of_key.discard(rival)
                 of_request.discard(rival)
                 yield rival

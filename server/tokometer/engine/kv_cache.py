@@ -10,8 +10,9 @@ from .sequence import Sequence, pages_for
 from .states import StateSlots
 
 # A prompt with fewer tokens to compute waits neither for a prefix that another is computing, nor for pages
-# that others have yet to take. It has little to lose.
+# that long ones have yet to take. It has little to lose.
 SHORT_PROMPT_TOKENS = 256
+SHORT_PROMPT_PAGES = pages_for(SHORT_PROMPT_TOKENS)
 
 
 def pages_to_come(sequence: Sequence) -> int:
@@ -52,11 +53,10 @@ class KvCache:
         if is_long and self._is_being_computed(sequence, len(cached), running):
             return None
         hits = set(self._usable(sequence, cached))
-        # A hit that nobody is using counts as free, so only the others cost the pool nothing.
-        held_by_others = [page for page in hits if self.pool.users(page)]
-        promised = {other: pages_to_come(other) for other in running} if is_long else {}
-        needed = pages_for(len(sequence.tokens)) - len(held_by_others)
-        lacking = needed + sum(promised.values()) - self.pool.free
+        promised = {other: pages_to_come(other) for other in running}
+        if not is_long:
+            promised = {other: pages for other, pages in promised.items() if pages <= SHORT_PROMPT_PAGES}
+        lacking = self._pages_needed(sequence, hits) + sum(promised.values()) - self.pool.free
         if lacking <= 0:
             return []
 
@@ -70,6 +70,11 @@ class KvCache:
             if lacking <= 0:
                 return stopping
         return None
+
+    def fit_together(self, waiting: Iterable[Sequence], running: Iterable[Sequence]) -> bool:
+        """Whether these prompts would all fit, beside what the running ones have yet to take."""
+        needed = [self._pages_needed(each, self._usable(each, self._cached_prefix(each))) for each in waiting]
+        return sum(needed) + sum(map(pages_to_come, running)) <= self.pool.free
 
     def resume(self, sequence: Sequence) -> None:
         """Give it its prefix hits."""
@@ -116,6 +121,11 @@ class KvCache:
 
     def _usable(self, sequence: Sequence, cached: list[int]) -> list[int]:
         return cached[: self.states.resumable_pages(sequence, len(cached))] if self.states else cached
+
+    def _pages_needed(self, sequence: Sequence, hits: Iterable[int]) -> int:
+        """A hit that nobody is using counts as free, so only the others cost the pool nothing."""
+        held_by_others = [page for page in hits if self.pool.users(page)]
+        return pages_for(len(sequence.tokens)) - len(held_by_others)
 
     def _is_being_computed(self, sequence: Sequence, page: int, running: Iterable[Sequence]) -> bool:
         """Whether this page of a prompt is also the next one of a running sequence."""

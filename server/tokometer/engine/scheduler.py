@@ -18,6 +18,7 @@ Budget = Callable[[int], int]
 WHOLE_BUDGET = 1 << 40  # in units so small that no token is lost to rounding
 PORTIONS_PER_KEY = 8
 OVERTAKING_FACTOR = 2  # a prompt passes an older one only if that has this many times as much left
+BORROWING_FACTOR = 8  # and it takes pages that another waits for only if that is this many times as long
 
 
 @dataclass(slots=True)
@@ -38,7 +39,8 @@ class Scheduler:
 
     Each decoding sequence gets its next token. The prefill budget goes out in portions, each to the key
     that has had the least of this step. A key gives half to its oldest prompt, so that none starves, and half
-    to its shortest, so that none waits for a long one.
+    to its shortest, so that none waits for a long one. When pages are scarce, sequences start in turn, and
+    only a much shorter one may borrow those that the next in line is waiting for.
 
     The caller takes a plan from `schedule`, computes it, and then calls `record` or `remove` for the sequence
     of each chunk. Each sequence must fit the cache alone. A plan is empty only if sequences are `held`.
@@ -152,6 +154,12 @@ class Scheduler:
         if sequence in plan.passed_over or (full and not slot_donor):
             plan.passed_over.add(sequence)
             return
+        first = queue.next_in_line()
+        in_turn = sequence is first or self._cache.fit_together([first, sequence], queue.running)
+        sequence.borrowing = not in_turn
+        if sequence.borrowing and not self._may_borrow(plan, sequence, first):
+            plan.passed_over.add(sequence)
+            return
         page_donors = self._cache.room_for(sequence, queue.running, queue.page_donors(sequence))
         if page_donors is None:
             plan.passed_over.add(sequence)
@@ -164,6 +172,11 @@ class Scheduler:
         queue.start(sequence)
         self._cache.resume(sequence)
         plan.admitted.append(sequence)
+
+    def _may_borrow(self, plan: Plan, sequence: Sequence, lender: Sequence) -> bool:
+        """It will lose its work if the pages are taken back. So that must be little, and happen only once."""
+        is_short = BORROWING_FACTOR * self._remaining(plan, sequence) <= len(lender.tokens)
+        return is_short and not sequence.reached
 
     def _stop(self, plan: Plan, sequence: Sequence, stopped: list[Sequence]) -> None:
         """Its full pages stay cached, so it loses little unless they are needed."""

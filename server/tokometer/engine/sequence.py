@@ -35,6 +35,7 @@ class Sequence:
     prompt_length: int = field(init=False)
     ticket: int = 0  # its place in the queue
     held: bool = False  # its next token cannot be sampled yet
+    borrowing: bool = False  # it started out of turn, in pages that another was waiting for
     seen_pages: int = 0  # how many of its first pages were found cached while it waited
     computed: int = 0  # tokens whose keys and values are in its pages
     reached: int = 0  # the most that `computed` has been
