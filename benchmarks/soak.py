@@ -131,7 +131,10 @@ class Soak:
             await asyncio.sleep(LOG_STALL_SECONDS)
 
     async def make_trouble(self, deadline: float, kill_every: float) -> None:
-        """One heavy input after another. Between two of them, memory is read and the engine killed."""
+        """One heavy input after another. Between two of them, the engine may be killed.
+
+        What the allocator holds depends on the last input, so memory is always read after the same one.
+        """
         next_kill = time.monotonic() + kill_every
         for heavy in itertools.cycle(HEAVY):
             statuses = await send_heavy(self.port, heavy, HEAVY_SECONDS)
@@ -139,11 +142,12 @@ class Soak:
             if heavy.generates:
                 self.sent += statuses.total()
             await self.hold_idle_connections()
-            if time.monotonic() > min(next_kill, deadline):
-                [engine] = engines(self.front)
+            [engine] = engines(self.front)
+            if heavy is HEAVY[-1]:
                 self.memory.append((own_bytes(self.front), own_bytes(engine)))
-                if time.monotonic() > deadline:
-                    return
+            if time.monotonic() > deadline:
+                return
+            if time.monotonic() > next_kill:
                 next_kill += kill_every
                 engine.kill()
 
@@ -209,9 +213,8 @@ def verdicts(
         "an unread log drops lines, and blocks nothing": dropped > 0 and set(flood) == {400},
         "the descriptor limit was reached": bool(soak.log.said("Out of file descriptors")),
         "no traceback": not any("Traceback" in line["message"] for line in log),
-        "memory is flat after warm-up": all(
-            max(series) < 1.05 * series[0] for series in zip(*soak.memory, strict=True)
-        ),
+        "memory is flat after warm-up": len(soak.memory) > 1
+        and all(max(series) < 1.05 * series[0] for series in zip(*soak.memory, strict=True)),
     }
 
 
@@ -251,7 +254,7 @@ async def run(server: subprocess.Popen[str], minutes: float, clients: int, kill_
         Counter(line["message"] for line in log.lines if line.get("level") == "WARNING"),
     )
     print(
-        "front and engine MB before each kill and at the end:", [(a >> 20, b >> 20) for a, b in soak.memory]
+        "front and engine MiB after each round of heavy inputs:", [(a >> 20, b >> 20) for a, b in soak.memory]
     )
     print(f"slowest scrape: {soak.slowest_poll * 1e3:.0f} ms; burst of {BURST}: {dict(burst)}")
     results = verdicts(soak, stats, dropped, burst, flood)
