@@ -11,6 +11,7 @@ from tokometer_kernels.interface import Kernels
 
 from ..errors import StartupError
 from .config import FallbackConfig
+from .weights import warn_of_unused
 
 CACHE_ARGUMENTS = ("past_key_values", "cache_params", "state")  # what models call their cache
 
@@ -42,6 +43,7 @@ class FallbackModel:
         module, report = loaded
         if report["missing_keys"]:  # transformers would fill them with random numbers
             raise StartupError(f"the checkpoint has no tensor {min(report['missing_keys'])}")
+        warn_of_unused(report["unexpected_keys"])
         self.config = config
         self.kernels = kernels
         self._module = module.to(kernels.device)

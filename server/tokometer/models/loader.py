@@ -16,7 +16,7 @@ from tokometer_kernels.interface import (
 
 from .config import DecoderConfig, DeltaConfig, ExpertsConfig, LayerConfig, Rope
 from .decoder import Block, Decoder, ExpertsBlock
-from .weights import Weights
+from .weights import Weights, warn_of_unused
 
 TIE_CHECK_ROWS = 64  # how much of the head is compared with the embedding
 
@@ -73,15 +73,9 @@ class Loader:
                 blocks.append(self._experts_block(prefix, config.experts))
             else:
                 blocks.append(self._mlp(prefix))
-        return Decoder(
-            config,
-            self._kernels,
-            embedding,
-            tuple(blocks),
-            self._norm("model.norm"),
-            head,
-            self._experts_read,
-        )
+        norm = self._norm("model.norm")
+        warn_of_unused(self._weights.unread)
+        return Decoder(config, self._kernels, embedding, tuple(blocks), norm, head, self._experts_read)
 
     def _attention(self, prefix: str, layer: LayerConfig) -> Block:
         config = self._config

@@ -1,9 +1,10 @@
 """Reads tensors from safetensors files, one at a time."""
 
 import json
+import logging
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from operator import itemgetter
 from pathlib import Path
 from types import MappingProxyType
@@ -17,6 +18,10 @@ from ..errors import StartupError
 
 DTYPES = MappingProxyType({"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32})
 NOT_TEXT = re.compile(r"(model\.)?(visual|vision_tower|multi_modal_projector|mtp)\.")
+# Older checkpoints store these, though they follow from config.json.
+DERIVED = re.compile(r"\.(inv_freq|attn\.bias|attention\.bias|masked_bias)$")
+
+log = logging.getLogger("tokometer.engine")
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -37,6 +42,18 @@ def weight_files(folder: Path) -> list[Path]:
 def text_name(stored: str) -> str:
     """A tensor's name in a text-only checkpoint."""
     return re.sub(r"^language_model\.|(?<=^model\.)language_model\.", "", stored)
+
+
+def warn_of_unused(names: Iterable[str]) -> None:
+    """A config.json with too few layers would otherwise run part of a model without a word."""
+    unused = sorted(name for name in names if not (DERIVED.search(name) or NOT_TEXT.match(name)))
+    if unused:
+        log.warning(
+            "config.json leaves %d of the checkpoint's tensors unused, such as %s. "
+            "If the replies are poor, check that it belongs to these weights",
+            len(unused),
+            unused[0],
+        )
 
 
 class Weights:
@@ -67,6 +84,7 @@ class Weights:
         ]
         if not sizes:
             raise StartupError(f"the checkpoint in {folder} holds no tensors")
+        self.unread = set(self._tensors)
         self.parameters = sum(count for count, _ in sizes)
         self.nbytes = sum(count * dtype.itemsize for count, dtype in sizes)
         floats = [(count, dtype) for count, dtype in sizes if dtype.is_floating_point]
@@ -85,6 +103,7 @@ class Weights:
         if (found := tuple(stored.get_shape())) != shape:
             raise StartupError(f"{name} has the shape {found}, but config.json implies {shape}")
         tensor: Tensor = stored[...] if part is None else self._read_part(name, part)
+        self.unread.discard(name)
         self._parameters_read += tensor.numel()
         self._on_progress(min(1.0, self._parameters_read / self.parameters))
         return tensor

@@ -1,8 +1,13 @@
+import json
+import re
+
 import psutil
 import pytest
 import torch
 from safetensors.torch import save_file
 
+from tests.support.checkpoints import random_model, save
+from tests.support.engines import load
 from tokometer.models.weights import Weights
 
 
@@ -14,3 +19,13 @@ def test_a_part_is_read_without_the_rest(tmp_path):
     parts = [weights.read("experts", *experts.shape, part=index) for index in range(64)]
     assert psutil.Process().io_counters().read_chars - before < 2 * experts.nbytes
     assert torch.equal(torch.stack(parts), experts)
+
+
+@pytest.mark.parametrize(("model_type", "layers"), [("llama", "num_hidden_layers"), ("gpt2", "n_layer")])
+def test_layers_that_the_config_leaves_out_get_a_warning(tmp_path, caplog, model_type, layers):
+    path = save(random_model(model_type), tmp_path) / "config.json"
+    load(tmp_path)
+    assert "unused" not in caplog.text
+    path.write_text(json.dumps(json.loads(path.read_text()) | {layers: 1}))
+    load(tmp_path)
+    assert re.search(r"leaves \d+ of the checkpoint's tensors unused, such as \w+\.\w+\.1\.", caplog.text)
