@@ -66,8 +66,6 @@ class Pacer:
         """For the next step. `streaming` says that it also decodes."""
         seconds = self._streaming_seconds() if streaming else self._quiet_seconds()
         affordable = ratio(seconds, self._operation_seconds)
-        if streaming:  # this much takes as long as the decode, however far the machine is below its peaks
-            affordable = max(affordable, self._decode_seconds_at_peak() * self._peaks.operations_per_second)
 
         def tokens_at(position: int) -> int:
             _, operations = self._token_cost(position)

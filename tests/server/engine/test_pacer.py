@@ -50,6 +50,14 @@ def test_a_prompt_that_arrives_with_the_stream_gets_its_half_too(slowness):
     assert tokens * token_seconds == pytest.approx(decode_seconds, rel=0.1)
 
 
+def test_a_fixed_cost_that_the_peaks_do_not_explain_leaves_chunks_large():
+    pacer = pacer_for(1e6)
+    for _ in range(40):
+        tokens = pacer.prefill_budget(streaming=True)(0)
+        pacer.observe(Step(0.35, tokens, decode_tokens=1, bytes_read=4e6))
+    assert tokens == 512
+
+
 def test_one_interrupted_step_does_not_make_the_model_a_slow_one():
     pacer = pacer_for(1e8)
     before = pacer.prefill_budget(streaming=True)(0)
