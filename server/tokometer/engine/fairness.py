@@ -10,6 +10,7 @@ from .sequence import Sequence
 # To take pages throws work away, and freed ones go to the key with the fewest slots anyway.
 # So a key gives up pages only if it would keep over this many times the slots of the other.
 PAGE_DONOR_FACTOR = 2
+MOST_PASSES = 16  # once this many have started before the oldest waiting request, it is overdue
 
 
 class Share(NamedTuple):
@@ -17,6 +18,10 @@ class Share(NamedTuple):
 
     key: int
     request: int
+
+
+def is_overdue(sequence: Sequence) -> bool:
+    return sequence.passes >= MOST_PASSES
 
 
 def weakest_first(running: Iterable[Sequence]) -> list[tuple[Share, Sequence]]:
@@ -79,6 +84,9 @@ class FairQueue:
             del self._waiting[sequence.request]
 
     def start(self, sequence: Sequence) -> None:
+        oldest = self._oldest_without_a_slot()
+        if oldest and oldest.ticket < sequence.ticket:
+            oldest.passes += 1
         self.remove(sequence)
         self.running[sequence] = None
         self._key_tickets[sequence.key] = next(self._tickets)
@@ -102,15 +110,17 @@ class FairQueue:
         return sequence
 
     def next_in_line(self) -> Sequence:
-        """The waiting sequence with the strongest claim. One that was stopped goes before new ones."""
-        keys = Counter(sequence.key for sequence in self.running)
-        requests = Counter(sequence.request for sequence in self.running)
-
-        def place(head: Sequence) -> tuple[int, ...]:
-            is_new = not head.reached
-            return keys[head.key], is_new, self._key_tickets[head.key], requests[head.request], head.ticket
-
-        return min(self.heads, key=place)
+        """Who has the first claim to free pages. It is always the oldest of its key's `contenders`."""
+        oldest = self._oldest_without_a_slot()
+        if oldest and is_overdue(oldest):
+            return oldest
+        slots = Counter(sequence.key for sequence in self.running)
+        stopped = {head.key for head in self.heads if head.reached}  # their pages may still be cached
+        key = min(
+            {head.key for head in self.heads},
+            key=lambda key: (slots[key], key not in stopped, self._key_tickets[key]),
+        )
+        return min(self.contenders(key), key=lambda head: head.ticket)
 
     def contenders(self, key: str) -> list[Sequence]:
         """The next sequence of each of those requests of this key that hold the fewest slots."""
@@ -124,14 +134,21 @@ class FairQueue:
         return next(self._donors(sequence, lambda own, share, _: own < share), None)
 
     def page_donors(self, sequence: Sequence) -> Iterator[Sequence]:
-        """Those that hold more too, and those that have borrowed pages, once it is this one's turn."""
+        """Those that borrowed its pages, and those whose request holds more, or whose key holds far more."""
 
         def gives_way(own: Share, share: Share, rival: Sequence) -> bool:
-            if rival.borrowing and own <= share and sequence is self.next_in_line():
+            if rival.lender == sequence.id:
                 return True
+            if is_overdue(rival):
+                return False
             return own < share and (rival.key == sequence.key or PAGE_DONOR_FACTOR * own.key < share.key)
 
         return self._donors(sequence, gives_way)
+
+    def _oldest_without_a_slot(self) -> Sequence | None:
+        started = {sequence.request for sequence in self.running}
+        heads = [head for head in self.heads if head.request not in started]
+        return min(heads, key=lambda head: head.ticket, default=None)
 
     def _donors(
         self, sequence: Sequence, gives_way: Callable[[Share, Share, Sequence], bool]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from .fairness import FairQueue
-from .kv_cache import KvCache
+from .kv_cache import SHORT_PROMPT_TOKENS, KvCache
 from .sequence import Chunk, Sequence
 
 # How many prompt tokens would fill the step, if they began at this position. Deep ones cost more.
@@ -18,7 +18,8 @@ Budget = Callable[[int], int]
 WHOLE_BUDGET = 1 << 40  # in units so small that no token is lost to rounding
 PORTIONS_PER_KEY = 8
 OVERTAKING_FACTOR = 2  # a prompt passes an older one only if that has this many times as much left
-BORROWING_FACTOR = 8  # and it takes pages that another waits for only if that is this many times as long
+BORROWING_FACTOR = 8  # likewise for pages that the older waits for
+LONG_PROMPT_TOKENS = OVERTAKING_FACTOR * SHORT_PROMPT_TOKENS  # one this long lends to any short prompt
 
 
 @dataclass(slots=True)
@@ -154,17 +155,13 @@ class Scheduler:
         if sequence in plan.passed_over or (full and not slot_donor):
             plan.passed_over.add(sequence)
             return
-        first = queue.next_in_line()
-        in_turn = sequence is first or self._cache.fit_together([first, sequence], queue.running)
-        sequence.borrowing = not in_turn
-        if sequence.borrowing and not self._may_borrow(plan, sequence, first):
-            plan.passed_over.add(sequence)
-            return
         page_donors = self._cache.room_for(sequence, queue.running, queue.page_donors(sequence))
-        if page_donors is None:
+        lender = None if page_donors is None else self._lender(sequence)
+        if page_donors is None or (lender and not self._may_borrow(plan, sequence, lender)):
             plan.passed_over.add(sequence)
             return
 
+        sequence.lender = lender.id if lender else None
         for donor in page_donors:
             self._stop(plan, donor, plan.preempted)
         if slot_donor and not page_donors:  # or one of those has left its slot
@@ -173,10 +170,21 @@ class Scheduler:
         self._cache.resume(sequence)
         plan.admitted.append(sequence)
 
+    def _lender(self, sequence: Sequence) -> Sequence | None:
+        """The next in line, if this one would take pages that it needs."""
+        first = self.queue.next_in_line()
+        if sequence is first or self._cache.fit_together([first, sequence], self.queue.running):
+            return None
+        return first
+
     def _may_borrow(self, plan: Plan, sequence: Sequence, lender: Sequence) -> bool:
         """It will lose its work if the pages are taken back. So that must be little, and happen only once."""
-        is_short = BORROWING_FACTOR * self._remaining(plan, sequence) <= len(lender.tokens)
-        return is_short and not sequence.reached
+        if sequence.reached:
+            return False
+        work = self._remaining(plan, sequence)
+        if work < SHORT_PROMPT_TOKENS and len(lender.tokens) >= LONG_PROMPT_TOKENS:
+            return True
+        return BORROWING_FACTOR * work <= len(lender.tokens)
 
     def _stop(self, plan: Plan, sequence: Sequence, stopped: list[Sequence]) -> None:
         """Its full pages stay cached, so it loses little unless they are needed."""

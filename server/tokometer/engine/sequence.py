@@ -35,7 +35,8 @@ class Sequence:
     prompt_length: int = field(init=False)
     ticket: int = 0  # its place in the queue
     held: bool = False  # its next token cannot be sampled yet
-    borrowing: bool = False  # it started out of turn, in pages that another was waiting for
+    passes: int = 0  # how many younger sequences started while it was the oldest to wait
+    lender: int | None = None  # the id of the one whose pages it took, if it started out of turn
     seen_pages: int = 0  # how many of its first pages were found cached while it waited
     computed: int = 0  # tokens whose keys and values are in its pages
     reached: int = 0  # the most that `computed` has been

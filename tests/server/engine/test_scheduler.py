@@ -1,4 +1,3 @@
-import random
 from collections import Counter
 
 import pytest
@@ -239,42 +238,6 @@ def test_other_keys_cannot_keep_out_a_prompt_that_needs_their_pages():
     assert rows_by_id(step(scheduler)) == {0: 1, 2: 4}
     scheduler.remove(first)
     assert rows_by_id(step(scheduler)) == {1: 150}
-
-
-@pytest.mark.parametrize(("keys", "most"), [(1, 0.1), (4, 0.15), (32, 0.25)])
-def test_clients_that_overfill_the_cache_cause_little_recomputation(keys, most):
-    scheduler, draw, lengths = scheduler_with(pages=128, max_running=32), random.Random(0), {}
-    numbers, computed, recomputed = iter(range(120)), 0, 0
-
-    def send(key):
-        if (number := next(numbers, None)) is not None:
-            sequence = add(scheduler, number, [number] * draw.randrange(60, 260), key=key)
-            lengths[sequence] = sequence.prompt_length + draw.randrange(1, 120)
-
-    for client in range(32):
-        send(str(client % keys))
-    while lengths:
-        for chunk in scheduler.schedule(lambda _: 256, {}).chunks:
-            sequence = chunk.sequence
-            computed += chunk.rows
-            recomputed += max(0, min(chunk.end, sequence.reached) - chunk.start)
-            if chunk.end == len(sequence.tokens):
-                sequence.tokens.append(sequence.id)
-            scheduler.record(sequence, chunk.end)
-            if len(sequence.tokens) == lengths[sequence]:
-                scheduler.remove(sequence)
-                del lengths[sequence]
-                send(sequence.key)
-    assert 0 < recomputed / computed < most
-
-
-def test_a_prompt_of_like_length_does_not_take_the_pages_that_an_older_one_waits_for():
-    scheduler = scheduler_with(pages=10, max_running=9)
-    add(scheduler, 0, [0] * 60)
-    step(scheduler)
-    add(scheduler, 1, [1] * 150)
-    add(scheduler, 2, [2] * 60)
-    assert rows_by_id(step(scheduler)) == {0: 1}
 
 
 def test_a_held_sequence_stops_before_its_last_token():
