@@ -77,6 +77,7 @@ class Connection:
         self._received_bytes = 0
         self._client_left = False
         self._awaiting_head = False
+        self._at_turnstile = False
         self._deadline = Countdown(site.client_timeout, self.close)
         self._until_spare = Countdown(UNUSED_SPARE_SECONDS, lambda: self._set_spare(True))
         self._until_spare_again = Countdown(USED_SPARE_SECONDS, lambda: self._set_spare(True))
@@ -104,6 +105,11 @@ class Connection:
             return True
         unacknowledged = fcntl.ioctl(self._writer.get_extra_info("socket"), termios.TIOCOUTQ, bytes(4))
         return not any(unacknowledged)
+
+    @property
+    def has_work_in_transit(self) -> bool:
+        """Whether a release would lose input that waits to be parsed, or a reply that is on its way."""
+        return (self._at_turnstile and not self.closed) or not self.delivered
 
     def close(self) -> None:
         if self.closed:
@@ -159,7 +165,9 @@ class Connection:
         try:
             while (data := await self._reader.read(READ_BYTES)) and not self.released.is_set():
                 self._received_bytes += len(data)
+                self._at_turnstile = True
                 await self._site.turnstile.admit(len(data))
+                self._at_turnstile = False
                 if self.closed:
                     continue
                 await self._receive(data)

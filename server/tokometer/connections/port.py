@@ -99,8 +99,8 @@ class Port:
         self._last_shortage = now
         self._loop.remove_reader(self._listener)
         self._retry = self._loop.call_later(RETRY_SECONDS, self._resume)
-        delivered = (connection for connection in self._spare if connection.delivered)
-        for connection in list(islice(delivered, wanted)):
+        idle = (connection for connection in self._spare if not connection.has_work_in_transit)
+        for connection in list(islice(idle, wanted)):
             connection.release()
 
     def _resume(self) -> None:

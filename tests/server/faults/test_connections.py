@@ -239,6 +239,15 @@ def test_at_the_limit_busy_connections_are_kept_and_new_ones_wait(impatient):
     assert len(impatient.lines(SHORTAGE)) == 1
 
 
+def test_at_the_limit_a_request_that_waits_to_be_parsed_is_not_taken_for_idle(tiny_folder):
+    head = CHUNKED.replace(b"Host:", b"Connection: close\r\nHost:")
+    slow_to_parse = head + b"1\r\n \r\n" * 2500 + b"2\r\n{}\r\n0\r\n\r\n"
+    with serving(tiny_folder) as server, ExitStack() as stack, file_limit(server, 256):
+        crowd = [stack.enter_context(connect(server, slow_to_parse)) for _ in range(250)]
+        assert {status(client) for client in crowd} == {400}
+        assert server.lines(SHORTAGE)
+
+
 def test_with_no_descriptor_at_all_the_server_goes_on_and_recovers(server):
     scrape = HEALTH.replace(b"/health", b"/metrics")
     with ExitStack() as stack:
