@@ -14,7 +14,7 @@ import threading
 import time
 from collections import Counter
 from functools import partial
-from typing import IO, Any
+from typing import IO, Any, Literal
 
 import click
 import httpx
@@ -32,6 +32,7 @@ DESCRIPTORS = 256  # the server's limit
 IDLE_CONNECTIONS = 400
 HEAVY_SECONDS = 10  # until the heavy clients leave
 HEAVY_PAUSE_SECONDS = 5
+MEMORY_READINGS = 10  # a second apart
 LOG_STALL_SECONDS = 60  # and then it is read for as long
 FLOOD = 30_000  # refusals, whose lines are more than the log's buffer holds
 
@@ -66,7 +67,12 @@ class LogReader:
         self.lines: list[dict[str, Any]] = []
         self.reading = threading.Event()
         self.reading.set()
-        threading.Thread(target=self._read, args=[pipe], daemon=True).start()
+        self._thread = threading.Thread(target=self._read, args=[pipe], daemon=True)
+        self._thread.start()
+
+    def read_to_end(self) -> None:
+        self.reading.set()
+        self._thread.join()
 
     def said(self, start: str) -> list[str]:
         return [line["message"] for line in list(self.lines) if line["message"].startswith(start)]
@@ -88,7 +94,7 @@ class Soak:
         self.ids: list[str] = []
         self.statuses: Counter[int | str] = Counter()
         self.memory: list[tuple[int, int]] = []
-        self.slowest_poll = 0.0
+        self.slowest_scrape = {"kept": 0.0, "new": 0.0}
 
     async def send(self, path: str, body: dict[str, Any], patience: float = PATIENCE) -> int | str:
         async def count(event: str, _: object) -> None:
@@ -117,11 +123,13 @@ class Soak:
             if await self.send(*random_request(draw), patience) in (429, 503):
                 await asyncio.sleep(1)
 
-    async def scrape(self, deadline: float) -> None:
-        while (now := time.monotonic()) < deadline:
-            (await self.http.get("/metrics")).raise_for_status()
-            self.slowest_poll = max(self.slowest_poll, time.monotonic() - now)
-            await asyncio.sleep(1)
+    async def scrape(self, deadline: float, connection: Literal["kept", "new"]) -> None:
+        headers = {"Connection": "keep-alive" if connection == "kept" else "close"}
+        async with httpx.AsyncClient(base_url=self.http.base_url, timeout=None, trust_env=False) as http:
+            while (now := time.monotonic()) < deadline:
+                (await http.get("/metrics", headers=headers)).raise_for_status()
+                self.slowest_scrape[connection] = max(self.slowest_scrape[connection], time.monotonic() - now)
+                await asyncio.sleep(1)
 
     async def stall_log(self, deadline: float) -> None:
         while time.monotonic() + 2 * LOG_STALL_SECONDS < deadline:
@@ -144,12 +152,21 @@ class Soak:
             await self.hold_idle_connections()
             [engine] = engines(self.front)
             if heavy is HEAVY[-1]:
-                self.memory.append((own_bytes(self.front), own_bytes(engine)))
+                await self.read_memory(engine)
             if time.monotonic() > deadline:
                 return
             if time.monotonic() > next_kill:
                 next_kill += kill_every
                 engine.kill()
+
+    async def read_memory(self, engine: psutil.Process) -> None:
+        """The least of several readings, since the last input's bodies may still be draining."""
+        front_bytes, engine_bytes = [], []
+        for _ in range(MEMORY_READINGS):
+            front_bytes.append(own_bytes(self.front))
+            engine_bytes.append(own_bytes(engine))
+            await asyncio.sleep(1)
+        self.memory.append((min(front_bytes), min(engine_bytes)))
 
     async def hold_idle_connections(self) -> None:
         opened = [await asyncio.open_connection("127.0.0.1", self.port) for _ in range(IDLE_CONNECTIONS)]
@@ -218,9 +235,9 @@ def verdicts(
     }
 
 
-async def run(server: subprocess.Popen[str], minutes: float, clients: int, kill_every: float) -> bool:
-    assert server.stderr
-    log = LogReader(server.stderr)
+async def run(
+    server: subprocess.Popen[str], log: LogReader, minutes: float, clients: int, kill_every: float
+) -> bool:
     while not log.said("Ready"):
         if server.poll() is not None:
             raise click.ClickException("".join(log.said("")))
@@ -230,7 +247,8 @@ async def run(server: subprocess.Popen[str], minutes: float, clients: int, kill_
         soak = Soak(http, psutil.Process(server.pid), log)
         deadline = time.monotonic() + minutes * 60
         await asyncio.gather(
-            soak.scrape(deadline),
+            soak.scrape(deadline, "kept"),
+            soak.scrape(deadline, "new"),
             soak.stall_log(deadline),
             soak.make_trouble(deadline, kill_every),
             *(soak.client(seed, deadline) for seed in range(clients)),
@@ -256,7 +274,9 @@ async def run(server: subprocess.Popen[str], minutes: float, clients: int, kill_
     print(
         "front and engine MiB after each round of heavy inputs:", [(a >> 20, b >> 20) for a, b in soak.memory]
     )
-    print(f"slowest scrape: {soak.slowest_poll * 1e3:.0f} ms; burst of {BURST}: {dict(burst)}")
+    for connection, seconds in soak.slowest_scrape.items():
+        print(f"slowest scrape on a {connection} connection: {seconds:.2f} s")
+    print(f"burst of {BURST}: {dict(burst)}")
     results = verdicts(soak, stats, dropped, burst, flood)
     print(*(f"{'ok' if good else 'FAILED':6} {name}" for name, good in results.items()), sep="\n")
     return all(results.values())
@@ -282,10 +302,13 @@ def main(model: str, minutes: float, clients: int, kill_every: float) -> None:
     ]
     limit = partial(resource.setrlimit, resource.RLIMIT_NOFILE, (DESCRIPTORS, DESCRIPTORS))
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=limit) as server:
+        assert server.stderr
+        log = LogReader(server.stderr)
         try:
-            sys.exit(not asyncio.run(run(server, minutes, clients, kill_every)))
+            sys.exit(not asyncio.run(run(server, log, minutes, clients, kill_every)))
         finally:
             server.terminate()
+            log.read_to_end()
 
 
 if __name__ == "__main__":
