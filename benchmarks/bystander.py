@@ -1,18 +1,14 @@
 """What each heavy input costs a bystander, a scraper and the memory: as it is, larger, and from a crowd."""
 
-import asyncio
-import multiprocessing
 import random
 import resource
 import time
-from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import click
 import httpx
 import psutil
-from heavy import HEAVY, Heavy, send_heavy
+from heavy import HEAVY, run_heavy, sending_process
 from probes import family_bytes, repeating
 
 from tokometer.client.local import local_server
@@ -38,10 +34,6 @@ def scrape_seconds(http: httpx.Client) -> float:
     return time.perf_counter() - started
 
 
-def run_heavy(port: int, heavy: Heavy, seconds: float, size: int, crowd: int) -> Counter[int | str]:
-    return asyncio.run(send_heavy(port, heavy, seconds, size, crowd))
-
-
 def cap_memory(front: psutil.Process, headroom: int) -> None:
     """An allocation that would take the front or the engine this far past its present size fails."""
     for process in (front, *front.children()):
@@ -61,8 +53,7 @@ def main(names: tuple[str, ...], model: str, seconds: float, headroom: int) -> N
     with (
         local_server(model, {"kv_cache_tokens": 16384}) as (url, pid),
         connect(url, None) as http,
-        # In a process of their own, the heavy clients cannot slow the clients that are timed.
-        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as sender,
+        sending_process() as sender,
     ):
         front = psutil.Process(pid)
         cap_memory(front, headroom * MIB)

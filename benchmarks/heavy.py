@@ -2,9 +2,11 @@
 
 import asyncio
 import json
+import multiprocessing
 import random
 from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -154,3 +156,12 @@ async def send_heavy(
             request = request[:-1]
         sends += [send_bare(port, request, seconds, heavy.manner == "leave") for _ in range(heavy.clients)]
     return Counter(await asyncio.gather(*sends))
+
+
+def run_heavy(port: int, heavy: Heavy, seconds: float, size: int = 1, crowd: int = 1) -> Counter[int | str]:
+    return asyncio.run(send_heavy(port, heavy, seconds, size, crowd))
+
+
+def sending_process() -> ProcessPoolExecutor:
+    """For `run_heavy`, which would otherwise slow the clients that are being watched."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))

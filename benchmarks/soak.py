@@ -13,13 +13,14 @@ import sys
 import threading
 import time
 from collections import Counter
+from concurrent.futures import Executor
 from functools import partial
 from typing import IO, Any, Literal
 
 import click
 import httpx
 import psutil
-from heavy import HEAVY, encode, send_bare, send_heavy
+from heavy import HEAVY, encode, run_heavy, send_bare, sending_process
 from probes import engines, own_bytes
 
 WORDS = ("river", "stone", "light", "north", "glass", "winter", "market", "signal", "garden", "engine")
@@ -111,7 +112,8 @@ class Soak:
                 status = response.status_code
         except TimeoutError:
             pass
-        except httpx.TransportError:
+        except httpx.TransportError as error:
+            print(f"{path} was cut off: {error!r}")
             status = "cut off"
         self.statuses[status] += 1
         return status
@@ -138,14 +140,14 @@ class Soak:
             self.log.reading.set()
             await asyncio.sleep(LOG_STALL_SECONDS)
 
-    async def make_trouble(self, deadline: float, kill_every: float) -> None:
+    async def make_trouble(self, sender: Executor, deadline: float, kill_every: float) -> None:
         """One heavy input after another. Between two of them, the engine may be killed.
 
         What the allocator holds depends on the last input, so memory is always read after the same one.
         """
         next_kill = time.monotonic() + kill_every
         for heavy in itertools.cycle(HEAVY):
-            statuses = await send_heavy(self.port, heavy, HEAVY_SECONDS)
+            statuses = await asyncio.wrap_future(sender.submit(run_heavy, self.port, heavy, HEAVY_SECONDS))
             self.heavy_statuses += statuses
             if heavy.generates:
                 self.sent += statuses.total()
@@ -246,13 +248,14 @@ async def run(
     async with httpx.AsyncClient(base_url=url, timeout=None, trust_env=False) as http:
         soak = Soak(http, psutil.Process(server.pid), log)
         deadline = time.monotonic() + minutes * 60
-        await asyncio.gather(
-            soak.scrape(deadline, "kept"),
-            soak.scrape(deadline, "new"),
-            soak.stall_log(deadline),
-            soak.make_trouble(deadline, kill_every),
-            *(soak.client(seed, deadline) for seed in range(clients)),
-        )
+        with sending_process() as sender:
+            await asyncio.gather(
+                soak.scrape(deadline, "kept"),
+                soak.scrape(deadline, "new"),
+                soak.stall_log(deadline),
+                soak.make_trouble(sender, deadline, kill_every),
+                *(soak.client(seed, deadline) for seed in range(clients)),
+            )
         await soak.settle()
         burst = await soak.burst()
         await soak.settle()
