@@ -27,7 +27,9 @@ READ_BYTES = 1 << 14  # parsed in one turn of the event loop, however small the 
 # By default 120 s. Clients' pools and proxies keep a connection for up to 90 s, and must be the first to
 # give it up, or they would send a request as it closes.
 KEEP_ALIVE_TIMEOUTS = 2
-UNUSED_SPARE_SECONDS = 1  # a connection that has only just opened is about to be used
+# A connection that has only just opened is about to be used, though a busy client, or a packet that is sent
+# again, takes over a second.
+UNUSED_SPARE_SECONDS = 2
 # One that has been answered may be used again after a Retry-After, or by a pool that keeps it for 5 s.
 USED_SPARE_SECONDS = 6
 HALF_CLOSED_SECONDS = 0.25  # a client such as netcat ends its own side, and still reads a quick answer
