@@ -8,10 +8,24 @@ WORTH_TRIMMING_BYTES = 32 << 20
 TRIM_DELAY_SECONDS = 2
 # With more, a collection stops the event loop for too long, and their objects soon set one off anyway.
 MOST_TASKS_TO_COLLECT = 256
+LARGE_BLOCK_BYTES = 1 << 20
+M_TRIM_THRESHOLD = -1  # from <malloc.h>
+M_MMAP_THRESHOLD = -3
+
+
+def map_large_blocks() -> None:
+    """Give each large block a mapping of its own, which goes back to the system as soon as it is freed.
+
+    By itself, glibc moves blocks of up to 32 MiB to the heap once it has seen one freed, and then keeps twice
+    that for each thread. Small objects settle in the gaps that bodies leave there, and pin their pages.
+    """
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(M_MMAP_THRESHOLD, LARGE_BLOCK_BYTES)
+        mallopt(M_TRIM_THRESHOLD, 2 * LARGE_BLOCK_BYTES)
 
 
 def trim_heap() -> None:
-    """After a burst of large allocations, glibc would otherwise keep its peak for good."""
+    """After a burst of allocations, glibc would otherwise keep its peak for good."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 

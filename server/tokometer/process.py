@@ -6,6 +6,7 @@ import resource
 import sys
 from typing import NoReturn
 
+from .heap import map_large_blocks
 from .logs import configure_logging
 from .settings import Settings
 
@@ -17,6 +18,7 @@ SWITCH_SECONDS = 0.001
 def prepare_process(settings: Settings) -> None:
     configure_logging(settings.log_format)
     raise_open_file_limit()
+    map_large_blocks()
     # The event loop gives up the GIL at each system call. A busy thread would keep it for 5 ms every time.
     sys.setswitchinterval(SWITCH_SECONDS)
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads would take the engine's cores
