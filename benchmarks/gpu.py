@@ -94,6 +94,8 @@ class Row(NamedTuple):
 class ModuleWeights:
     """A transformers model's own tensors, in the place of a checkpoint's."""
 
+    unread = ()  # the module is built from the config, so it has no tensor too many
+
     def __init__(self, module: torch.nn.Module) -> None:
         self._tensors = module.state_dict()
 
