@@ -40,6 +40,12 @@ def discovered(prometheus):
     return {target["labels"]["instance"] for target in active if target["health"] == "up"}
 
 
+def spread(send):
+    """Requests that overlap. Ray's count of a queue can be one too high, so single ones may all avoid it."""
+    with ThreadPoolExecutor(6) as pool:
+        return list(pool.map(send, range(40)))
+
+
 def endless(server, first_token):
     body = ENDLESS | {"prompt": [first_token], "stream": True}
     return server.connection("/v1/completions", body, f"Authorization: Bearer {KEY}\r\n")
@@ -136,10 +142,11 @@ def test_a_stored_response_is_found_and_so_is_its_prefix(server, stream):
 def test_a_stored_response_is_found_on_any_replica(server):
     """Other instructions make it another conversation, which the router may send anywhere."""
     first = ask(server, "/v1/responses", "Remember this", 2)
-    answers = [
-        ask(server, "/v1/responses", "Go on", 2, previous_response_id=first.id, instructions=f"{number:02}")
-        for number in range(40)
-    ]
+    answers = spread(
+        lambda n: ask(
+            server, "/v1/responses", "Go on", 2, previous_response_id=first.id, instructions=f"{n:02}"
+        )
+    )
     assert {replica_of(server, answer.id) for answer in answers} == set(running(server))
     assert len({server.done(answer.id)["prompt"] for answer in answers}) == 1
 
@@ -160,9 +167,8 @@ def test_a_stream_arrives_while_it_runs_and_a_hang_up_aborts_it(server):
 
 def test_killing_one_fails_only_its_requests_and_brings_another(server, prometheus):
     # A new conversation may go to either replica, so find one that lives on each.
-    homes = {
-        replica_of(server, server.complete([token], max_tokens=1).json()["id"]): token for token in range(40)
-    }
+    ids = spread(lambda token: server.complete([token], max_tokens=1).json()["id"])
+    homes = {replica_of(server, id): token for token, id in enumerate(ids)}
     (_, lucky), (victim, unlucky) = homes.items()
     with ThreadPoolExecutor() as pool, ExitStack() as survivor:
         survivor.enter_context(endless(server, lucky))
