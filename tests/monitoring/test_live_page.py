@@ -4,7 +4,6 @@ import re
 import subprocess
 import sys
 
-import psutil
 import pytest
 
 from tests.monitoring.browser import chromium
@@ -44,10 +43,6 @@ def container_is_healthy(server):
     return subprocess.run([sys.executable, *arguments], env=environment).returncode == 0
 
 
-def clients(server):
-    return {connection.raddr for connection in psutil.Process(server.process.pid).net_connections()}
-
-
 def test_chat_shows_output_as_text_with_reasoning_apart(page, server):
     page.open(server.url)
     page.enter("#message", "<i>Hello</i>")
@@ -77,10 +72,10 @@ def test_stop_aborts_the_request_and_gives_the_message_back(page, server):
     with engine_paused(server):
         page.enter("#message", "Hello")
         wait_for(lambda: page.texts("#queue strong") == ["0", "1", "1"])
-        connected = clients(server)
+        connected = server.peers()
         page.click("#stop")
         page.shows("#send")
-        wait_for(lambda: connected - clients(server))  # or the engine might answer before the hang-up arrives
+        wait_for(lambda: connected - server.peers())  # or the engine might answer before the hang-up arrives
     page.shows("#requests li:first-child .finish", "aborted")
     assert page.evaluate("document.getElementById('message').value") == "Hello"
 

@@ -5,7 +5,6 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
-import psutil
 import pytest
 
 from tests.support.apis import PATHS, error_message, request_body
@@ -55,8 +54,8 @@ def test_a_client_that_stops_reading_is_dropped(server):
     with server.connection("/v1/completions", ENDLESS | WORDY_STREAM) as client:
         wait_for(lambda: server.requests("aborted") == before + 1)
         server.idle()
-        front, address = psutil.Process(server.process.pid), client.getsockname()
-        wait_for(lambda: all(connection.raddr != address for connection in front.net_connections()))
+        address = client.getsockname()
+        wait_for(lambda: address not in server.peers())
 
 
 def test_a_body_that_stops_arriving_is_refused(server):

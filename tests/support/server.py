@@ -129,6 +129,10 @@ class Server:
                     engines.append((child.create_time(), child.pid, child))
         return [engine for *_, engine in sorted(engines)]
 
+    def peers(self):
+        """The far ends of the sockets that the front holds."""
+        return {connection.raddr for connection in psutil.Process(self.process.pid).net_connections()}
+
     def post(self, path, headers=None, **body):
         return self.http.post(path, json=body, headers=headers)
 

@@ -283,13 +283,13 @@ def test_a_stream_that_gets_no_window_is_aborted(server, client):
 
 def test_a_hang_up_aborts_every_stream_and_frees_the_descriptor(server, client):
     aborted = server.idle()["requests"]["aborted"]
-    front, address = psutil.Process(server.process.pid), client.socket.getsockname()
+    address = client.socket.getsockname()
     with engine_paused(server):
         client.complete(ENDLESS)
         client.complete(ENDLESS | {"stream": True})
         wait_for(lambda: server.requests("active") == 2)
         client.close()
-        wait_for(lambda: all(connection.raddr != address for connection in front.net_connections()))
+        wait_for(lambda: address not in server.peers())
     assert server.idle()["requests"]["aborted"] == aborted + 2
 
 
