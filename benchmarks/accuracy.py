@@ -13,7 +13,7 @@ from tokometer.models.checkpoint import read_checkpoint
 from tokometer.models.config import DecoderConfig
 from tokometer.models.hub import locate
 from tokometer.models.loader import Loader
-from tokometer.models.weights import Weights
+from tokometer.models.safetensors_weights import SafetensorsWeights
 from tokometer.settings import DEFAULT_MODEL
 from tokometer_kernels.interface import Quantization
 from tokometer_kernels.select import select_kernels
@@ -37,12 +37,12 @@ def main(model: str, formats: tuple[str, ...]) -> None:
         raise click.ClickException("this model runs on transformers' own forward pass")
     texts = [checkpoint.tokenizer.encode(topics[topic], verbose=False)[:TOKENS] for topic in TOPICS]
     with torch.no_grad():
-        reference = AutoModelForCausalLM.from_pretrained(checkpoint.folder, dtype=torch.float32)
+        reference = AutoModelForCausalLM.from_pretrained(checkpoint.path, dtype=torch.float32)
         expected = torch.cat([reference(torch.tensor([text])).logits[0].log_softmax(-1) for text in texts])
     del reference
     for name in formats:
         decoder = Loader(
-            config, Weights(checkpoint.folder), select_kernels(usable_cores()), FORMATS[name]
+            config, SafetensorsWeights(checkpoint.path), select_kernels(usable_cores()), FORMATS[name]
         ).decoder()
         runner = Runner(decoder, pages_for(TOKENS), state_slots=1, max_rows=TOKENS, max_sequences=1)
         ours = torch.cat([logprobs(runner, text) for text in texts])

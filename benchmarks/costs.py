@@ -31,7 +31,7 @@ from tokometer.models.checkpoint import read_checkpoint
 from tokometer.models.config import DecoderConfig
 from tokometer.models.hub import locate
 from tokometer.models.loader import Loader
-from tokometer.models.weights import Weights
+from tokometer.models.safetensors_weights import SafetensorsWeights
 from tokometer.settings import DEFAULT_MODEL
 from tokometer_exporter.host import ProcessMeter
 from tokometer_exporter.ledger import Ledger
@@ -221,7 +221,10 @@ def outside_kernels(target: Target) -> None:
     assert isinstance(checkpoint.config, DecoderConfig)
     torch.set_num_threads(1)
     decoder = Loader(
-        checkpoint.config, Weights(checkpoint.folder), select_kernels(usable_cores()), target.quantize
+        checkpoint.config,
+        SafetensorsWeights(checkpoint.path),
+        select_kernels(usable_cores()),
+        target.quantize,
     ).decoder()
     runner = Runner(decoder, pages=3, state_slots=1, max_rows=48, max_sequences=1)
     sequence = Sequence(0, [1000] * 48, pages=[0, 1, 2], saves={48: 0})

@@ -7,15 +7,20 @@ from tensors. A back end can therefore record a forward pass once and replay it.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .blocks import Weight, block_size
+
 PAGE_SIZE = 16
 
 Gate = Literal["silu", "gelu_tanh"]
 Quantization = Literal["int8", "int4"]
+
+QUANTIZED_BITS = MappingProxyType({"int8": 8.25, "int4": 4.25})  # with each group's 16-bit scale
 
 
 @dataclass(frozen=True)
@@ -23,7 +28,7 @@ class Matrix:
     """Weights in a back end's own layout."""
 
     storage: Any
-    format: str
+    format: str  # of its first rows, if they differ
     outputs: int
     inputs: int
     nbytes: int
@@ -71,6 +76,8 @@ class DeltaRule:
     decay: Tensor  # [value_heads], negative
     step_bias: Tensor  # [value_heads]
     norm: Norm
+    # Value heads that share a key head are neighbours. If tiled, they take the key heads in turn instead.
+    tiled: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,12 +139,23 @@ class Kernels(ABC):
     @abstractmethod
     def pack(
         self,
-        weight: Tensor,
+        weight: Weight | Sequence[Weight],
         bias: Tensor | None = None,
         gate: Gate | None = None,
         quantize: Quantization | None = None,
     ) -> Matrix:
-        """Prepare an [outputs, inputs] weight. With a gate, its first half of outputs gates the second."""
+        """Prepare an [outputs, inputs] weight, or several whose outputs follow one another.
+
+        With a gate, the first half of the outputs gates the second. The parts may differ in format, as
+        `runs_of` allows. Blocks stay as they are, and `quantize` applies to the floats.
+        """
+
+    def bits_per_weight(self, format: str) -> float:
+        """The memory that `pack` takes for weights of a float, block or quantised format."""
+        if format in QUANTIZED_BITS:
+            return QUANTIZED_BITS[format]
+        weights, nbytes = block_size(format)
+        return 8 * nbytes / weights
 
     @abstractmethod
     def new_cache(self, attention: Attention, pages: int) -> Tensor:

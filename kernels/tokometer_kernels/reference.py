@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .blocks import BLOCK_FORMATS, Blocks, Weight, runs_of
 from .interface import (
     PAGE_SIZE,
     Attention,
@@ -52,7 +53,7 @@ def kept_weights(logits: Tensor, sampling: Sampling) -> Tensor:
 
 
 class ReferenceKernels(Kernels):
-    """Computes in f32 on the CPU, and needs nothing compiled. It cannot quantise."""
+    """Computes in f32 on the CPU, and needs nothing compiled. It widens blocks, and cannot quantise."""
 
     instruction_set = "reference"
 
@@ -61,16 +62,21 @@ class ReferenceKernels(Kernels):
 
     def pack(
         self,
-        weight: Tensor,
+        weight: Weight | Sequence[Weight],
         bias: Tensor | None = None,
         gate: Gate | None = None,
         quantize: Quantization | None = None,
     ) -> Matrix:
         if quantize:
             raise ValueError(f"{quantize} weights need the compiled kernels")
-        outputs, inputs = weight.shape
+        runs = runs_of(weight, gated=gate is not None)
+        values = torch.cat([run.float() if isinstance(run, Blocks) else run for run in runs])
+        outputs, inputs = values.shape
         bias = None if bias is None else bias.float()
-        return Matrix(weight.clone(), "f32", outputs, inputs, weight.nbytes, bias, gate)
+        return Matrix(values, "f32", outputs, inputs, values.nbytes, bias, gate)
+
+    def bits_per_weight(self, format: str) -> float:
+        return super().bits_per_weight("f32" if format in BLOCK_FORMATS else format)
 
     def new_cache(self, attention: Attention, pages: int) -> Tensor:
         return torch.empty(pages, PAGE_SIZE, 2, attention.kv_heads, attention.head_dim, dtype=torch.float16)
@@ -132,7 +138,8 @@ class ReferenceKernels(Kernels):
     def recur(self, projected: Tensor, rule: DeltaRule, states: Tensor, batch: Batch, out: Tensor) -> None:
         taps, channels = rule.conv.shape
         heads = rule.value_heads
-        group = heads // rule.key_heads
+        numbers = torch.arange(heads)
+        key_heads = numbers % rule.key_heads if rule.tiled else numbers // (heads // rule.key_heads)
         key_width = rule.key_heads * rule.key_dim
         value_width = heads * rule.value_dim
         inputs, gates, beta_logits, steps = projected.split((channels, value_width, heads, heads), dim=1)
@@ -147,7 +154,7 @@ class ReferenceKernels(Kernels):
                 history = window[1:]
                 mixed = functional.silu((window * rule.conv).sum(0))
                 query_and_key = mixed[: 2 * key_width].view(2, rule.key_heads, 1, rule.key_dim)
-                query, key = unit_vectors(query_and_key.repeat_interleave(group, 1))  # [heads, 1, key_dim]
+                query, key = unit_vectors(query_and_key[:, key_heads])  # [heads, 1, key_dim]
                 value = mixed[2 * key_width :].view(heads, 1, rule.value_dim)
 
                 beta = beta_logits[row, :, None, None].sigmoid()

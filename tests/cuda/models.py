@@ -10,7 +10,7 @@ from tests.support.checkpoints import HYBRID_EXPERTS, QWEN_EXPERTS, random_model
 from tests.support.engines import Bench
 from tokometer.models.families import model_config
 from tokometer.models.loader import Loader
-from tokometer.models.weights import Weights
+from tokometer.models.safetensors_weights import SafetensorsWeights
 from tokometer_kernels.cuda.backend import CudaKernels
 
 SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1}
@@ -34,7 +34,7 @@ NEVER_QUANTISED = ("mlp.gate.weight", "shared_expert_gate.weight", "conv1d.weigh
 
 def load(kernels, folder, quantize=None):
     config = model_config(AutoConfig.from_pretrained(folder))  # read_checkpoint would need pydantic
-    return Loader(config, Weights(folder), kernels, quantize).decoder()
+    return Loader(config, SafetensorsWeights(folder), kernels, quantize).decoder()
 
 
 def round_as_stored(kernels, reference, quantize):

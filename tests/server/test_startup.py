@@ -112,7 +112,7 @@ def test_a_model_too_large_for_memory(folder):
 
 def test_a_pickle_is_never_loaded(folder):
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
-    assert "pickle (.bin, .pt) and GGUF files are not read" in refusal(folder)
+    assert "pickle files (.bin, .pt) are not read" in refusal(folder)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from tokometer.engine.messages import Submit
 from tokometer.models.config import FallbackConfig
 from tokometer.models.fallback import FallbackModel
 from tokometer.models.loader import Loader
-from tokometer.models.weights import Weights
+from tokometer.models.safetensors_weights import SafetensorsWeights
 from tokometer.sampling import SamplingParams
 from tokometer_kernels.select import select_kernels
 
@@ -21,7 +21,7 @@ def load(folder, quantize=None, instruction_set=None):
     kernels = select_kernels(2, instruction_set)
     if isinstance(checkpoint.config, FallbackConfig):
         return checkpoint, FallbackModel(checkpoint.config, folder, kernels)
-    return checkpoint, Loader(checkpoint.config, Weights(folder), kernels, quantize).decoder()
+    return checkpoint, Loader(checkpoint.config, SafetensorsWeights(folder), kernels, quantize).decoder()
 
 
 def order(number, prompt, max_tokens, stop_tokens=frozenset(), **sampling):

@@ -78,7 +78,7 @@ class FakeEngine:
             case Cancel(sequence):
                 loop.call_soon(self._end, sequence, "aborted", [])
             case config:
-                self.name = config.folder.name
+                self.name = config.path.name
                 loop.call_later(0.5, self.say, Loading(0.5))
                 if not self._hangs:
                     loop.call_later(1, self.say, self._answer(config.allowance))

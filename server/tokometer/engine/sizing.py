@@ -1,20 +1,19 @@
 """Divides the memory among a model's weights, its KV cache and its recurrent states, and among models."""
 
 from dataclasses import dataclass
-from types import MappingProxyType
 
-from tokometer_kernels.interface import PAGE_SIZE
+from tokometer_kernels.blocks import BLOCK_FORMATS, FLOAT_FORMATS
+from tokometer_kernels.interface import PAGE_SIZE, Kernels, Quantization
 
 from ..errors import ShortOfMemory, StartupError
 from ..models.config import BYTES_16_BIT, BYTES_32_BIT, FallbackConfig, ModelConfig
+from ..models.loader import HEAD, quantization_of
 from ..models.weights import Weights
 from ..settings import EngineSettings
 from .messages import Allowance
 from .runner import most_rows
 from .sequence import pages_for
 from .states import SLOTS_PER_SEQUENCE
-
-BITS_PER_WEIGHT = MappingProxyType({"int8": 8.25, "int4": 4.25})  # with each group's 16-bit scale
 
 WORKING_BYTES = 256 << 20  # activations, and the tensor being loaded
 GPU_WORKING_BYTES = 1 << 30  # graphs, cuBLAS's workspaces, and code that is loaded on first use
@@ -51,16 +50,21 @@ class Reservation:
     budget_bytes: int  # for all models together
 
 
-def weight_bytes(weights: Weights, config: ModelConfig, quantize: str | None, on_gpu: bool = False) -> int:
-    """An estimate of what the weights will take once they are loaded."""
+def weight_bytes(
+    weights: Weights, config: ModelConfig, quantize: Quantization | None, kernels: Kernels
+) -> int:
+    """What the weights will take once they are loaded, but for padding."""
     if isinstance(config, FallbackConfig):
         return BYTES_32_BIT * weights.parameters
-    if not quantize:
-        return BYTES_16_BIT * weights.parameters if on_gpu else weights.nbytes
-    # The embedding and the head stay at int8.
-    in_vocabulary = config.vocabulary * config.width * (1 if config.tied_embeddings else 2)
-    in_layers = weights.parameters - in_vocabulary
-    bits = in_vocabulary * BITS_PER_WEIGHT["int8"] + in_layers * BITS_PER_WEIGHT[quantize]
+    bits = 0.0
+    for name, tensor in weights.tensors.items():
+        if name == HEAD and config.tied_embeddings:
+            continue  # a copy of the embedding
+        is_matrix = len(tensor.shape) > 1 and tensor.format in (*BLOCK_FORMATS, *FLOAT_FORMATS.values())
+        format = tensor.format if is_matrix else "f32"
+        if is_matrix and format not in BLOCK_FORMATS:
+            format = quantization_of(name, quantize) or format
+        bits += tensor.count * kernels.bits_per_weight(format)
     return int(bits / 8)
 
 

@@ -17,6 +17,7 @@ from ..models.config import DecoderConfig, FallbackConfig, ModelConfig
 from ..models.decoder import Decoder
 from ..models.fallback import FallbackModel
 from ..models.loader import Loader
+from ..models.safetensors_weights import SafetensorsWeights
 from ..models.weights import Weights
 from ..settings import EngineSettings
 from .device import free_memory, with_gpu
@@ -36,7 +37,7 @@ Alone = Callable[[], AbstractContextManager[None]]  # within it, no other engine
 class EngineConfig:
     """All that an engine process needs to be told."""
 
-    folder: Path
+    path: Path  # a folder or a GGUF file
     config: ModelConfig
     grammars: Grammars
     settings: EngineSettings
@@ -55,7 +56,7 @@ def load_model(
         "Taking the slow path, transformers' forward pass, with no batching, prefix cache or speculation: %s",
         config.reason,
     )
-    return FallbackModel(config, engine_config.folder, kernels)
+    return FallbackModel(config, engine_config.path, kernels)
 
 
 def start_engine(
@@ -66,7 +67,7 @@ def start_engine(
 ) -> tuple[Engine, ModelFacts]:
     """An engine that is warm and ready to step. Raises StartupError if the model cannot be served here."""
     settings = engine_config.settings
-    weights = Weights(engine_config.folder, on_progress)
+    weights = SafetensorsWeights(engine_config.path, on_progress)
     try:
         threads = settings.threads or usable_cores()
         kernels = select_kernels(threads, settings.instruction_set, settings.device, weights.dtype)
@@ -96,7 +97,7 @@ def build_engine(
     torch.set_num_threads(kernels.threads if fallback or kernels.instruction_set == "reference" else 1)
 
     available = free_memory(kernels.device)
-    nbytes = weight_bytes(weights, config, settings.quantize, on_gpu)
+    nbytes = weight_bytes(weights, config, settings.quantize, kernels)
     reservation = fit_among_models(config, settings, nbytes, available, engine_config.allowance)
     kv_tokens = reservation.footprint.pages * PAGE_SIZE
     config = replace(config, positions=min(wanted_context(config, settings), kv_tokens))

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 class Checkpoint:
     """A model that can be served, as far as can be told without its weights."""
 
-    folder: Path
+    path: Path  # a folder or a GGUF file
     config: ModelConfig
     tokenizer: Any
     stop_tokens: frozenset[int]
@@ -58,7 +58,7 @@ def stop_tokens(eos_ids: dict[Path, Any], tokenizer: Any, vocabulary: int) -> fr
     return frozenset(tokens)
 
 
-def read_checkpoint(folder: Path) -> Checkpoint:
+def read_checkpoint(folder: Path, chat_template: Path | None = None) -> Checkpoint:
     """Raises StartupError, with what to do about it, if the folder holds no model that can be served."""
     config_path = folder / "config.json"
     generation_path = folder / "generation_config.json"

@@ -18,6 +18,8 @@ from .config import DecoderConfig, DeltaConfig, ExpertsConfig, LayerConfig, Rope
 from .decoder import Block, Decoder, ExpertsBlock
 from .weights import Weights, warn_of_unused
 
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
 TIE_CHECK_ROWS = 64  # how much of the head is compared with the embedding
 
 # The names under which checkpoints store the same thing.
@@ -31,6 +33,15 @@ ROUTER_NAMES = tuple(
     for module in ("mlp", "block_sparse_moe")
     for router in ("gate", "router", "router.layer")
 )
+
+
+def quantization_of(name: str, quantize: Quantization | None) -> Quantization | None:
+    """What --quantize makes of a matrix of floats."""
+    if name.endswith(tuple(router for _, router in ROUTER_NAMES)):
+        return None  # a small error here picks other experts
+    if quantize and name in (EMBEDDING, HEAD):
+        return "int8"  # at four bits, it would cost two thirds as much accuracy as all the layers
+    return quantize
 
 
 def rope_table(rope: Rope, positions: int) -> Tensor:
