@@ -8,7 +8,7 @@ from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationE
 from huggingface_hub.utils.tqdm import tqdm
 
 from ..errors import StartupError
-from .safetensors_weights import weight_files
+from .shards import weight_files
 
 # Nothing that could be run: no code and no pickles.
 FILES = ("*.json", "*.jinja", "*.txt", "tokenizer.model", "model*.safetensors")

@@ -1,6 +1,5 @@
 """Reads tensors from safetensors files, one at a time."""
 
-import json
 import re
 from pathlib import Path
 from typing import Any
@@ -10,20 +9,8 @@ from safetensors import SafetensorError, safe_open
 from tokometer_kernels.blocks import FLOAT_FORMATS
 
 from ..errors import StartupError
+from .shards import weight_files
 from .weights import NOT_TEXT, OnProgress, TensorInfo, Weights
-
-
-def weight_files(folder: Path) -> list[Path]:
-    single = folder / "model.safetensors"
-    index = folder / "model.safetensors.index.json"
-    if single.exists():
-        return [single]
-    if not index.exists():
-        raise StartupError(f"{folder} has no model.safetensors; pickle files (.bin, .pt) are not read")
-    try:
-        return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise StartupError(f"{index} is damaged ({error!r}); download it again") from error
 
 
 def text_name(stored: str) -> str:
