@@ -141,11 +141,11 @@ DELTA_STEPS = [
 ]
 
 
-def delta_rule(kernels, key_heads, value_heads, key_dim, value_dim, taps):
+def delta_rule(kernels, key_heads, value_heads, key_dim, value_dim, taps, tiled=False):
     conv = torch.randn(taps, 2 * key_heads * key_dim + value_heads * value_dim)
     rates = -torch.rand(value_heads) / 4, torch.randn(value_heads)
     rule = DeltaRule(
-        key_heads, value_heads, key_dim, value_dim, conv, *rates, Norm(torch.randn(value_dim), 1e-3)
+        key_heads, value_heads, key_dim, value_dim, conv, *rates, Norm(torch.randn(value_dim), 1e-3), tiled
     )
     states = [each.new_states(rule, 6).fill_(torch.nan) for each in (kernels, REFERENCE)]
     widths, errors = (conv.shape[1] + value_heads * (value_dim + 2), value_heads * value_dim), []
@@ -217,6 +217,7 @@ CHECKS = dict(
         check(attention, [(40,), (1,)], 2, 1, 16, 16, skip=2**31 // 512),  # past what int32 can index
         check(attention, [(1,) * 131], 1, 1, 16, 16),
         check(delta_rule, 2, 4, 16, 16, 4),
+        check(delta_rule, 2, 6, 8, 8, 2, True),
         check(delta_rule, 1, 3, 70, 13, 2),
         check(delta_rule, 1, 1, 18, 5, 1),
         *(check(mixture, each, *case) for each in FORMATS for case in [(1, True, False), (26, False, True)]),

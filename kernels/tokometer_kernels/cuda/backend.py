@@ -6,6 +6,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from ..blocks import FLOAT_FORMATS, Weight, runs_of
 from ..interface import (
     PAGE_SIZE,
     Attention,
@@ -50,17 +51,23 @@ class CudaKernels(Kernels):
 
     def pack(
         self,
-        weight: Tensor,
+        weight: Weight | Sequence[Weight],
         bias: Tensor | None = None,
         gate: Gate | None = None,
         quantize: Quantization | None = None,
     ) -> Matrix:
+        weight = torch.cat([run.float() for run in runs_of(weight, gated=gate is not None)])
         outputs, inputs = weight.shape
         stored = store(weight, quantize, self.dtype, self.device)
         name = quantize or ("bf16" if self.dtype == torch.bfloat16 else "f16")
         nbytes = stored.values.nbytes + (0 if stored.scales is None else stored.scales.nbytes)
         bias = None if bias is None else bias.to(self.device, torch.float32, copy=True)
         return Matrix(stored, name, outputs, inputs, nbytes, bias, gate)
+
+    def bits_per_weight(self, format: str) -> float:
+        return (
+            self.dtype.itemsize * 8 if format in FLOAT_FORMATS.values() else super().bits_per_weight(format)
+        )
 
     def new_cache(self, attention: Attention, pages: int) -> Tensor:
         shape = pages, attention.kv_heads, 2, PAGE_SIZE, attention.head_dim

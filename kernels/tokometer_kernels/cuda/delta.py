@@ -83,6 +83,7 @@ def recurrence_kernel(
     SLOT: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
+    TILED: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     KEY_BLOCK: tl.constexpr,
@@ -97,7 +98,8 @@ def recurrence_kernel(
     values = tl.program_id(2) * TILE_VALUES + tl.arange(0, TILE_VALUES)[:, None]
     is_key = dims < KEY_DIM
     is_value = values < VALUE_DIM
-    key_offsets = head // (HEADS // KEY_HEADS) * KEY_DIM + dims
+    key_head = head % KEY_HEADS if TILED else head // (HEADS // KEY_HEADS)
+    key_offsets = key_head * KEY_DIM + dims
     value_offsets = head * VALUE_DIM + values
     in_slot = states + (SLOT - HEADS * VALUE_DIM * KEY_DIM) + value_offsets * KEY_DIM + dims
 
@@ -201,6 +203,7 @@ def recur(projected: Tensor, rule: DeltaRule, states: Tensor, batch: Batch, out:
         SLOT=slot_floats,
         KEY_HEADS=rule.key_heads,
         HEADS=rule.value_heads,
+        TILED=rule.tiled,
         KEY_DIM=rule.key_dim,
         VALUE_DIM=rule.value_dim,
         KEY_BLOCK=key_block,
