@@ -41,13 +41,8 @@ NB_MODULE(_native, module) {
     return names;
   });
 
-  nb::enum_<Format>(module, "Format")
-      .value("f32", Format::f32)
-      .value("f16", Format::f16)
-      .value("bf16", Format::bf16)
-      .value("compact_bf16", Format::compact_bf16)
-      .value("int8", Format::int8)
-      .value("int4", Format::int4);
+  nb::enum_<Format> formats(module, "Format");
+  for (int index = 0; index < kFormatCount; ++index) formats.value(kFormatNames[index], Format(index));
   nb::enum_<Gate>(module, "Gate")
       .value("none", Gate::none)
       .value("silu", Gate::silu)
@@ -56,7 +51,7 @@ NB_MODULE(_native, module) {
   nb::class_<PackedMatrix>(module, "PackedMatrix").def_prop_ro("nbytes", &PackedMatrix::bytes);
 
   nb::class_<ExpertSet>(module, "ExpertSet")
-      .def(nb::init<std::vector<PackedMatrix>, std::vector<PackedMatrix>>());
+      .def(nb::init<std::vector<PackedParts>, std::vector<PackedMatrix>>());
 
   // Without noconvert a tensor of another type or layout would be copied, and results lost.
   nb::class_<Program>(module, "Program")
@@ -68,9 +63,10 @@ NB_MODULE(_native, module) {
       .def("experts", &Program::experts, "x"_a.noconvert(), "norm"_a.none(), "eps"_a, "logits"_a.noconvert(),
            "matrices"_a, "active"_a, "renormalise"_a, "shared"_a, "gate"_a, "scale"_a, "out"_a.noconvert(),
            "read_count"_a.noconvert())
-      .def("delta", &Program::delta, "projected"_a.noconvert(), "key_heads"_a, "key_dim"_a, "conv"_a,
-           "decay"_a, "step_bias"_a, "norm"_a, "eps"_a, "states"_a.noconvert(), "starts"_a.noconvert(),
-           "load_slots"_a.noconvert(), "save_slots"_a.noconvert(), "out"_a.noconvert())
+      .def("delta", &Program::delta, "projected"_a.noconvert(), "key_heads"_a, "key_dim"_a, "tiled"_a,
+           "conv"_a, "decay"_a, "step_bias"_a, "norm"_a, "eps"_a, "states"_a.noconvert(),
+           "starts"_a.noconvert(), "load_slots"_a.noconvert(), "save_slots"_a.noconvert(),
+           "out"_a.noconvert())
       .def("attention", &Program::attention, "qkv"_a.noconvert(), "gated"_a, "heads"_a, "rope"_a,
            "query_norm"_a.none(), "key_norm"_a.none(), "eps"_a, "scale"_a, "window"_a, "cache"_a.noconvert(),
            "starts"_a.noconvert(), "lengths"_a.noconvert(), "page_table"_a.noconvert(), "out"_a.noconvert());
@@ -90,6 +86,12 @@ NB_MODULE(_native, module) {
           [](Runtime& runtime, const PackedMatrix& matrix, int first_output, const Rows& weights) {
             require(int(weights.shape(1)) == matrix.view.inputs, "the weights have the wrong width");
             runtime.pack(matrix.view, first_output, weights.data(), weights.shape(0), *matrix.spill);
+          },
+          Unlocked())
+      .def(
+          "pack_blocks",
+          [](Runtime& runtime, const PackedMatrix& matrix, int first_output, const Array<uint8_t, 2>& rows) {
+            runtime.pack_blocks(matrix.view, first_output, rows.data(), rows.shape(0), rows.shape(1));
           },
           Unlocked())
       .def(

@@ -32,7 +32,7 @@ void route(const Experts& op, int row, Pick* picks) {
 }  // namespace
 
 void Runtime::experts(const Experts& op) {
-  const int chosen = op.active + op.shared, pairs = op.rows * chosen, width = op.gate_up[0].inputs;
+  const int chosen = op.active + op.shared, pairs = op.rows * chosen, width = op.down[0].outputs;
   picks_.resize(pairs);
   pool_.run(op.rows, [&](int row, int) { route(op, row, &picks_[row * chosen]); });
 
@@ -58,13 +58,25 @@ void Runtime::experts(const Experts& op) {
   for (int expert = 0, first = 0; expert < op.count; first = expert_ends_[expert++]) {
     const int rows = expert_ends_[expert] - first, inner_width = op.down[expert].inputs;
     if (rows == 0) continue;
-    ups_.push_back({op.x, &expert_rows_[first], rows, op.norm, op.eps, op.gate_up[expert], nullptr, op.gate,
-                    1, false, inner, inner_width});
+    split_linear({op.x,
+                  &expert_rows_[first],
+                  rows,
+                  op.norm,
+                  op.eps,
+                  {},
+                  nullptr,
+                  op.gate,
+                  1,
+                  false,
+                  inner,
+                  inner_width,
+                  inner_width},
+                 op.gate_up[expert], ups_);
     downs_.push_back({inner, nullptr, rows, nullptr, 0, op.down[expert], nullptr, Gate::none, 1, false,
-                      results + size_t(first) * width, width});
+                      results + size_t(first) * width, width, width});
     inner += size_t(rows) * inner_width;
   }
-  *op.read_count += ups_.size() - op.shared;
+  *op.read_count += downs_.size() - op.shared;
   products(ups_);
   products(downs_);
 

@@ -11,8 +11,18 @@ namespace tokometer {
 constexpr int kPanel = 32;
 constexpr int kGroup = 64;
 
-enum class Format { f32, f16, bf16, compact_bf16, int8, int4 };
-constexpr int kFormatCount = 6;
+// clang-format off
+enum class Format {
+  f32, f16, bf16, compact_bf16, int8, int4,
+  // GGML's types. Their blocks have GGML's number of inputs, and a row is whole blocks.
+  q8_0, q4_0, q4_1, q5_0, q5_1, q2_k, q3_k, q4_k, q5_k, q6_k, iq4_nl, iq4_xs, mxfp4,
+};
+constexpr const char* kFormatNames[] = {
+  "f32", "f16", "bf16", "compact_bf16", "int8", "int4",
+  "q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs", "mxfp4",
+};
+// clang-format on
+constexpr int kFormatCount = sizeof kFormatNames / sizeof *kFormatNames;
 
 // A gated matrix alternates kPanel / 2 gate outputs with as many of the outputs that they gate.
 enum class Gate { none, silu, gelu_tanh };
@@ -38,6 +48,8 @@ struct Linear {
   bool add;
   float* out;
   int out_width;
+  int out_stride;          // more than out_width for one part of a matrix
+  bool gates_out = false;  // the matrix is all gates, and `out` holds what they gate
 };
 
 // Rows that stay in registers together, with their activations in the form the format multiplies.
@@ -48,9 +60,12 @@ struct RowTile {
 };
 
 struct FormatKernels {
+  int block_inputs;
   int block_bytes;
   int staged_bytes;  // for one row and one group of inputs
+  // A format is packed either from floats or from rows of GGML's blocks. The other is null.
   void (*pack_panel)(const Matrix&, int panel, const float* weights, int outputs);
+  void (*pack_blocks)(const Matrix&, int panel, const uint8_t* rows, int outputs);
   void (*unpack_row)(const Matrix&, int output, float scale, float* out);
   void (*stage_row)(const Linear&, const RowTile&, int row);
   // `scratch` is the thread's own, and holds a panel in plain bf16.
@@ -120,6 +135,7 @@ struct Delta {
   int channels;
   int key_heads;
   int value_heads;
+  bool tiled;  // value heads take the key heads in turn; otherwise neighbours share one
   int key_dim;
   int value_dim;
   int taps;

@@ -37,23 +37,41 @@ struct PackedMatrix {
   size_t bytes() const { return storage.size() + spill->blocks.size() * sizeof(PlainBlock); }
 };
 
+using PackedParts = std::vector<PackedMatrix>;
+
+inline int panels_for(int outputs, int per_panel = kPanel) { return (outputs + per_panel - 1) / per_panel; }
+
+// The views of a matrix's parts, which must turn `inputs` into `width` results.
+inline Parts parts_of(const PackedParts& packed, bool gated, int inputs, int width) {
+  Parts parts;
+  int outputs = 0;
+  for (const PackedMatrix& part : packed) {
+    require(part.view.inputs == inputs, "x has the wrong width");
+    outputs += parts.emplace_back(part.view).outputs;
+  }
+  bool fits = !parts.empty() && outputs == width;
+  if (gated && parts.size() == 1) fits = outputs == panels_for(width, kPanel / 2) * kPanel;
+  if (gated && parts.size() > 1)
+    fits = parts.size() == 2 && parts[0].outputs == width && outputs == 2 * width;
+  require(fits, "out has the wrong width");
+  return parts;
+}
+
 // The matrices of a layer's experts, checked once for all the programs that use them.
 struct ExpertSet {
-  ExpertSet(std::vector<PackedMatrix> gate_ups, std::vector<PackedMatrix> downs)
+  ExpertSet(std::vector<PackedParts> gate_ups, std::vector<PackedMatrix> downs)
       : held(std::move(gate_ups), std::move(downs)) {
     require(!held.first.empty() && held.first.size() == held.second.size(), "each expert needs two matrices");
     for (size_t i = 0; i < held.first.size(); ++i) {
-      const Matrix& first = gate_up.emplace_back(held.first[i].view);
       const Matrix& second = down.emplace_back(held.second[i].view);
-      const int panels = (second.inputs + kPanel / 2 - 1) / (kPanel / 2);
-      require(first.inputs == gate_up[0].inputs && second.outputs == first.inputs &&
-                  first.outputs == panels * kPanel,
-              "an expert's matrices do not fit together");
+      require(second.outputs == down[0].outputs, "the experts differ in width");
+      gate_up.push_back(parts_of(held.first[i], true, second.outputs, second.inputs));
     }
   }
 
-  std::pair<std::vector<PackedMatrix>, std::vector<PackedMatrix>> held;
-  std::vector<Matrix> gate_up, down;
+  std::pair<std::vector<PackedParts>, std::vector<PackedMatrix>> held;
+  std::vector<Parts> gate_up;
+  std::vector<Matrix> down;
 };
 
 // Each operation captures its arrays, which keeps their memory alive.
@@ -68,30 +86,34 @@ struct Program {
     });
   }
 
-  void linear(Rows x, std::optional<Indices> rows, OptionalVector norm, float eps, const PackedMatrix& matrix,
+  void linear(Rows x, std::optional<Indices> rows, OptionalVector norm, float eps, const PackedParts& matrix,
               OptionalVector bias, Gate gate, float scale, bool add, Rows out) {
-    const int panels = (matrix.view.outputs + kPanel - 1) / kPanel, width = out.shape(1);
-    const int half = kPanel / 2;
-    require(int(x.shape(1)) == matrix.view.inputs, "x has the wrong width");
+    const int width = out.shape(1);
+    const Parts parts = parts_of(matrix, gate != Gate::none, x.shape(1), width);
+    int panels = 0;
+    for (const Matrix& part : parts) panels += panels_for(part.outputs);
     require(out.shape(0) == (rows ? rows->size() : x.shape(0)), "out has the wrong number of rows");
-    require(gate == Gate::none ? width == matrix.view.outputs : (width + half - 1) / half == panels,
-            "out has the wrong width");
-    const Linear op{
+    require(!add || gate == Gate::none || parts.size() == 1,
+            "a gated matrix of two formats cannot add to out");
+    const Linear whole{
         .x = x.data(),
         .row_index = rows ? rows->data() : nullptr,
         .rows = int(out.shape(0)),
         .norm = data_of(norm, x.shape(1), "the norm has the wrong size"),
         .eps = eps,
-        .matrix = matrix.view,
+        .matrix = {},
         .bias = data_of(bias, panels * kPanel, "the bias is not padded to whole panels"),
         .gate = gate,
         .scale = scale,
         .add = add,
         .out = out.data(),
         .out_width = width,
+        .out_stride = width,
     };
-    operations.push_back([op, x, held = std::tuple(rows, norm, matrix, bias, out)](Runtime& runtime) {
-      runtime.linear(op, x.shape(0));
+    std::vector<Linear> ops;
+    split_linear(whole, parts, ops);
+    operations.push_back([ops, x, held = std::tuple(rows, norm, matrix, bias, out)](Runtime& runtime) {
+      runtime.linear(ops, x.shape(0));
     });
   }
 
@@ -106,7 +128,7 @@ struct Program {
   void experts(Rows x, OptionalVector norm, float eps, Rows logits, std::shared_ptr<ExpertSet> set,
                int active, bool renormalise, bool shared, Gate gate, float scale, Rows out,
                Indices read_count) {
-    const int count = set->down.size(), width = set->gate_up[0].inputs;
+    const int count = set->down.size(), width = set->down[0].outputs;
     require(int(x.shape(1)) == width && int(out.shape(1)) == width && int(logits.shape(1)) == count,
             "x, the logits or out has the wrong width");
     require(x.shape(0) > 0 && logits.shape(0) == x.shape(0) && out.shape(0) == x.shape(0),
@@ -135,7 +157,7 @@ struct Program {
     });
   }
 
-  void delta(Rows projected, int key_heads, int key_dim, Rows conv, Array<float, 1> decay,
+  void delta(Rows projected, int key_heads, int key_dim, bool tiled, Rows conv, Array<float, 1> decay,
              Array<float, 1> step_bias, Array<float, 1> norm, float eps, Rows states, Indices starts,
              Indices load_slots, Indices save_slots, Rows out) {
     const int heads = decay.size(), value_dim = norm.size(), taps = conv.shape(0), rows = projected.shape(0);
@@ -156,6 +178,7 @@ struct Program {
         .channels = channels,
         .key_heads = key_heads,
         .value_heads = heads,
+        .tiled = tiled,
         .key_dim = key_dim,
         .value_dim = value_dim,
         .taps = taps,

@@ -30,7 +30,31 @@ const Kernels& find_kernels(const std::string& isa) {
   throw std::invalid_argument("this processor cannot run the instruction set " + isa);
 }
 
+void check_panel_start(const Matrix& matrix, int first_output, int outputs) {
+  if (first_output < 0 || first_output % kPanel || first_output + outputs > matrix.outputs) {
+    throw std::invalid_argument("the rows to pack do not start a panel of this matrix");
+  }
+}
+
 }  // namespace
+
+void split_linear(const Linear& whole, const Parts& parts, std::vector<Linear>& ops) {
+  const bool split_gate = whole.gate != Gate::none && parts.size() > 1;
+  Linear op = whole;
+  for (const Matrix& part : parts) {
+    op.matrix = part;
+    if (whole.gate == Gate::none) op.out_width = part.outputs;
+    op.gates_out = split_gate && &part == &parts.front();
+    ops.push_back(op);
+    if (op.bias) op.bias += divide_up(part.outputs, kPanel) * kPanel;
+    if (split_gate) {
+      op.gate = Gate::none;
+      op.scale = 1;
+    } else {
+      op.out += op.out_width;
+    }
+  }
+}
 
 Runtime::Runtime(const std::string& isa, int threads) : kernels_(find_kernels(isa)), pool_(threads) {}
 
@@ -40,18 +64,34 @@ uint8_t* Runtime::scratch(size_t bytes) {
 }
 
 size_t Runtime::packed_bytes(Format format, int outputs, int inputs) const {
-  return size_t(divide_up(outputs, kPanel)) * divide_up(inputs, kGroup) * of(format).block_bytes;
+  const FormatKernels& kernels = of(format);
+  if (kernels.pack_blocks && inputs % kernels.block_inputs) {
+    throw std::invalid_argument("a row must be whole blocks");
+  }
+  return size_t(divide_up(outputs, kPanel)) * divide_up(inputs, kernels.block_inputs) * kernels.block_bytes;
 }
 
 void Runtime::pack(const Matrix& matrix, int first_output, const float* weights, int outputs, Spill& spill) {
-  if (first_output < 0 || first_output % kPanel || first_output + outputs > matrix.outputs) {
-    throw std::invalid_argument("the rows to pack do not start a panel of this matrix");
-  }
+  check_panel_start(matrix, first_output, outputs);
+  if (of(matrix.format).pack_blocks) throw std::invalid_argument("this format is packed from blocks");
   pool_.run(divide_up(outputs, kPanel), [&](int item, int) {
     const int panel = first_output / kPanel + item, left = outputs - item * kPanel;
     const float* rows = weights + size_t(item) * kPanel * matrix.inputs;
     if (matrix.format == Format::compact_bf16) return pack_compact_panel(matrix, panel, rows, left, spill);
     of(matrix.format).pack_panel(matrix, panel, rows, left);
+  });
+}
+
+void Runtime::pack_blocks(const Matrix& matrix, int first_output, const uint8_t* rows, int outputs,
+                          size_t row_bytes) {
+  check_panel_start(matrix, first_output, outputs);
+  if (!of(matrix.format).pack_blocks ||
+      row_bytes * kPanel != packed_bytes(matrix.format, kPanel, matrix.inputs)) {
+    throw std::invalid_argument("these are not the blocks of this matrix");
+  }
+  pool_.run(divide_up(outputs, kPanel), [&](int item, int) {
+    const int panel = first_output / kPanel + item, left = outputs - item * kPanel;
+    of(matrix.format).pack_blocks(matrix, panel, rows + size_t(item) * kPanel * row_bytes, left);
   });
 }
 
@@ -75,9 +115,10 @@ void Runtime::embed(const Matrix& table, const int32_t* tokens, int count, float
   });
 }
 
-void Runtime::linear(const Linear& op, int x_rows) {
+void Runtime::linear(std::span<const Linear> parts, int x_rows) {
+  const Linear& op = parts.front();
   if (op.row_index) check_indices(op.row_index, op.rows, x_rows, "a row index");
-  products({&op, 1});
+  products(parts);
 }
 
 void Runtime::products(std::span<const Linear> ops) {
@@ -97,6 +138,7 @@ void Runtime::products(std::span<const Linear> ops) {
   tiles_.clear();
   stagings_.clear();
   multiplications_.clear();
+  gatings_.clear();
   // Few rows are shared out in pieces. With many, each tile is staged by one thread.
   const int piece_rows = all_rows <= kernels_.tile_rows ? kFewRows : kernels_.tile_rows;
   for (const Linear& op : ops) {
@@ -109,11 +151,12 @@ void Runtime::products(std::span<const Linear> ops) {
         stagings_.push_back({&op, base + tile, row, std::min(piece_rows, rows - row)});
       }
     }
+    std::vector<Piece>& pieces = op.gates_out ? gatings_ : multiplications_;
     const int blocks = divide_up(tiles, kTilesPerBlock);
     for (int block = 0; block < blocks; ++block) {
       const int first = cut(tiles, blocks, block), count = cut(tiles, blocks, block + 1) - first;
       for (int panel = 0; panel * kPanel < op.matrix.outputs; ++panel) {
-        multiplications_.push_back({&op, base + first, panel, count});
+        pieces.push_back({&op, base + first, panel, count});
       }
     }
   }
@@ -122,11 +165,13 @@ void Runtime::products(std::span<const Linear> ops) {
     const auto [op, tile, first, count] = stagings_[item];
     for (int row = first; row < first + count; ++row) of(op->matrix.format).stage_row(*op, tiles_[tile], row);
   });
-  pool_.run(multiplications_.size(), [&](int item, int thread) {
-    const auto [op, tile, panel, count] = multiplications_[item];
-    of(op->matrix.format)
-        .multiply_panel(*op, panel, &tiles_[tile], count, panel_scratch + thread * panel_bytes);
-  });
+  for (const std::vector<Piece>* pieces : {&multiplications_, &gatings_}) {  // gates need what they gate
+    pool_.run(pieces->size(), [&](int item, int thread) {
+      const auto [op, tile, panel, count] = (*pieces)[item];
+      of(op->matrix.format)
+          .multiply_panel(*op, panel, &tiles_[tile], count, panel_scratch + thread * panel_bytes);
+    });
+  }
 }
 
 void Runtime::add_normed(const float* x, int rows, int width, const float* norm, float eps, float* out) {

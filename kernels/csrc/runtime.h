@@ -23,6 +23,12 @@ struct Sequences {
   int table_width;
 };
 
+// A matrix whose rows change format is packed in parts. If gated, its parts are the gates and the rest.
+using Parts = std::vector<Matrix>;
+
+// Appends the operations that give `whole`'s result from the parts. Each part's bias has whole panels.
+void split_linear(const Linear& whole, const Parts& parts, std::vector<Linear>& ops);
+
 // The sizes that a step's indices must stay within.
 struct Bounds {
   int rows;
@@ -41,7 +47,7 @@ struct Experts {
   int active;
   bool renormalise;  // the softmax is over the active experts, not over all
   bool shared;       // the last expert serves every row, weighted by the sigmoid of its logit
-  const Matrix* gate_up;
+  const Parts* gate_up;
   const Matrix* down;
   Gate gate;
   float scale;
@@ -68,8 +74,10 @@ class Runtime {
 
   size_t packed_bytes(Format format, int outputs, int inputs) const;
   void pack(const Matrix& matrix, int first_output, const float* weights, int outputs, Spill& spill);
+  void pack_blocks(const Matrix& matrix, int first_output, const uint8_t* rows, int outputs,
+                   size_t row_bytes);
   void embed(const Matrix& table, const int32_t* tokens, int count, float scale, float* out);
-  void linear(const Linear& op, int x_rows);
+  void linear(std::span<const Linear> parts, int x_rows);
   void add_normed(const float* x, int rows, int width, const float* norm, float eps, float* out);
   void experts(const Experts& op);
   void delta(Delta op, int sequences, const int32_t* starts, const int32_t* load_slots, int rows, int slots);
@@ -101,7 +109,7 @@ class Runtime {
   // Kept between calls, so that a step allocates nothing.
   std::vector<CacheLine> scratch_;
   std::vector<RowTile> tiles_;
-  std::vector<Piece> stagings_, multiplications_;
+  std::vector<Piece> stagings_, multiplications_, gatings_;
   std::vector<Pick> picks_;
   std::vector<int32_t> expert_ends_, expert_rows_;
   std::vector<float> expert_values_;

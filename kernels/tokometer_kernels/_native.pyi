@@ -14,6 +14,19 @@ class Format(Enum):
     compact_bf16 = 3
     int8 = 4
     int4 = 5
+    q8_0 = 6
+    q4_0 = 7
+    q4_1 = 8
+    q5_0 = 9
+    q5_1 = 10
+    q2_k = 11
+    q3_k = 12
+    q4_k = 13
+    q5_k = 14
+    q6_k = 15
+    iq4_nl = 16
+    iq4_xs = 17
+    mxfp4 = 18
 
 class Gate(Enum):
     none = 0
@@ -25,7 +38,9 @@ class PackedMatrix:
     def nbytes(self) -> int: ...
 
 class ExpertSet:
-    def __init__(self, gate_ups: Sequence[PackedMatrix], downs: Sequence[PackedMatrix], /) -> None: ...
+    def __init__(
+        self, gate_ups: Sequence[Sequence[PackedMatrix]], downs: Sequence[PackedMatrix], /
+    ) -> None: ...
 
 class Program:
     def embed(self, table: PackedMatrix, tokens: Tensor, scale: float, out: Tensor) -> None: ...
@@ -35,7 +50,7 @@ class Program:
         rows: Tensor | None,
         norm: Tensor | None,
         eps: float,
-        matrix: PackedMatrix,
+        matrix: Sequence[PackedMatrix],
         bias: Tensor | None,
         gate: Gate,
         scale: float,
@@ -63,6 +78,7 @@ class Program:
         projected: Tensor,
         key_heads: int,
         key_dim: int,
+        tiled: bool,
         conv: Tensor,
         decay: Tensor,
         step_bias: Tensor,
@@ -97,6 +113,7 @@ class Runtime:
     def packed_bytes(self, format: Format, outputs: int, inputs: int, /) -> int: ...
     def matrix(self, storage: Tensor, format: Format, outputs: int, inputs: int, /) -> PackedMatrix: ...
     def pack(self, matrix: PackedMatrix, first_output: int, weights: Tensor, /) -> None: ...
+    def pack_blocks(self, matrix: PackedMatrix, first_output: int, rows: Tensor, /) -> None: ...
     def run(self, program: Program, /) -> None: ...
     def sample(
         self, logits: Tensor, settings: Sequence[tuple[float, int, float, float, float]], /

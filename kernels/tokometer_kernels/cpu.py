@@ -3,12 +3,15 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from . import _native
+from .blocks import FLOAT_FORMATS as FLOAT_FORMATS
+from .blocks import Blocks, Weight, format_of, runs_of
 from .interface import (
     PAGE_SIZE,
     Attention,
@@ -24,7 +27,6 @@ from .interface import (
 )
 from .memory import Arena, map_bytes, round_up
 
-FLOAT_FORMATS = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
 PACK_ROWS = 1024  # widened to f32 at a time, which bounds the memory that loading needs
 
 
@@ -44,6 +46,44 @@ def packing_order(outputs: int, gated: bool) -> Tensor:
     return torch.cat((gates, gates + half), dim=1).flatten()
 
 
+class Part(NamedTuple):
+    """Rows of a matrix that have one format. A Matrix's storage is a list of these."""
+
+    packed: _native.PackedMatrix
+    memory: Tensor
+    format: str
+    outputs: int
+    alternates: bool  # it holds both the gates and what they gate
+
+    @property
+    def order(self) -> Tensor:
+        return packing_order(self.outputs, gated=self.alternates)
+
+
+def assembled(parts: list[Part], inputs: int, bias: Tensor | None, gate: Gate | None) -> Matrix:
+    sizes = [part.outputs for part in parts]
+    if bias is not None:
+        pieces = zip(parts, bias.float().split(sizes), strict=True)
+        bias = torch.cat([piece[part.order] for part, piece in pieces])
+    nbytes = sum(part.packed.nbytes for part in parts)
+    return Matrix(parts, parts[0].format, sum(sizes), inputs, nbytes, bias, gate)
+
+
+def parts_of(matrix: Matrix) -> list[Part]:
+    return list(matrix.storage)
+
+
+def packed_parts(matrix: Matrix) -> list[_native.PackedMatrix]:
+    return [part.packed for part in parts_of(matrix)]
+
+
+def packed_whole(matrix: Matrix) -> _native.PackedMatrix:
+    packed, *others = packed_parts(matrix)
+    if others:
+        raise ValueError("an embedding, or an expert's down projection, must have one format")
+    return packed
+
+
 def weight_of(norm: Norm | None) -> Tensor | None:
     return norm.weight if norm else None
 
@@ -58,30 +98,70 @@ class CpuKernels(Kernels):
         self.threads = threads
         self.instruction_set = instruction_set or instruction_sets()[0]
         self._runtime = _native.Runtime(self.instruction_set, threads)
+        self.layout = self.instruction_set
         self._arena = Arena()
         self._expert_sets = WeakKeyDictionary[Experts, _native.ExpertSet]()
         self._recording: _native.Program | None = None
 
     def pack(
         self,
-        weight: Tensor,
+        weight: Weight | Sequence[Weight],
         bias: Tensor | None = None,
         gate: Gate | None = None,
         quantize: Quantization | None = None,
     ) -> Matrix:
-        outputs, inputs = weight.shape
-        name = quantize or FLOAT_FORMATS[weight.dtype]
-        order = packing_order(outputs, gated=gate is not None)
-        rows = order if gate else order[:outputs]
+        runs = runs_of(weight, gated=gate is not None)
+        alternates = gate is not None and len(runs) == 1
+        parts = [self._pack_part(run, alternates, quantize) for run in runs]
+        return assembled(parts, runs[0].shape[1], bias, gate)
+
+    def bits_per_weight(self, format: str) -> float:
+        inputs = 1024  # whole blocks of every format
+        nbytes = self._runtime.packed_bytes(self._native_format(format), _native.PANEL, inputs)
+        return 8 * nbytes / (_native.PANEL * inputs)
+
+    def export(self, matrix: Matrix) -> Tensor:
+        [part] = parts_of(matrix)
+        return part.memory
+
+    def restore(
+        self,
+        data: Tensor,
+        format: Quantization,
+        outputs: int,
+        inputs: int,
+        bias: Tensor | None,
+        gate: Gate | None,
+    ) -> Matrix:
+        part = self._new_part(format, outputs, inputs, alternates=gate is not None)
+        if data.shape != part.memory.shape:
+            raise ValueError("the data has the wrong size for this matrix")
+        part.memory.copy_(data)
+        return assembled([part], inputs, bias, gate)
+
+    def _native_format(self, format: str) -> _native.Format:
         # Expanding takes a byte shuffle, which the portable build lacks.
-        layout = "compact_bf16" if name == "bf16" and self.instruction_set != "portable" else name
-        shape = (_native.Format[layout], len(rows), inputs)
-        storage = self._arena.take(self._runtime.packed_bytes(*shape))
-        packed = self._runtime.matrix(storage, *shape)
-        for first in range(0, len(rows), PACK_ROWS):
-            self._runtime.pack(packed, first, weight[rows[first : first + PACK_ROWS]].float())
-        bias = None if bias is None else bias[order].float()
-        return Matrix(packed, name, outputs, inputs, packed.nbytes, bias, gate)
+        compact = format == "bf16" and self.instruction_set != "portable"
+        return _native.Format["compact_bf16" if compact else format]
+
+    def _new_part(self, format: str, outputs: int, inputs: int, alternates: bool) -> Part:
+        packed_outputs = round_up(outputs, _native.PANEL) if alternates else outputs
+        shape = (self._native_format(format), packed_outputs, inputs)
+        memory = self._arena.take(self._runtime.packed_bytes(*shape))
+        return Part(self._runtime.matrix(memory, *shape), memory, format, outputs, alternates)
+
+    def _pack_part(self, weight: Weight, alternates: bool, quantize: Quantization | None) -> Part:
+        outputs, inputs = weight.shape
+        format = weight.format if isinstance(weight, Blocks) else quantize or format_of(weight)
+        part = self._new_part(format, outputs, inputs, alternates)
+        order = part.order if alternates else part.order[:outputs]
+        for first in range(0, len(order), PACK_ROWS):
+            rows = order[first : first + PACK_ROWS]
+            if isinstance(weight, Blocks):
+                self._runtime.pack_blocks(part.packed, first, weight.data.index_select(0, rows))
+            else:
+                self._runtime.pack(part.packed, first, weight.index_select(0, rows).float())
+        return part
 
     def new_cache(self, attention: Attention, pages: int) -> Tensor:
         width = round_up(attention.head_dim, PAGE_SIZE)
@@ -95,7 +175,7 @@ class CpuKernels(Kernels):
 
     def embed(self, table: Matrix, tokens: Tensor, out: Tensor, scale: float = 1.0) -> None:
         with self._program() as program:
-            program.embed(table.storage, tokens, scale, out)
+            program.embed(packed_whole(table), tokens, scale, out)
 
     def linear(
         self,
@@ -114,7 +194,7 @@ class CpuKernels(Kernels):
                 rows=rows,
                 norm=weight_of(norm),
                 eps=norm.eps if norm else 0.0,
-                matrix=matrix.storage,
+                matrix=packed_parts(matrix),
                 bias=matrix.bias,
                 gate=_native.Gate[matrix.gate or "none"],
                 scale=scale,
@@ -147,6 +227,7 @@ class CpuKernels(Kernels):
                 projected=projected,
                 key_heads=rule.key_heads,
                 key_dim=rule.key_dim,
+                tiled=rule.tiled,
                 conv=rule.conv,
                 decay=rule.decay,
                 step_bias=rule.step_bias,
@@ -163,8 +244,8 @@ class CpuKernels(Kernels):
         self, x: Tensor, logits: Tensor, experts: Experts, out: Tensor, norm: Norm, scale: float = 1.0
     ) -> None:
         if experts not in self._expert_sets:
-            gate_ups = [matrix.storage for matrix in experts.gate_ups]
-            downs = [matrix.storage for matrix in experts.downs]
+            gate_ups = [packed_parts(matrix) for matrix in experts.gate_ups]
+            downs = [packed_whole(matrix) for matrix in experts.downs]
             self._expert_sets[experts] = _native.ExpertSet(gate_ups, downs)
         with self._program() as program:
             program.experts(

@@ -135,6 +135,7 @@ class Kernels(ABC):
     asynchronous = False  # calls return before their work is done; only `sample` and `synchronize` wait
     instruction_set: str
     threads: int
+    layout: str | None = None  # names the bytes that `export` gives; None if it gives none
 
     @abstractmethod
     def pack(
@@ -156,6 +157,22 @@ class Kernels(ABC):
             return QUANTIZED_BITS[format]
         weights, nbytes = block_size(format)
         return 8 * nbytes / weights
+
+    def export(self, matrix: Matrix) -> Tensor:
+        """The bytes of an int8 or int4 matrix of one part, on the CPU, without its bias. Needs a `layout`."""
+        raise NotImplementedError
+
+    def restore(
+        self,
+        data: Tensor,
+        format: Quantization,
+        outputs: int,
+        inputs: int,
+        bias: Tensor | None,
+        gate: Gate | None,
+    ) -> Matrix:
+        """The matrix that a back end of the same `layout` exported. Raises ValueError for a wrong size."""
+        raise NotImplementedError
 
     @abstractmethod
     def new_cache(self, attention: Attention, pages: int) -> Tensor:

@@ -20,23 +20,42 @@ Vector random_vector(size_t size, int seed) {
   return values;
 }
 
+// A block's scales may lie at any even place, so each odd byte is kept from making one NaN or huge.
+std::vector<uint8_t> random_blocks(Format format, size_t size) {
+  constexpr int kMxfp4Bytes = 17;
+  std::mt19937 generator(1);
+  std::vector<uint8_t> bytes(size);
+  for (size_t i = 0; i < size; ++i) {
+    bytes[i] = generator();
+    if (format != Format::mxfp4 && i % 2) bytes[i] &= 0x9f;
+    if (format == Format::mxfp4 && i % kMxfp4Bytes == 0) bytes[i] = 120 + bytes[i] % 4;
+  }
+  return bytes;
+}
+
 Vector products(Runtime& runtime, Format format) {
-  constexpr int kOutputs = 96, kInputs = 150;
-  std::vector<PlainBlock> storage(runtime.packed_bytes(format, kOutputs, kInputs) / sizeof(PlainBlock) + 1);
-  const Matrix matrix{reinterpret_cast<uint8_t*>(storage.data()), format, kOutputs, kInputs};
+  constexpr int kOutputs = 96;
+  const int inputs = format < Format::q8_0 ? 150 : 512;
+  std::vector<PlainBlock> storage(runtime.packed_bytes(format, kOutputs, inputs) / sizeof(PlainBlock) + 1);
+  const Matrix matrix{reinterpret_cast<uint8_t*>(storage.data()), format, kOutputs, inputs};
   Spill spill;
-  runtime.pack(matrix, 0, random_vector(kOutputs * kInputs, 1).data(), kOutputs, spill);
-  const Vector norm = random_vector(kInputs, 2), bias = random_vector(kOutputs, 3);
-  Vector results(kInputs);
+  if (format < Format::q8_0) {
+    runtime.pack(matrix, 0, random_vector(kOutputs * inputs, 1).data(), kOutputs, spill);
+  } else {
+    const size_t row_bytes = runtime.packed_bytes(format, kPanel, inputs) / kPanel;
+    runtime.pack_blocks(matrix, 0, random_blocks(format, kOutputs * row_bytes).data(), kOutputs, row_bytes);
+  }
+  const Vector norm = random_vector(inputs, 2), bias = random_vector(kOutputs, 3);
+  Vector results(inputs);
   const int32_t token = 77;
   runtime.embed(matrix, &token, 1, 100, results.data());
   for (int rows = 1; rows < 20; ++rows) {
     const Gate gate = static_cast<Gate>(rows % 3);
     const int width = gate == Gate::none ? kOutputs : kOutputs / 2;
-    Vector x = random_vector(rows * kInputs, rows), out(rows * width, 1);
-    runtime.linear({x.data(), nullptr, rows, norm.data(), 1e-5f, matrix, bias.data(), gate, 0.5f, true,
-                    out.data(), width},
-                   rows);
+    Vector x = random_vector(rows * inputs, rows), out(rows * width, 1);
+    const Linear op{x.data(), nullptr, rows, norm.data(), 1e-5f, matrix, bias.data(),
+                    gate,     0.5f,    true, out.data(),  width, width};
+    runtime.linear({&op, 1}, rows);
     results.insert(results.end(), out.begin(), out.end());
   }
   return results;
@@ -74,6 +93,7 @@ Vector delta(Runtime& runtime) {
                  kChannels,
                  1,
                  2,
+                 false,
                  kDim,
                  kDim,
                  4,
@@ -114,10 +134,9 @@ int main(int count, char** arguments) {
   std::printf("%s\n", picked.c_str());
   Runtime ours(picked, 2), portable("portable", 1);
   bool good = count == 2 && picked == arguments[1];
-  const char* names[kFormatCount] = {"f32", "f16", "bf16", "compact bf16", "int8", "int4"};
   for (int index = 0; index < kFormatCount; ++index) {
     const auto format = static_cast<Format>(index);
-    good &= close(names[index], products(ours, format), products(portable, format),
+    good &= close(kFormatNames[index], products(ours, format), products(portable, format),
                   format < Format::int8 ? 1e-5 : 1e-3);
   }
   good &= close("attention", attention(ours), attention(portable), 1e-4);

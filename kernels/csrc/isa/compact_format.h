@@ -62,9 +62,15 @@ inline void multiply_compact_panel(const Linear& op, int panel, const RowTile* t
   multiply_tiles<BF16>(op, panel, plain, tiles, count, {reinterpret_cast<uintptr_t>(blocks + groups), step});
 }
 
-// The driver packs plain panels and compacts them itself.
 constexpr FormatKernels kCompactKernels = {
-    sizeof(CompactBlock), sizeof(BF16::Staged), nullptr,
-    unpack_compact_row,   stage_row<BF16>,      multiply_compact_panel};
+    .block_inputs = kGroup,
+    .block_bytes = sizeof(CompactBlock),
+    .staged_bytes = sizeof(BF16::Staged),
+    .pack_panel = nullptr,  // the driver packs plain panels and compacts them itself
+    .pack_blocks = nullptr,
+    .unpack_row = unpack_compact_row,
+    .stage_row = stage_row<BF16>,
+    .multiply_panel = multiply_compact_panel,
+};
 
 }  // namespace tokometer::TOKOMETER_ISA

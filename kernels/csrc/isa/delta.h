@@ -64,7 +64,8 @@ inline void delta_step(const Delta& op, int row, int head, const float* before, 
   const float* mixed = op.mixed + size_t(row) * op.channels;
   const float* gates = op.projected + size_t(row) * op.width + op.channels;
   const float* rates = gates + op.value_heads * value_dim + head;  // beta, and later the step
-  const float* own_query = mixed + head / (op.value_heads / op.key_heads) * key_dim;
+  const int key_head = op.tiled ? head % op.key_heads : head / (op.value_heads / op.key_heads);
+  const float* own_query = mixed + key_head * key_dim;
   float query[kMaxHeadWidth], key[kMaxHeadWidth], read[kMaxHeadWidth];
   normalise(own_query, key_dim, 1 / __builtin_sqrtf(key_dim), query);
   normalise(own_query + keys, key_dim, 1, key);

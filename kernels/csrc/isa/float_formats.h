@@ -1,6 +1,7 @@
 // Weight formats that keep a checkpoint's own precision.
 //
-// A format has a Block of weights, a Staged group of one row's activations, and four functions:
+// A format has a Block of weights and a Staged group of one row's activations, each for kInputs inputs,
+// and four functions:
 //   pack, unpack   move one output's kGroup weights into and out of a block
 //   stage          converts kGroup activations
 //   multiply       sums[Rows][Vectors] = staged rows times the panel's outputs from `column` on
@@ -20,9 +21,9 @@ struct Prefetcher {
   template <int Bytes>
   void consumed() {
     TOKOMETER_UNROLL
-    for (int line = 0; line < (Bytes + 63) / 64; ++line) {
+    for (int done = 0; done < Bytes; done += 64) {
       __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
-      address += step * min(Bytes, 64) / 64;
+      address += step * min(Bytes - done, 64) / 64;
     }
   }
 };
@@ -72,6 +73,8 @@ inline Halves to_bf16(Floats x) {
 // Formats whose weights widen to f32 in registers. Self::weights(block, input, column) does that.
 template <class Self>
 struct Widening {
+  static constexpr int kInputs = kGroup;
+
   struct Staged {
     float x[kGroup];
   };

@@ -8,8 +8,9 @@ namespace tokometer::TOKOMETER_ISA {
 
 constexpr int kQuads = kGroup / 4;  // a dot product takes four consecutive inputs per lane
 
-struct Group {
-  static constexpr int kVectors = kGroup / kLanes;
+template <int Count>
+struct Values {
+  static constexpr int kVectors = Count / kLanes;
   Floats parts[kVectors];
 
   float largest_magnitude() const {
@@ -18,6 +19,28 @@ struct Group {
     return max_lanes(largest);
   }
 
+  // The step of their int8 levels. It is NaN if one is not finite, which rounding would otherwise hide.
+  float activation_scale() const {
+    Floats poison{};
+    for (const Floats part : parts) poison += part * 0;
+    return largest_magnitude() / 127 + sum_lanes(poison);
+  }
+
+  // Writes the nearest multiples of `scale` and returns their sum.
+  int quantise(float scale, void* bytes) const {
+    const float inverse = scale > 1e-30f ? 1 / scale : 0;
+    Ints total{};
+    for (int i = 0; i < kVectors; ++i) {
+      const Floats scaled = parts[i] * inverse;  // NaN would round to an integer that overflows the sum
+      const Ints rounded = round_to_ints(scaled == scaled ? clamp(scaled, 127) : Floats{});
+      store(static_cast<int8_t*>(bytes) + i * kLanes, __builtin_convertvector(rounded, Quarters));
+      total += rounded;
+    }
+    return sum_lanes(total);
+  }
+};
+
+struct Group : Values<kGroup> {
   template <int Distance = 1>
   void butterflies() {
     if constexpr (Distance < kLanes) {
@@ -43,24 +66,13 @@ struct Group {
     for (Floats& part : result.parts) part *= 1 / __builtin_sqrtf(kGroup);
     return result;
   }
-
-  // Writes the nearest multiples of `scale` and returns their sum.
-  int quantise(float scale, void* bytes) const {
-    const float inverse = scale > 1e-30f ? 1 / scale : 0;
-    Ints total{};
-    for (int i = 0; i < kVectors; ++i) {
-      const Floats scaled = parts[i] * inverse;  // NaN would round to an integer that overflows the sum
-      const Ints rounded = round_to_ints(scaled == scaled ? clamp(scaled, 127) : Floats{});
-      store(static_cast<int8_t*>(bytes) + i * kLanes, __builtin_convertvector(rounded, Quarters));
-      total += rounded;
-    }
-    return sum_lanes(total);
-  }
 };
 
 // Self::weights(block, quad, column) gives the bytes for Self::dot, with Self::kOffset added.
 template <class Self>
 struct Quantised {
+  static constexpr int kInputs = kGroup;
+
   struct Staged {
     uint32_t quads[kQuads];
     float scale;
@@ -68,9 +80,7 @@ struct Quantised {
   };
 
   static void stage_group(const Group& x, Staged& staged) {
-    Floats poison{};  // NaN if an activation is not finite, which rounding would otherwise hide
-    for (const Floats part : x.parts) poison += part * 0;
-    staged.scale = x.largest_magnitude() / 127 + sum_lanes(poison);
+    staged.scale = x.activation_scale();
     staged.start = -Self::kOffset * x.quantise(staged.scale, staged.quads);
   }
 

@@ -2,6 +2,7 @@
 #include "attention.h"
 #include "compact_format.h"
 #include "delta.h"
+#include "ggml_formats.h"
 #include "integer_formats.h"
 #include "linear.h"
 #include "residual.h"
@@ -27,7 +28,12 @@ extern const Kernels kKernels = {
     .name = TOKOMETER_NAME(TOKOMETER_ISA),
     .tile_rows = kTileRows,
     .formats = {kFormatKernels<F32>, kFormatKernels<F16>, kFormatKernels<BF16>, kCompactKernels,
-                kFormatKernels<Int8>, kFormatKernels<Int4>},
+                kFormatKernels<Int8>, kFormatKernels<Int4>, ggml::kKernelsOf<ggml::Q8_0>,
+                ggml::kKernelsOf<ggml::Q4_0>, ggml::kKernelsOf<ggml::Q4_1>, ggml::kKernelsOf<ggml::Q5_0>,
+                ggml::kKernelsOf<ggml::Q5_1>, ggml::kKernelsOf<ggml::Q2_K>, ggml::kKernelsOf<ggml::Q3_K>,
+                ggml::kKernelsOf<ggml::Q4_K>, ggml::kKernelsOf<ggml::Q5_K>, ggml::kKernelsOf<ggml::Q6_K>,
+                ggml::kKernelsOf<ggml::IQ4_NL>, ggml::kKernelsOf<ggml::IQ4_XS>,
+                ggml::kKernelsOf<ggml::MXFP4>},
     .rotate_and_cache = rotate_and_cache,
     .attend = attend,
     .merge = merge,

@@ -58,9 +58,9 @@ void stage_row(const Linear& op, const RowTile& tile, int row) {
   const float* x = op.x + size_t(op.row_index ? op.row_index[index] : index) * inputs;
   const float normaliser = op.norm ? inverse_rms(x, inputs, op.eps) : 1;
   auto* staged = reinterpret_cast<typename F::Staged*>(tile.staged) + row;
-  for (int first = 0; first < inputs; first += kGroup, staged += tile.rows) {
-    float group[kGroup];
-    for (int i = first; i < first + kGroup; i += kLanes) {
+  for (int first = 0; first < inputs; first += F::kInputs, staged += tile.rows) {
+    float group[F::kInputs];
+    for (int i = first; i < first + F::kInputs; i += kLanes) {
       Floats part = load_first(x + i, inputs - i);
       if (op.norm) part = part * normaliser * load_first(op.norm + i, inputs - i);
       store(group + i - first, part);
@@ -76,7 +76,8 @@ inline Floats activate(Gate gate, Floats x) {
 }
 
 inline void finish_tile(const Linear op, int panel, const RowTile tile, const float (*sums)[kPanel]) {
-  const int columns = op.gate == Gate::none ? kPanel : kPanel / 2;
+  const bool alternates = op.gate != Gate::none && !op.gates_out;
+  const int columns = alternates ? kPanel / 2 : kPanel;
   for (int row = 0; row < tile.rows; ++row) {
     const auto biased = [&](int column) {
       const Floats sum = load(sums[row] + column);
@@ -85,9 +86,10 @@ inline void finish_tile(const Linear op, int panel, const RowTile tile, const fl
     for (int column = 0; column < columns; column += kLanes) {
       const int left = op.out_width - panel * columns - column;
       if (left <= 0) break;
-      float* out = op.out + size_t(tile.first + row) * op.out_width + panel * columns + column;
+      float* out = op.out + size_t(tile.first + row) * op.out_stride + panel * columns + column;
       Floats y = biased(column);
-      if (op.gate != Gate::none) y = activate(op.gate, y) * biased(columns + column);
+      if (alternates) y = activate(op.gate, y) * biased(columns + column);
+      if (op.gates_out) y = activate(op.gate, y) * load_first(out, left);
       store_first(out, fma(y, splat(op.scale), op.add ? load_first(out, left) : Floats{}), left);
     }
   }
@@ -98,16 +100,23 @@ inline int pass_count(const RowTile* tiles, int count) {
   return count * kPanel / kLanes / tile_vectors(tiles[0].rows, kPanel / kLanes);
 }
 
-template <class F, class Blocks>
+// Spreads the fetch of one panel's worth of bytes over all the passes that this panel gets.
+inline Prefetcher prefetcher_for(const void* panel, size_t bytes, const RowTile* tiles, int count) {
+  const size_t lead = bytes - bytes / pass_count(tiles, count);
+  return {reinterpret_cast<uintptr_t>(panel) + lead + kPrefetchBytes, (64 + count - 1) / count};
+}
+
+template <class F, int MostRows = kTileRows, class Blocks>
 void multiply_tiles(const Linear& op, int panel, Blocks blocks, const RowTile* tiles, int count,
                     Prefetcher ahead) {
+  const int block_count = (op.matrix.inputs + F::kInputs - 1) / F::kInputs;
   for (const RowTile* tile = tiles; tile < tiles + count; ++tile) {
     alignas(64) float sums[kTileRows][kPanel];
     const auto* staged = reinterpret_cast<const typename F::Staged*>(tile->staged);
-    with_constant<kTileRows>(tile->rows, [&]<int Rows>() {
+    with_constant<MostRows>(tile->rows, [&]<int Rows>() {
       constexpr int vectors = tile_vectors(Rows, kPanel / kLanes);
       for (int column = 0; column < kPanel; column += vectors * kLanes) {
-        F::template multiply<Rows, vectors>(blocks, group_count(op.matrix), column, staged, ahead, sums);
+        F::template multiply<Rows, vectors>(blocks, block_count, column, staged, ahead, sums);
       }
     });
     finish_tile(op, panel, *tile, sums);
@@ -117,17 +126,20 @@ void multiply_tiles(const Linear& op, int panel, Blocks blocks, const RowTile* t
 template <class F>
 void multiply_panel(const Linear& op, int panel, const RowTile* tiles, int count, uint8_t*) {
   const auto* blocks = panel_blocks<typename F::Block>(op.matrix, panel);
-  // Spread the fetch of one panel's worth of bytes over all the passes that this panel gets.
-  const size_t bytes = group_count(op.matrix) * sizeof *blocks,
-               lead = bytes - bytes / pass_count(tiles, count);
-  const Prefetcher ahead{reinterpret_cast<uintptr_t>(blocks) + lead + kPrefetchBytes,
-                         (64 + count - 1) / count};
+  const Prefetcher ahead = prefetcher_for(blocks, group_count(op.matrix) * sizeof *blocks, tiles, count);
   multiply_tiles<F>(op, panel, blocks, tiles, count, ahead);
 }
 
 template <class F>
 constexpr FormatKernels kFormatKernels = {
-    sizeof(typename F::Block), sizeof(typename F::Staged), pack_panel<F>, unpack_row<F>, stage_row<F>,
-    multiply_panel<F>};
+    .block_inputs = kGroup,
+    .block_bytes = sizeof(typename F::Block),
+    .staged_bytes = sizeof(typename F::Staged),
+    .pack_panel = pack_panel<F>,
+    .pack_blocks = nullptr,
+    .unpack_row = unpack_row<F>,
+    .stage_row = stage_row<F>,
+    .multiply_panel = multiply_panel<F>,
+};
 
 }  // namespace tokometer::TOKOMETER_ISA

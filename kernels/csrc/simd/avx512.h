@@ -13,6 +13,10 @@ inline void store_f16(uint16_t* to, Floats x) {
   store(to, _mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
 }
 
+inline Words widen_bytes(const uint8_t* from) {
+  return Words(_mm512_maskz_cvtepu8_epi32(0xffff, load<__m128i>(from)));
+}
+
 inline Bytes lookup(Bytes table, Bytes index) {
   return Bytes(_mm512_shuffle_epi8(__m512i(table), __m512i(index)));
 }
@@ -34,9 +38,10 @@ inline Ints dot_int7(Ints sums, Bytes weights, Bytes x) {
   return sums + Ints(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
 }
 
+// The sign moves from the weight to x, since a weight may be -128, which has no negative.
 inline Ints dot_int8(Ints sums, Bytes weights, Bytes x) {
-  const auto negative = SignedBytes(x) < 0;
-  return dot_int7(sums, negative ? -x : x, negative ? -weights : weights);
+  const auto negative = SignedBytes(weights) < 0;
+  return dot_int7(sums, negative ? -weights : weights, negative ? -x : x);
 }
 #endif
 

@@ -11,6 +11,8 @@ inline Floats load_f16(const uint16_t* from) { return vcvt_f32_f16(vreinterpret_
 
 inline void store_f16(uint16_t* to, Floats x) { vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(x))); }
 
+inline Words widen_bytes(const uint8_t* from) { return Words{from[0], from[1], from[2], from[3]}; }
+
 inline Bytes lookup(Bytes table, Bytes index) { return vqtbl1q_u8(table, index); }
 
 constexpr int kInt8Offset = 0, kInt7Offset = 0;

@@ -22,7 +22,10 @@ inline void store_f16(uint16_t* to, Floats x) {
   store(to, __builtin_convertvector(half | (Words(x) >> 16 & 0x8000), Halves));
 }
 
-inline Bytes lookup(Bytes table, Bytes index) {
+inline Words widen_bytes(const uint8_t* from) { return Words{from[0], from[1], from[2], from[3]}; }
+
+// Unrolled at every call, it would take minutes to compile.
+[[gnu::noinline]] inline Bytes lookup(Bytes table, Bytes index) {
   Bytes found;
   for (int i = 0; i < kLanes * 4; ++i) found[i] = table[index[i]];
   return found;

@@ -2,8 +2,9 @@
 //
 // Arithmetic comes from the compiler's vector types. The header for each instruction set adds:
 //   fma, load_f16, store_f16
+//   widen_bytes(from)             kLanes unsigned bytes, one in each lane
 //   lookup(table, index)          bytes from a table of 16, which is repeated across the vector
-//   dot_int8(sums, weights, x)    adds, in each lane, four products of a weight and a signed byte;
+//   dot_int8(sums, weights, x)    adds, in each lane, four products of a weight and a byte in [-127, 127];
 //                                 the weights are passed with kInt8Offset added
 //   dot_int7(sums, weights, x)    the same for weights in [-64, 63], with kInt7Offset
 //
@@ -15,6 +16,7 @@
 #include <cstdint>
 
 #define TOKOMETER_UNROLL _Pragma("GCC unroll 16")
+#define TOKOMETER_KEEP_LOOP _Pragma("GCC unroll 1")
 
 namespace tokometer::TOKOMETER_ISA {
 
