@@ -3,6 +3,7 @@
 It runs before weights are downloaded, so it imports neither torch nor transformers.
 """
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -72,6 +73,18 @@ def read_scheme(values: Values, path: Path) -> Scheme | None:
         ) from kind
 
 
+def folder_scheme(folder: Path) -> Scheme | None:
+    """`read_scheme` of a folder's config.json. With no such file, nothing is quantised."""
+    path = folder / "config.json"
+    if not path.exists():
+        return None
+    try:
+        values = dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError, RecursionError) as error:
+        raise StartupError(f"{path} is damaged ({error!r}); download it again") from error
+    return read_scheme(values, path)
+
+
 def scheme_of(values: Values) -> Scheme | None:
     text = values.get("text_config")
     places = [values, text] if isinstance(text, dict) else [values]
@@ -81,6 +94,10 @@ def scheme_of(values: Values) -> Scheme | None:
     if not configs:
         return None
     layouts = [layout for config in configs for layout in layouts_of(as_object(config, CONFIG_KEYS[0]))]
+    model_type = values.get("model_type", "gpt_oss")
+    if model_type != "gpt_oss" and any(config.get("quant_method") == "mxfp4" for config in configs):
+        # Nothing says in what order another model's gate and up rows would be.
+        raise Unsupported(f"gpt-oss's layout of mxfp4 in a {named(model_type)} model")
     return Scheme(tuple(dict.fromkeys(layouts)))
 
 

@@ -1,16 +1,21 @@
 """Reads tensors from safetensors files, one at a time."""
 
+import logging
 import re
 from pathlib import Path
-from typing import Any
 
-from safetensors import SafetensorError, safe_open
-
-from tokometer_kernels.blocks import FLOAT_FORMATS
+from tokometer_kernels.blocks import FLOAT_FORMATS, Blocks, Weight
 
 from ..errors import StartupError
+from .quantization import folder_scheme
+from .quantized.assembly import ACTIVATION_SCALE, logical_tensors
+from .quantized.scales import underflows
+from .quantized.tensor import QuantizedTensor
 from .shards import weight_files
+from .stored import Part, stored_tensors
 from .weights import NOT_TEXT, OnProgress, TensorInfo, Weights
+
+log = logging.getLogger("tokometer.engine")
 
 
 def text_name(stored: str) -> str:
@@ -19,37 +24,45 @@ def text_name(stored: str) -> str:
 
 
 class SafetensorsWeights(Weights):
-    """The weights in a checkpoint's folder."""
+    """The weights in a checkpoint's folder, quantised or not.
+
+    gpt-oss's MXFP4 experts are [experts, outputs, inputs], as they are stored. transformers transposes them.
+    """
 
     def __init__(self, folder: Path, on_progress: OnProgress = lambda _: None) -> None:
-        self._slices: dict[str, Any] = {}
-        self._places: dict[str, tuple[Path, str]] = {}  # each tensor's file, and its name there
+        scheme = folder_scheme(folder)
         files = weight_files(folder)
-        for path in files:
-            try:
-                file = safe_open(path, "pt", backend="pread")
-                names = [name for name in file.keys() if not NOT_TEXT.match(name)]  # noqa: SIM118 (not a dict)
-                self._slices |= {text_name(name): file.get_slice(name) for name in names}
-                self._places |= {text_name(name): (path, name) for name in names}
-            except (SafetensorError, OSError) as error:
-                raise StartupError(
-                    f"{path} is missing, truncated or damaged ({error}); download it again"
-                ) from error
-        if not self._slices:
-            raise StartupError(f"the checkpoint in {folder} holds no tensors")
-        tensors = {
-            name: TensorInfo(tuple(stored.get_shape()), stored.get_dtype().lower())
-            for name, stored in self._slices.items()
+        stored = {
+            name: tensor
+            for name, tensor in stored_tensors(files).items()
+            if not (NOT_TEXT.match(name) or (scheme and ACTIVATION_SCALE.search(name)))
         }
+        if not stored:
+            raise StartupError(f"the checkpoint in {folder} holds no tensors")
+        self._sources = {text_name(name): tensor for name, tensor in logical_tensors(stored, scheme).items()}
+        self._warned_of_underflow = False
+        if scheme and any(isinstance(source, QuantizedTensor) for source in self._sources.values()):
+            self.recipe = scheme.recipe
+        tensors = {name: TensorInfo(source.shape, source.format) for name, source in self._sources.items()}
         super().__init__(files, tensors, on_progress)
 
-    def _read(self, name: str, part: int | slice | None) -> Any:
-        if self.tensors[name].format not in FLOAT_FORMATS.values():
-            dtype = self._slices[name].get_dtype()
-            raise StartupError(f"{name} is stored as {dtype}; only bf16, fp16 and fp32 checkpoints are read")
-        if part is None:
-            return self._slices[name][...]
-        # Without a mapping, safetensors would read the whole tensor for each part.
-        path, stored_name = self._places[name]
-        with safe_open(path, "pt") as file:
-            return file.get_slice(stored_name)[part]
+    def _read(self, name: str, part: Part) -> Weight:
+        source = self._sources[name]
+        if isinstance(source, QuantizedTensor):
+            weight = source.read(part)
+            if isinstance(weight, Blocks) and underflows(weight):
+                self._warn_of_underflow(name)
+            return weight
+        if source.format not in FLOAT_FORMATS.values():
+            raise StartupError(f"{name} is stored as {source.format}, but should be bf16, f16 or f32")
+        return source.read(part)
+
+    def _warn_of_underflow(self, name: str) -> None:
+        """Trained models have dead experts, so this is no reason to refuse one."""
+        if not self._warned_of_underflow:
+            log.warning(
+                "%s is too close to zero for 16-bit scales to hold it precisely, and later tensors "
+                "may be too. If the replies are poor, serve the model's 16-bit files",
+                name,
+            )
+        self._warned_of_underflow = True

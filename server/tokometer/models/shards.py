@@ -1,14 +1,24 @@
 """Names the safetensors files of a checkpoint, without the libraries that read them."""
 
 import json
+from collections.abc import Collection
 from pathlib import Path
 
 from ..errors import StartupError
 
+CONFIG = "config.json"
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+
+
+def is_checkpoint(files: Collection[str]) -> bool:
+    """From the names in a folder. Many that hold only GGUF weights have a config too."""
+    return CONFIG in files and (SINGLE in files or INDEX in files)
+
 
 def weight_files(folder: Path) -> list[Path]:
-    single = folder / "model.safetensors"
-    index = folder / "model.safetensors.index.json"
+    single = folder / SINGLE
+    index = folder / INDEX
     if single.exists():
         return [single]
     if not index.exists():
