@@ -1,0 +1,1 @@
+"""Commands for the models on this machine. They need no server, and never import torch."""

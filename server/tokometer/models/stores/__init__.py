@@ -1,0 +1,1 @@
+"""The places where models are kept. Nothing here imports torch or transformers."""

@@ -1,0 +1,53 @@
+"""Tells, in a moment and without transformers, the models that plainly cannot be served.
+
+One that passes may still be refused by `serve`, which reads all of it.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from ...errors import StartupError
+from ..gguf.header import MAX_KEYS, Cursor, check_start, refusal
+from ..quantization import folder_scheme
+from ..shards import CONFIG
+
+CAUSAL_CLASSES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")  # how their names end
+
+
+def checkpoint_recipe(folder: Path) -> str | None:
+    """How its weights are stored, such as fp8 or bfloat16, if its config says. Raises StartupError."""
+    scheme = folder_scheme(folder)
+    values = dict(json.loads((folder / CONFIG).read_bytes()))
+    classes = values.get("architectures")
+    causal = not isinstance(classes, list) or any(str(each).endswith(CAUSAL_CLASSES) for each in classes)
+    if not causal or values.get("is_encoder_decoder"):
+        raise StartupError("it is not a causal language model")
+    if scheme and scheme.recipe:
+        return scheme.recipe
+    dtype = values.get("dtype") or values.get("torch_dtype")
+    return dtype if isinstance(dtype, str) and dtype.isidentifier() else None
+
+
+def check_gguf(path: Path) -> None:
+    """Raises StartupError or OSError."""
+    metadata = metadata_before_vocabulary(path)
+    if metadata.get("general.type", "model") != "model":
+        raise refusal(path, "it is no whole model, but an adapter or the like")
+    if metadata.get(f"{metadata.get('general.architecture')}.pooling_type"):
+        raise refusal(path, "it is an embedding model")
+
+
+def metadata_before_vocabulary(path: Path) -> dict[str, Any]:
+    """The vocabulary takes tenths of a second to read, and comes after the keys that describe the model."""
+    metadata = {}
+    with path.open("rb") as file:
+        cursor = Cursor(path, file)
+        check_start(cursor)
+        cursor.integer(8)  # the number of tensors
+        for _ in range(cursor.count(8, MAX_KEYS, "keys")):
+            key = cursor.name()
+            if key.startswith("tokenizer."):
+                break
+            metadata[key] = cursor.value(key)
+    return metadata
