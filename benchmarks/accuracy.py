@@ -11,9 +11,9 @@ from tokometer.engine.runner import Runner
 from tokometer.engine.sequence import Chunk, Sequence, pages_for
 from tokometer.models.checkpoint import read_checkpoint
 from tokometer.models.config import DecoderConfig
+from tokometer.models.formats import open_weights
 from tokometer.models.hub import locate
 from tokometer.models.loader import Loader
-from tokometer.models.safetensors_weights import SafetensorsWeights
 from tokometer.settings import DEFAULT_MODEL
 from tokometer_kernels.interface import Quantization
 from tokometer_kernels.select import select_kernels
@@ -42,7 +42,7 @@ def main(model: str, formats: tuple[str, ...]) -> None:
     del reference
     for name in formats:
         decoder = Loader(
-            config, SafetensorsWeights(checkpoint.path), select_kernels(usable_cores()), FORMATS[name]
+            config, open_weights(checkpoint.path, config), select_kernels(usable_cores()), FORMATS[name]
         ).decoder()
         runner = Runner(decoder, pages_for(TOKENS), state_slots=1, max_rows=TOKENS, max_sequences=1)
         ours = torch.cat([logprobs(runner, text) for text in texts])

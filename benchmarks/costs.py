@@ -29,9 +29,9 @@ from tokometer.engine.runner import Runner
 from tokometer.engine.sequence import Chunk, Sequence
 from tokometer.models.checkpoint import read_checkpoint
 from tokometer.models.config import DecoderConfig
+from tokometer.models.formats import open_weights
 from tokometer.models.hub import locate
 from tokometer.models.loader import Loader
-from tokometer.models.safetensors_weights import SafetensorsWeights
 from tokometer.settings import DEFAULT_MODEL
 from tokometer_exporter.host import ProcessMeter
 from tokometer_exporter.ledger import Ledger
@@ -222,7 +222,7 @@ def outside_kernels(target: Target) -> None:
     torch.set_num_threads(1)
     decoder = Loader(
         checkpoint.config,
-        SafetensorsWeights(checkpoint.path),
+        open_weights(checkpoint.path, checkpoint.config),
         select_kernels(usable_cores()),
         target.quantize,
     ).decoder()

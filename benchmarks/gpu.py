@@ -41,6 +41,8 @@ from tokometer.engine.peaks import Peaks, measure_peaks
 from tokometer.engine.sequence import pages_for
 from tokometer.models.families import decoder_config
 from tokometer.models.loader import Loader
+from tokometer.models.weights import TensorInfo, Weights
+from tokometer_kernels.blocks import format_of
 from tokometer_kernels.cuda.attention import attend_cached
 from tokometer_kernels.interface import Attention, Batch
 from tokometer_kernels.select import select_kernels
@@ -91,19 +93,16 @@ class Row(NamedTuple):
     met: bool | None = None
 
 
-class ModuleWeights:
+class ModuleWeights(Weights):
     """A transformers model's own tensors, in the place of a checkpoint's."""
 
-    unread = ()  # the module is built from the config, so it has no tensor too many
-
     def __init__(self, module: torch.nn.Module) -> None:
-        self._tensors = module.state_dict()
+        self._state = module.state_dict()
+        tensors = {name: TensorInfo(tuple(each.shape), format_of(each)) for name, each in self._state.items()}
+        super().__init__([], tensors, on_progress=lambda _: None)
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._tensors
-
-    def read(self, name: str, *shape: int) -> torch.Tensor:
-        return self._tensors[name].view(shape)
+    def _read(self, name: str, part: int | slice | None) -> torch.Tensor:
+        return self._state[name] if part is None else self._state[name][part]
 
 
 def check_row(name: str, cases: Mapping[str, Callable[[], float]], limit: float) -> Row:

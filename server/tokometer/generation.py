@@ -120,6 +120,7 @@ class Generation:
     line_limits: LineLimits | None = None
     json_schema: dict[str, Any] | None = None
     strict_schema: bool = False  # refuse the schema, if any part of it cannot be enforced
+    keep_alive: float | None = None  # seconds that the model may then be idle in memory; None changes nothing
     # What the API calls the fields that an error may have to name.
     source_field: str = "messages"
     schema_field: str = "response_format"

@@ -8,20 +8,21 @@ from tokometer.engine.engine import Engine
 from tokometer.engine.messages import Submit
 from tokometer.models.config import FallbackConfig
 from tokometer.models.fallback import FallbackModel
+from tokometer.models.formats import open_weights
 from tokometer.models.loader import Loader
-from tokometer.models.safetensors_weights import SafetensorsWeights
 from tokometer.sampling import SamplingParams
 from tokometer_kernels.select import select_kernels
 
 
-def load(folder, quantize=None, instruction_set=None):
+def load(path, quantize=None, instruction_set=None):
     from tokometer.models.checkpoint import read_checkpoint
 
-    checkpoint = read_checkpoint(folder)
+    checkpoint = read_checkpoint(path)
     kernels = select_kernels(2, instruction_set)
     if isinstance(checkpoint.config, FallbackConfig):
-        return checkpoint, FallbackModel(checkpoint.config, folder, kernels)
-    return checkpoint, Loader(checkpoint.config, SafetensorsWeights(folder), kernels, quantize).decoder()
+        return checkpoint, FallbackModel(checkpoint.config, path, kernels)
+    weights = open_weights(path, checkpoint.config)
+    return checkpoint, Loader(checkpoint.config, weights, kernels, quantize).decoder()
 
 
 def order(number, prompt, max_tokens, stop_tokens=frozenset(), **sampling):

@@ -73,9 +73,8 @@ class ChatTemplate:
 
     def _check_supported(self, chat: Chat, field: str) -> None:
         if not self.source:
-            raise RequestError(
-                "This model has no chat template; use /v1/completions", field, "unsupported_value"
-            )
+            message = "This model has no chat template; use /v1/completions, or serve it with --chat-template"
+            raise RequestError(message, field, "unsupported_value")
         last = chat.messages[-1] if chat.messages else None
         if last and last.role == "user" and last.left_out:
             raise RequestError(

@@ -11,13 +11,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import cycle
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import psutil
 import torch
 from torch import Tensor
 
-from tokometer_kernels.interface import Kernels, Quantization
+from tokometer_kernels.blocks import BLOCK_FORMATS, Blocks, block_size
+from tokometer_kernels.interface import Kernels, Matrix, Quantization
 from tokometer_kernels.memory import map_bytes
 
 from .hardware import usable_cores
@@ -38,6 +39,7 @@ GPU_PROBE = ProbeSizes(read_bytes=4096 * MIB, rows=8192, width=8192)  # each las
 BURST_BYTES = 8 * MIB  # what each thread reads in one trial, which also fits a time slice
 ROUNDS = 5  # the CPU's two probes take turns, so that a bad moment cannot cover all of either
 ROUND_SECONDS = 0.03
+FILLER_BYTE = 0x3C  # blocks that are all of this have ordinary scales in every format
 SECONDS_EACH = ROUNDS * ROUND_SECONDS
 
 
@@ -55,15 +57,23 @@ class Product(NamedTuple):
     operations: int
 
     @classmethod
-    def record(cls, kernels: Kernels, weight: Tensor, rows: int, quantize: Quantization | None) -> "Product":
-        matrix = kernels.pack(weight, quantize=quantize)
+    def record(cls, kernels: Kernels, weight: Tensor, rows: int, quantize: str | None) -> "Product":
+        matrix = probe_matrix(kernels, weight, quantize)
         x, out = torch.randn(2, rows, len(weight), dtype=kernels.dtype, device=kernels.device)
         return cls(kernels.capture(lambda: kernels.linear(x, matrix, out)), 2 * rows * weight.numel())
 
 
-def measure_peaks(
-    kernels: Kernels, dtype: torch.dtype, quantize: Quantization | None, spare_bytes: int
-) -> Peaks:
+def probe_matrix(kernels: Kernels, weight: Tensor, quantize: str | None) -> Matrix:
+    """`quantize` is a value of --quantize, or a block format."""
+    if quantize is None or quantize not in BLOCK_FORMATS:
+        return kernels.pack(weight, quantize=cast(Quantization | None, quantize))
+    block_weights, block_bytes = block_size(quantize)
+    outputs, inputs = weight.shape
+    data = torch.full((outputs, inputs // block_weights * block_bytes), FILLER_BYTE, dtype=torch.uint8)
+    return kernels.pack(Blocks(quantize, data))
+
+
+def measure_peaks(kernels: Kernels, dtype: torch.dtype, quantize: str | None, spare_bytes: int) -> Peaks:
     """Time a large read and a product in the weights' format. The read takes up to half of `spare_bytes`."""
     device = kernels.device
     read_bytes, rows, width = CPU_PROBE if device == "cpu" else GPU_PROBE

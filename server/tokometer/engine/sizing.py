@@ -32,6 +32,10 @@ LEAST_CACHED_CONTEXT = 4096  # a shorter context counts as this long, so that it
 LEAST_KV_TOKENS = 256
 
 
+class TooLarge(StartupError):
+    """The weights leave no room for a KV cache."""
+
+
 @dataclass(frozen=True)
 class Footprint:
     """The size of a model's caches, and the memory that the whole model takes with them."""
@@ -119,11 +123,8 @@ def fit(config: ModelConfig, settings: EngineSettings, weights: int, available: 
     before_kv = fixed + slots * config.state_bytes
     fitting = (available - before_kv) // max(1, config.kv_bytes_per_token)
     if fitting < LEAST_KV_TOKENS:
-        can_shrink = settings.quantize != "int4" and not isinstance(config, FallbackConfig)
-        hint = "--quantize int8 or int4, or a smaller model" if can_shrink else "a smaller model"
-        raise StartupError(
-            f"the model needs {before_kv / 1e9:.1f} GB of memory "
-            f"and {available / 1e9:.1f} GB is available; try {hint}"
+        raise TooLarge(
+            f"the model needs {before_kv / 1e9:.1f} GB of memory and {available / 1e9:.1f} GB is available"
         )
     if settings.kv_cache_tokens and settings.kv_cache_tokens > fitting:
         raise StartupError(

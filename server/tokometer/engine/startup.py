@@ -7,8 +7,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
+from huggingface_hub.constants import HF_ASSETS_CACHE
 
 from tokometer_exporter.records import ModelFacts
+from tokometer_kernels.blocks import BLOCK_FORMATS
 from tokometer_kernels.interface import PAGE_SIZE, Kernels
 from tokometer_kernels.select import select_kernels
 
@@ -16,17 +18,18 @@ from ..errors import StartupError
 from ..models.config import DecoderConfig, FallbackConfig, ModelConfig
 from ..models.decoder import Decoder
 from ..models.fallback import FallbackModel
+from ..models.formats import open_weights
 from ..models.loader import Loader
-from ..models.safetensors_weights import SafetensorsWeights
+from ..models.quantize_cache import quantize_cache
 from ..models.weights import Weights
-from ..settings import EngineSettings
+from ..settings import NO_CACHE, EngineSettings
 from .device import free_memory, with_gpu
 from .engine import Engine
 from .grammar import Grammars
 from .hardware import usable_cores
 from .messages import Allowance, Report
 from .peaks import measure_peaks
-from .sizing import fit_among_models, wanted_context, weight_bytes
+from .sizing import TooLarge, fit_among_models, wanted_context, weight_bytes
 
 log = logging.getLogger("tokometer.engine")
 
@@ -44,19 +47,35 @@ class EngineConfig:
     allowance: Allowance = field(default_factory=Allowance)
 
 
+def cache_folder(settings: EngineSettings) -> Path | None:
+    """By default it is beside the downloads, which are on a disk that has room for models."""
+    if settings.quantize_cache == NO_CACHE:
+        return None
+    return Path(settings.quantize_cache or Path(HF_ASSETS_CACHE, "tokometer")).expanduser()
+
+
+def ways_to_shrink(engine_config: EngineConfig, weights: Weights) -> str:
+    if weights.quantized:
+        return "a file of fewer bits, or a smaller model"
+    if engine_config.settings.quantize == "int4" or isinstance(engine_config.config, FallbackConfig):
+        return "a smaller model"
+    return "--quantize int8 or int4, or a smaller model"
+
+
 def load_model(
-    engine_config: EngineConfig, config: ModelConfig, weights: Weights, kernels: Kernels
+    path: Path, config: ModelConfig, settings: EngineSettings, weights: Weights, kernels: Kernels
 ) -> Decoder | FallbackModel:
-    quantize = engine_config.settings.quantize
+    quantize = settings.quantize
     if isinstance(config, DecoderConfig):
-        return Loader(config, weights, kernels, quantize).decoder()
+        with quantize_cache(cache_folder(settings), weights.files, config, quantize, kernels) as cache:
+            return Loader(config, weights, kernels, quantize, cache).decoder()
     if quantize:
         raise StartupError(f"this model cannot be served with --quantize: {config.reason}")
     log.warning(
         "Taking the slow path, transformers' forward pass, with no batching, prefix cache or speculation: %s",
         config.reason,
     )
-    return FallbackModel(config, engine_config.path, kernels)
+    return FallbackModel(config, path, kernels)
 
 
 def start_engine(
@@ -67,7 +86,7 @@ def start_engine(
 ) -> tuple[Engine, ModelFacts]:
     """An engine that is warm and ready to step. Raises StartupError if the model cannot be served here."""
     settings = engine_config.settings
-    weights = SafetensorsWeights(engine_config.path, on_progress)
+    weights = open_weights(engine_config.path, engine_config.config, on_progress)
     try:
         threads = settings.threads or usable_cores()
         kernels = select_kernels(threads, settings.instruction_set, settings.device, weights.dtype)
@@ -75,8 +94,10 @@ def start_engine(
         raise StartupError(str(error)) from error
     try:
         engine, facts = build_engine(engine_config, weights, kernels, emit, alone)
+    except TooLarge as error:
+        raise StartupError(f"{error}; try {ways_to_shrink(engine_config, weights)}") from error
     except torch.OutOfMemoryError as error:
-        hint = "a smaller --kv-cache-tokens or --prefill-chunk, or --quantize"
+        hint = f"a smaller --kv-cache-tokens or --prefill-chunk, {ways_to_shrink(engine_config, weights)}"
         raise StartupError(f"the GPU ran out of memory while the model loaded; try {hint}") from error
     return engine, with_gpu(facts)
 
@@ -92,6 +113,9 @@ def build_engine(
     config = engine_config.config
     on_gpu = kernels.device == "cuda"
     settings = replace(engine_config.settings, device="cuda" if on_gpu else "cpu")
+    if settings.quantize and weights.quantized:
+        log.warning("%s is quantised already, so --quantize does not apply to it", engine_config.path)
+        settings = replace(settings, quantize=None)
     # PyTorch's own threads would spin on the cores that the compiled kernels need.
     fallback = isinstance(config, FallbackConfig)
     torch.set_num_threads(kernels.threads if fallback or kernels.instruction_set == "reference" else 1)
@@ -103,13 +127,15 @@ def build_engine(
     config = replace(config, positions=min(wanted_context(config, settings), kv_tokens))
 
     dtype = torch.float32 if fallback else weights.dtype
+    quantization = weights.format if weights.format in BLOCK_FORMATS and not fallback else settings.quantize
     with alone():  # another engine's steps would lower the peaks
-        peaks = measure_peaks(kernels, dtype, settings.quantize, available)
+        peaks = measure_peaks(kernels, dtype, quantization, available)
 
-    model = load_model(engine_config, config, weights, kernels)
-    if on_gpu:  # what the allocator wastes between the weights is known only now
-        nbytes = max(nbytes, available - free_memory(kernels.device))
-        reservation = fit_among_models(config, settings, nbytes, available, engine_config.allowance)
+    model = load_model(engine_config.path, config, settings, weights, kernels)
+    # Padding, and what a GPU's allocator wastes between the weights, are known only now.
+    loaded_bytes = available - free_memory(kernels.device) if on_gpu else model.weight_bytes
+    if loaded_bytes > nbytes:
+        reservation = fit_among_models(config, settings, loaded_bytes, available, engine_config.allowance)
 
     pages = reservation.footprint.pages
     slots = reservation.footprint.state_slots
@@ -134,7 +160,7 @@ def build_engine(
         attn="hybrid_linear" if slots else "mha",
         moe=config.moe,
         architecture=config.architecture,
-        weights=model.weight_format,
+        weights=model.weight_format if fallback else weights.recipe or model.weight_format,
         parameters=weights.parameters,
         weight_bytes=model.weight_bytes,
         reserved_bytes=reservation.footprint.nbytes,

@@ -1,4 +1,4 @@
-"""What the front process reads from a model's folder: all but the weights."""
+"""What the front process reads from a model's folder or GGUF file: all but the weights."""
 
 import logging
 from dataclasses import dataclass
@@ -10,8 +10,14 @@ from . import rules
 from .config import BadValue, ModelConfig
 from .families import model_config
 from .files import Values, read_values, unusable
+from .gguf.architectures import gguf_config
+from .gguf.generation import generation_values
+from .gguf.header import read_header, refusal
+from .gguf.token_table import read_token_table
+from .gguf.tokenizer import build_tokenizer, embedded_templates, end_tokens
 from .source import read_whole_config, text_config
-from .tokenizer import read_tokenizer
+from .templates import chosen_template, working_templates
+from .tokenizer import folder_templates, read_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -30,8 +36,6 @@ class Checkpoint:
 def sampling_defaults(generation: Values) -> SamplingParams:
     """The checkpoint's values, and OpenAI's where it has none."""
     given = {name: generation[name] for name in rules.SAMPLING if generation.get(name) is not None}
-    if given.get("top_k") == -1:  # another way to say that there is no limit
-        given["top_k"] = 0
     if generation.get("do_sample") == 0:
         given["temperature"] = 0.0
     return SamplingParams(**given)
@@ -58,8 +62,32 @@ def stop_tokens(eos_ids: dict[Path, Any], tokenizer: Any, vocabulary: int) -> fr
     return frozenset(tokens)
 
 
-def read_checkpoint(folder: Path, chat_template: Path | None = None) -> Checkpoint:
-    """Raises StartupError, with what to do about it, if the folder holds no model that can be served."""
+def read_checkpoint(path: Path, chat_template: Path | None = None) -> Checkpoint:
+    """Raises StartupError, with what to do about it, if the path holds no model that can be served.
+
+    With `chat_template`, the model's own templates are not even tried.
+    """
+    return read_folder(path, chat_template) if path.is_dir() else read_gguf(path, chat_template)
+
+
+def read_gguf(path: Path, chat_template: Path | None) -> Checkpoint:
+    header = read_header(path)
+    config = gguf_config(header)
+    table = read_token_table(header)
+    if table.stored_count != config.vocabulary:
+        raise refusal(path, f"it has {table.stored_count:,} tokens, and embeddings for {config.vocabulary:,}")
+    tokenizer = build_tokenizer(header, table)
+    if chat_template:
+        tokenizer.chat_template = chosen_template(tokenizer, chat_template)
+    else:
+        advice = "Give a working one with --chat-template"
+        tokenizer.chat_template = working_templates(tokenizer, embedded_templates(header), advice)
+    return Checkpoint(
+        path, config, tokenizer, end_tokens(table), sampling_defaults(generation_values(header))
+    )
+
+
+def read_folder(folder: Path, chat_template: Path | None) -> Checkpoint:
     config_path = folder / "config.json"
     generation_path = folder / "generation_config.json"
     whole = read_whole_config(folder)
@@ -70,6 +98,11 @@ def read_checkpoint(folder: Path, chat_template: Path | None = None) -> Checkpoi
         raise unusable(config_path, error) from error
     generation = read_values(generation_path, rules.GENERATION)
     tokenizer = read_tokenizer(folder, whole)
+    if chat_template:
+        tokenizer.chat_template = chosen_template(tokenizer, chat_template)
+    else:
+        advice = "Correct the template, or remove it to serve completions only"
+        tokenizer.chat_template = working_templates(tokenizer, folder_templates(folder, tokenizer), advice)
     eos_ids = {
         generation_path: generation.get("eos_token_id"),
         config_path: getattr(source, "eos_token_id", None),

@@ -14,6 +14,7 @@ class BadValue(ValueError):
 
     def __init__(self, key: str, value: object, rule: str) -> None:
         super().__init__(f"{key} is {reprlib.repr(value)}, but {rule}")
+        self.rule = rule
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class DeltaConfig:
     key_dim: int
     value_dim: int
     taps: int  # how many tokens the convolution sees
+    tiled: bool = False  # value heads take the key heads in turn; otherwise neighbours share one
 
     @property
     def channels(self) -> int:

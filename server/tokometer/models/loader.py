@@ -1,5 +1,7 @@
 """Builds a decoder from a checkpoint's tensors."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -16,7 +18,9 @@ from tokometer_kernels.interface import (
 
 from .config import DecoderConfig, DeltaConfig, ExpertsConfig, LayerConfig, Rope
 from .decoder import Block, Decoder, ExpertsBlock
-from .weights import Weights, warn_of_unused
+from .packer import Packer, Piece, projections
+from .quantize_cache import QuantizeCache
+from .weights import Weights
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
@@ -56,12 +60,18 @@ class Loader:
     """
 
     def __init__(
-        self, config: DecoderConfig, weights: Weights, kernels: Kernels, quantize: Quantization | None
+        self,
+        config: DecoderConfig,
+        weights: Weights,
+        kernels: Kernels,
+        quantize: Quantization | None,
+        cache: QuantizeCache | None = None,
     ):
         self._config = config
         self._weights = weights
         self._kernels = kernels
         self._quantize = quantize
+        self._packer = Packer(weights, kernels, cache or QuantizeCache())
         self._experts_read = torch.zeros(1, dtype=torch.int32, device=kernels.device)
         self._ropes = {
             rope: rope_table(rope, config.positions).to(kernels.device)
@@ -71,8 +81,8 @@ class Loader:
     def decoder(self) -> Decoder:
         config = self._config
         # The largest tensors come first, while there is most room beside them.
-        embedding = self._vocabulary_matrix("model.embed_tokens")
-        head = embedding if self._head_is_tied() else self._vocabulary_matrix("lm_head")
+        embedding = self._vocabulary_matrix(EMBEDDING)
+        head = embedding if self._head_is_tied() else self._vocabulary_matrix(HEAD)
         blocks: list[Block | ExpertsBlock] = []
         for index, layer in enumerate(config.layers):
             prefix = f"model.layers.{index}"
@@ -85,7 +95,7 @@ class Loader:
             else:
                 blocks.append(self._mlp(prefix))
         norm = self._norm("model.norm")
-        warn_of_unused(self._weights.unread)
+        self._weights.check_all_used()
         return Decoder(config, self._kernels, embedding, tuple(blocks), norm, head, self._experts_read)
 
     def _attention(self, prefix: str, layer: LayerConfig) -> Block:
@@ -95,13 +105,15 @@ class Loader:
         keys = config.kv_heads * config.head_dim
         gates = queries if config.gated_attention else 0
         outputs = {"q_proj": queries + gates, "k_proj": keys, "v_proj": keys}
-        weight, bias = self._stacked(name, outputs, config.width)
+        pieces = projections(name, outputs, config.width)
         if config.gated_attention:  # each query head is stored with its gate, and the kernels want those last
-            rows = torch.arange(len(weight))
-            query_rows, gate_rows = rows[: queries + gates].view(config.heads, 2, -1).unbind(1)
-            order = torch.cat((query_rows.flatten(), rows[queries + gates :], gate_rows.flatten()))
-            weight = weight[order]
-            bias = None if bias is None else bias[order]
+            query_rows, gate_rows = torch.arange(queries + gates).view(config.heads, 2, -1).unbind(1)
+            both, *others = pieces
+            pieces = [
+                replace(both, rows=query_rows.flatten()),
+                *others,
+                replace(both, rows=gate_rows.flatten()),
+            ]
         attention = Attention(
             heads=config.heads,
             kv_heads=config.kv_heads,
@@ -115,7 +127,7 @@ class Loader:
         )
         return Block(
             norm=self._norm(f"{prefix}.input_layernorm"),
-            projection=self._kernels.pack(weight, bias, quantize=self._quantize),
+            projection=self._pack(pieces),
             mixer=attention,
             output=self._matrix(name, {"o_proj": config.width}, queries),
             post_norm=self._norm(f"{prefix}.post_attention_layernorm") if config.post_norms else None,
@@ -136,6 +148,7 @@ class Loader:
             decay=-self._floats(f"{name}.A_log", heads).exp(),
             step_bias=self._floats(f"{name}.dt_bias", heads),
             norm=Norm(self._floats(f"{name}.norm.weight", delta.value_dim), config.norm_eps),  # no offset
+            tiled=delta.tiled,
         )
         return Block(
             norm=self._norm(f"{prefix}.input_layernorm"),
@@ -159,15 +172,15 @@ class Loader:
             (names for names in ROUTER_NAMES if f"{prefix}.{names[1]}" in self._weights), ROUTER_NAMES[0]
         )
         name = f"{prefix}.{module}"
-        router = self._weights.read(f"{prefix}.{router_name}", experts.count, width)
+        router = [Piece(f"{prefix}.{router_name}", (experts.count, width))]
         pairs = [self._expert_matrices(name, experts, index) for index in range(experts.count)]
         if experts.shared_width:
             pairs.append(self._mlp_matrices(f"{name}.shared_expert", experts.shared_width))
-            router = torch.cat((router, self._weights.read(f"{name}.shared_expert_gate.weight", 1, width)))
+            router.append(Piece(f"{name}.shared_expert_gate.weight", (1, width)))
         gate_ups, downs = zip(*pairs, strict=True)
         return ExpertsBlock(
             norm=self._norm(f"{prefix}.post_attention_layernorm"),
-            router=self._kernels.pack(router),  # never quantised: a small error here picks other experts
+            router=self._pack(router),
             experts=Experts(
                 gate_ups=gate_ups,
                 downs=downs,
@@ -181,13 +194,11 @@ class Loader:
     def _expert_matrices(self, name: str, experts: ExpertsConfig, index: int) -> tuple[Matrix, Matrix]:
         """One expert's gate and up projections, and its down projection. They may be stored with the rest."""
         config = self._config
-        read = self._weights.read
-        pack = self._kernels.pack
         for gate_up, down in FUSED_EXPERTS_NAMES:
             if f"{name}.{gate_up}" in self._weights:
-                first = read(f"{name}.{gate_up}", experts.count, 2 * experts.width, config.width, part=index)
-                second = read(f"{name}.{down}", experts.count, config.width, experts.width, part=index)
-                return pack(first, None, config.gate, self._quantize), pack(second, quantize=self._quantize)
+                first = Piece(f"{name}.{gate_up}", (experts.count, 2 * experts.width, config.width), index)
+                second = Piece(f"{name}.{down}", (experts.count, config.width, experts.width), index)
+                return self._pack([first], config.gate), self._pack([second])
         return self._mlp_matrices(f"{name}.experts.{index}", experts.width)
 
     def _mlp_matrices(self, name: str, inner: int) -> tuple[Matrix, Matrix]:
@@ -202,31 +213,24 @@ class Loader:
         return self._matrix(name, gate_up, width, self._config.gate), self._matrix(name, {down: width}, inner)
 
     def _matrix(self, module: str, outputs: dict[str, int], inputs: int, gate: Gate | None = None) -> Matrix:
-        return self._kernels.pack(*self._stacked(module, outputs, inputs), gate, self._quantize)
+        return self._pack(projections(module, outputs, inputs), gate)
 
-    def _stacked(self, module: str, outputs: dict[str, int], inputs: int) -> tuple[Tensor, Tensor | None]:
-        """The weights and biases of several projections of one input, so that one product serves them all."""
-        read = self._weights.read
-        weight = torch.cat([read(f"{module}.{name}.weight", size, inputs) for name, size in outputs.items()])
-        if not any(f"{module}.{name}.bias" in self._weights for name in outputs):
-            return weight, None
-        return weight, torch.cat([read(f"{module}.{name}.bias", size) for name, size in outputs.items()])
+    def _pack(self, pieces: list[Piece], gate: Gate | None = None) -> Matrix:
+        return self._packer.pack(pieces, gate, quantization_of(pieces[0].name, self._quantize))
 
     def _head_is_tied(self) -> bool:
         """As in transformers, a stored head that differs from the embedding overrules the config."""
         config = self._config
-        if not config.tied_embeddings or "lm_head.weight" not in self._weights:
+        if not config.tied_embeddings or HEAD not in self._weights:
             return config.tied_embeddings
         head, embedding = (
             self._weights.read(name, config.vocabulary, config.width, part=slice(TIE_CHECK_ROWS))
-            for name in ("lm_head.weight", "model.embed_tokens.weight")
+            for name in (HEAD, EMBEDDING)
         )
-        return torch.equal(head, embedding)
+        return torch.equal(head.float(), embedding.float())
 
     def _vocabulary_matrix(self, name: str) -> Matrix:
-        weight = self._weights.read(f"{name}.weight", self._config.vocabulary, self._config.width)
-        # At four bits, this one matrix would cost two thirds as much accuracy as all the layers.
-        return self._kernels.pack(weight, quantize="int8" if self._quantize else None)
+        return self._pack([Piece(name, (self._config.vocabulary, self._config.width))])
 
     def _norm(self, name: str, size: int | None = None) -> Norm:
         config = self._config
@@ -235,4 +239,4 @@ class Loader:
         )
 
     def _floats(self, name: str, *shape: int) -> Tensor:
-        return self._weights.read(name, *shape).to(self._kernels.device, torch.float32)
+        return self._weights.read(name, *shape).float().to(self._kernels.device)

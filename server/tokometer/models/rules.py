@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, StrictStr
+from pydantic import AfterValidator, BeforeValidator, Field, StrictStr
 
 from .files import Integer, Number, Rules, TokenIds
 
@@ -20,11 +20,16 @@ NotNegative = Annotated[Number, Field(ge=0)]
 Fraction = Annotated[Number, Field(ge=0, le=1)]
 Switch = Literal[True, False, 0, 1] | None
 
+
+def no_limit_as_zero(top_k: int) -> int:
+    return max(top_k, 0)  # -1 is another way to say it
+
+
 # The ranges are those of a request.
 SAMPLING: Rules = {
     "temperature": Annotated[Number, Field(ge=0, le=100)] | None,
     "top_p": Fraction | None,
-    "top_k": Annotated[Integer, Field(ge=-1, le=MAX_INT32)] | None,
+    "top_k": Annotated[Integer, Field(ge=-1, le=MAX_INT32), AfterValidator(no_limit_as_zero)] | None,
     "min_p": Fraction | None,
     "repetition_penalty": Annotated[Number, Field(ge=0.01, le=100)] | None,
 }

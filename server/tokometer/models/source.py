@@ -14,6 +14,7 @@ from . import rules
 from .config import BadValue
 from .families import FAMILIES
 from .files import Rules, Values, checked, read_values, unusable
+from .quantization import read_scheme
 
 
 def rules_for(values: Values) -> Rules:
@@ -38,8 +39,8 @@ def read_whole_config(folder: Path) -> Any:
     """What AutoConfig would give, but from checked values. Raises StartupError."""
     path = folder / "config.json"
     if not path.exists():
-        raise StartupError(f"{folder} has no config.json; GGUF and other single-file formats are not read")
-    read_values(path, {})  # transformers would not say where the JSON is broken
+        raise StartupError(f"{folder} has no config.json; to serve a GGUF file, give its own path")
+    read_scheme(read_values(path, {}), path)  # transformers would not say where the JSON is broken
     try:
         values, _ = PreTrainedConfig.get_config_dict(folder)
         values = checked(values, rules_for(values))
@@ -53,8 +54,6 @@ def read_whole_config(folder: Path) -> Any:
 
 def text_config(whole: Any) -> Any:
     """The config of the model's text part. Raises StartupError for a kind of model that is not served."""
-    if getattr(whole, "quantization_config", None):
-        raise StartupError("quantised checkpoints are not read; serve the 16-bit one with --quantize")
     text = whole.get_text_config()
     causal = text.model_type in FAMILIES or whole.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     is_decoder = getattr(whole, "is_decoder", False)

@@ -11,13 +11,15 @@ from pathlib import Path
 
 import torch
 
-from tokometer_kernels.blocks import FLOAT_FORMATS, Weight
+from tokometer_kernels.blocks import BLOCK_FORMATS, FLOAT_FORMATS, Weight
 
 from ..errors import StartupError
 
 NOT_TEXT = re.compile(r"(model\.)?(visual|vision_tower|multi_modal_projector|mtp)\.")
 # Older checkpoints store these, though they follow from config.json.
 DERIVED = re.compile(r"\.(inv_freq|attn\.bias|attention\.bias|masked_bias)$")
+
+LEAST_QUANTIZED_SHARE = 0.25  # a small model's embedding, often left in floats, can be most of it
 
 OnProgress = Callable[[float], None]
 
@@ -72,6 +74,11 @@ class Weights(ABC):
         return max(counts, key=counts.__getitem__)
 
     @property
+    def quantized(self) -> bool:
+        counts = [tensor.count for tensor in self.tensors.values() if tensor.format in BLOCK_FORMATS]
+        return sum(counts) >= self.parameters * LEAST_QUANTIZED_SHARE
+
+    @property
     def dtype(self) -> torch.dtype:
         """The floats that most of the weights are, or bf16, which has the range for any quantised ones."""
         dtypes = {name: dtype for dtype, name in FLOAT_FORMATS.items()}
@@ -85,13 +92,22 @@ class Weights(ABC):
 
         Only a matrix can be Blocks.
         """
+        self.check(name, *shape)
+        weight = self._read(name, part)
+        self.skip(name, math.prod(weight.shape))
+        return weight
+
+    def check(self, name: str, *shape: int) -> TensorInfo:
+        """Raises StartupError unless there is such a tensor."""
         if name not in self.tensors or self.tensors[name].shape != shape:
             raise self._misfit(name, shape)
-        weight = self._read(name, part)
+        return self.tensors[name]
+
+    def skip(self, name: str, count: int) -> None:
+        """Count so many of a tensor's weights as loaded."""
         self.unread.discard(name)
-        self._parameters_read += math.prod(weight.shape)
+        self._parameters_read += count
         self._on_progress(min(1.0, self._parameters_read / self.parameters))
-        return weight
 
     def check_all_used(self) -> None:
         """Call it when the model is built."""

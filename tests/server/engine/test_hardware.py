@@ -78,9 +78,7 @@ def test_the_kv_cache_is_sized_from_what_the_weights_leave():
     config, gigabyte = SimpleNamespace(kv_bytes_per_token=1 << 16, state_bytes=0, positions=8192), 1 << 30
     sizes = [16 * fit(config, EngineSettings(), 3 * gigabyte // 4, n * gigabyte).pages for n in (2, 5, 64)]
     assert sizes == [8192, 32768, 65536]
-    with pytest.raises(
-        StartupError, match=r"needs 4\.6 GB of memory and 2\.1 GB is available; try --quantize"
-    ):
+    with pytest.raises(StartupError, match=r"needs 4\.6 GB of memory and 2\.1 GB is available"):
         fit(config, EngineSettings(), 4 * gigabyte, 2 * gigabyte)
     with pytest.raises(StartupError, match="--kv-cache-tokens 99999 does not fit"):
         fit(config, EngineSettings(kv_cache_tokens=99999), gigabyte, 2 * gigabyte)

@@ -65,11 +65,18 @@ class StoredTensor:
     shape: tuple[int, ...]  # in PyTorch's order, the reverse of the file's
     nbytes: int
 
-    def part(self, index: int, parts: int) -> "StoredTensor":
-        """One of the equal parts of its first dimension."""
-        nbytes = self.nbytes // parts
-        shape = (self.shape[0] // parts, *self.shape[1:])
-        return replace(self, offset=self.offset + index * nbytes, shape=shape, nbytes=nbytes)
+    @property
+    def row_bytes(self) -> int:
+        return self.nbytes // math.prod(self.shape[:-1])
+
+    def rows(self, first: int, count: int) -> "StoredTensor":
+        """Some of a vector's values, or of the rows that all the dimensions but the last make."""
+        is_vector = len(self.shape) == 1
+        if is_vector and GGML_QUANT_SIZES[GGMLQuantizationType[self.format.upper()]][0] > 1:
+            raise refusal(self.path, "it has a quantised bias")
+        step = self.nbytes // self.shape[0] if is_vector else self.row_bytes
+        shape = (count,) if is_vector else (count, self.shape[-1])
+        return replace(self, offset=self.offset + first * step, shape=shape, nbytes=count * step)
 
 
 @dataclass(frozen=True)
@@ -173,9 +180,7 @@ def read_tensor(cursor: Cursor, name: str) -> StoredTensor:
     try:
         kind = GGMLQuantizationType(number)
     except ValueError:
-        cause = (
-            f"{name} has the unknown type {number}, perhaps one of ik_llama.cpp's; use another file"
-        )
+        cause = f"{name} has the unknown type {number}, perhaps one of ik_llama.cpp's; use another file"
         raise refusal(path, cause) from None
     block_weights, block_bytes = GGML_QUANT_SIZES[kind]
     if not shape or 0 in shape or shape[-1] % block_weights:

@@ -32,6 +32,15 @@ class Metadata:
         except BadValue as error:
             raise refusal(self.header.path, error) from error
 
+    def uniform(self, key: str, rule: Any) -> Any:
+        """A value that a file may list for each layer. It must be the same for all."""
+        values = self.require(key, list[rule] | rule)
+        if not isinstance(values, list):
+            return values
+        if len(set(values)) != 1:
+            raise self.bad(key, "only one value for all layers is supported")
+        return values[0]
+
     def bad(self, key: str, rule: str) -> Exception:
         """The error for a value that passes its own rule, but does not fit the others or our decoder."""
         whole = self._prefix + key

@@ -1,0 +1,164 @@
+"""Says where a GGUF file holds each tensor of a transformers checkpoint, and in what layout."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from types import MappingProxyType
+
+from ...errors import StartupError
+from ..config import DecoderConfig
+from .header import Header, StoredTensor, refusal
+
+EMBEDDING = "token_embd.weight"
+HEAD = "output.weight"
+ROPE_DIVISORS = "rope_freqs.weight"  # of the frequencies; the only record of Llama 3's scaling
+LAYER_TENSOR = re.compile(r"blk\.(?P<layer>0|[1-9]\d*)\.(?P<module>\w+)(?P<kind>\.weight|\.bias)?", re.ASCII)
+ANY_LAYER = re.compile(r"blk\.(\d+)\.", re.ASCII)
+# RoPE turns neighbours in these, where transformers and our kernels pair the two halves of a head.
+INTERLEAVING = ("llama", "granite", "granitemoe", "smollm3")
+
+OUTER_NAMES = MappingProxyType(
+    {
+        EMBEDDING: "model.embed_tokens.weight",
+        "output_norm.weight": "model.norm.weight",
+        HEAD: "lm_head.weight",
+    }
+)
+MODULES = MappingProxyType(
+    {
+        "attn_norm": "input_layernorm",
+        "attn_q": "self_attn.q_proj",
+        "attn_k": "self_attn.k_proj",
+        "attn_v": "self_attn.v_proj",
+        "attn_output": "self_attn.o_proj",
+        "attn_q_norm": "self_attn.q_norm",
+        "attn_k_norm": "self_attn.k_norm",
+        "attn_qkv": "linear_attn.in_proj_qkv",
+        "attn_gate": "linear_attn.in_proj_z",
+        "ssm_beta": "linear_attn.in_proj_b",
+        "ssm_alpha": "linear_attn.in_proj_a",
+        "ssm_conv1d": "linear_attn.conv1d",
+        "ssm_a": "linear_attn.A_log",
+        "ssm_dt": "linear_attn.dt",
+        "ssm_norm": "linear_attn.norm",
+        "ssm_out": "linear_attn.out_proj",
+        "post_attention_norm": "post_attention_layernorm",
+        "ffn_norm": "post_attention_layernorm",
+        "post_ffw_norm": "post_feedforward_layernorm",
+        "ffn_gate": "mlp.gate_proj",
+        "ffn_up": "mlp.up_proj",
+        "ffn_down": "mlp.down_proj",
+        "ffn_gate_inp": "mlp.gate",
+        "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+        "ffn_gate_shexp": "mlp.shared_expert.gate_proj",
+        "ffn_up_shexp": "mlp.shared_expert.up_proj",
+        "ffn_down_shexp": "mlp.shared_expert.down_proj",
+    }
+)
+STACKED_EXPERTS = MappingProxyType(  # with the projections that each expert's rows hold, in equal parts
+    {
+        "ffn_gate_exps": ("gate_proj",),
+        "ffn_up_exps": ("up_proj",),
+        "ffn_down_exps": ("down_proj",),
+        "ffn_gate_up_exps": ("gate_proj", "up_proj"),
+    }
+)
+
+
+@dataclass(frozen=True)
+class Source:
+    """The part of a file that makes one of our tensors. `stored` already has our shape."""
+
+    name: str  # in the file
+    stored: StoredTensor
+    interleaved_dim: int = 0  # the width of a head, if its rows alternate between its halves
+    negated_exp: bool = False  # the file has -exp(x)
+
+
+def misshapen(name: str, stored: StoredTensor) -> StartupError:
+    return refusal(stored.path, f"{name} has the shape {stored.shape}, which does not fit the file's keys")
+
+
+def expert_sources(source: Source, module: str, config: DecoderConfig) -> Iterator[tuple[str, Source]]:
+    stored = source.stored
+    projections = STACKED_EXPERTS[module]
+    count = config.experts.count if config.experts else 0
+    if len(stored.shape) != 3 or stored.shape[0] != count or stored.shape[1] % len(projections):
+        raise misshapen(source.name, stored)
+    rows = stored.shape[1] // len(projections)
+    for expert in range(count):
+        for place, projection in enumerate(projections):
+            first = (expert * len(projections) + place) * rows
+            yield f"mlp.experts.{expert}.{projection}", replace(source, stored=stored.rows(first, rows))
+
+
+def unfused(source: Source, config: DecoderConfig) -> Iterator[tuple[str, Source]]:
+    """The queries, keys and values of a file that has them as one tensor, under GGUF's names."""
+    queries = config.heads * config.head_dim * (2 if config.gated_attention else 1)
+    keys = config.kv_heads * config.head_dim
+    stored = source.stored
+    if stored.shape[0] != queries + 2 * keys or len(stored.shape) > 2:
+        raise misshapen(source.name, stored)
+    for module, first, count in (
+        ("attn_q", 0, queries),
+        ("attn_k", queries, keys),
+        ("attn_v", queries + keys, keys),
+    ):
+        yield module, replace(source, stored=stored.rows(first, count))
+
+
+def in_our_layout(source: Source, module: str, config: DecoderConfig) -> Source:
+    stored = source.stored
+    if module in ("attn_q", "attn_k") and config.architecture in INTERLEAVING:
+        return replace(source, interleaved_dim=config.head_dim)
+    if module == "ssm_a":
+        return replace(source, negated_exp=True)
+    if module == "ssm_conv1d" and len(stored.shape) == 2:
+        return replace(source, stored=replace(stored, shape=(stored.shape[0], 1, stored.shape[1])))
+    if module == "ffn_gate_inp_shexp" and len(stored.shape) == 1:
+        return replace(source, stored=replace(stored, shape=(1, *stored.shape)))
+    return source
+
+
+def our_module(module: str, config: DecoderConfig) -> str:
+    return "pre_feedforward_layernorm" if module == "ffn_norm" and config.post_norms else MODULES[module]
+
+
+def layer_sources(source: Source, config: DecoderConfig) -> Iterator[tuple[str, Source]]:
+    match = LAYER_TENSOR.fullmatch(source.name)
+    known = match and (match["module"] in MODULES or match["module"] in STACKED_EXPERTS)
+    if not match or not known or int(match["layer"]) >= len(config.layers):
+        raise unplaced(source, config)
+    index = int(match["layer"])
+    module = match["module"]
+    if module in STACKED_EXPERTS:
+        parts = list(expert_sources(source, module, config))
+    else:
+        fused = module == "attn_qkv" and not config.layers[index].recurrent
+        named = unfused(source, config) if fused else [(module, source)]
+        parts = [(our_module(name, config), in_our_layout(part, name, config)) for name, part in named]
+    for name, part in parts:
+        yield f"model.layers.{index}.{name}{match['kind'] or ''}".replace(".dt.bias", ".dt_bias"), part
+
+
+def unplaced(source: Source, config: DecoderConfig) -> StartupError:
+    """To leave a tensor out would give wrong text without a word."""
+    cause = f"it has the tensor {source.name}, for which this {config.architecture} model has no use"
+    return refusal(source.stored.path, cause)
+
+
+def sources_in(header: Header, config: DecoderConfig) -> dict[str, Source]:
+    """By our names. RoPE's divisors and the layers for multi-token prediction are left out."""
+    predictors = range(len(config.layers), int(header.metadata[f"{config.architecture}.block_count"]))
+    sources: dict[str, Source] = {}
+    for name, stored in header.tensors.items():
+        layer = ANY_LAYER.match(name)
+        if name == ROPE_DIVISORS or (layer and int(layer[1]) in predictors):
+            continue
+        whole = Source(name, stored)
+        parts = [(OUTER_NAMES[name], whole)] if name in OUTER_NAMES else layer_sources(whole, config)
+        for ours, source in parts:
+            if ours in sources:
+                raise unplaced(source, config)
+            sources[ours] = source
+    return sources
