@@ -15,6 +15,15 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def private_stores(tmp_path_factory):
+    """Servers under test neither fill the user's cache of quantised weights nor see their Ollama."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_ASSETS_CACHE", str(tmp_path_factory.mktemp("assets")))
+        patch.setenv("OLLAMA_MODELS", str(tmp_path_factory.mktemp("ollama")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def smol():
     """A server on a real model. Tests share it, so they look at differences in its counters."""

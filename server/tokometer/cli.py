@@ -7,7 +7,9 @@ import click
 
 from .client.local import local_server
 from .client.stats import stats
-from .options import COUNT, engine_options, serve_parameters, server_settings
+from .configuration import server_settings
+from .library.commands import list_models, pull
+from .options import COUNT, engine_options, serve_parameters
 from .settings import DEFAULT_MODEL
 
 
@@ -18,16 +20,21 @@ def main() -> None:
 
 
 @main.command(params=serve_parameters())
-def serve(**options: Any) -> None:
-    """Serve each MODEL, a Hub name or a folder. The first loads at once, and the others on demand.
+def serve(**_: Any) -> None:
+    """Serve each MODEL. The first loads at once, and the others on demand.
+
+    A MODEL is a Hub name (owner/repo, or owner/repo:Q4_K_M for a GGUF file), a folder, a GGUF file, or a
+    model in Ollama's store.
 
     TOKOMETER_MODEL takes them too, between commas. Default: HuggingFaceTB/SmolLM2-360M-Instruct.
     """
     from .serve import run  # puts off Starlette
 
-    run(server_settings(options))
+    run(server_settings(click.get_current_context()))
 
 
+main.add_command(pull)
+main.add_command(list_models)
 main.add_command(stats)
 
 api_key_option = click.option(

@@ -1,18 +1,17 @@
-"""The options of `tokometer serve`, which a Ray Serve config file takes too."""
+"""The options of `tokometer serve`, which its config file and a Ray Serve config file take too."""
 
+import math
 import re
-from dataclasses import fields
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
-from .settings import AccessSettings, EngineSettings, Settings
-
-T = TypeVar("T")
+from .settings import AccessSettings, EngineSettings, ModelSettings, Settings
 
 COUNT = click.IntRange(min=1)
-SECONDS = click.FloatRange(min=0, max=1e6, min_open=True)
+FILE = click.Path(path_type=Path)
+LONGEST_ALIAS = 200
 SIZE = re.compile(r"(?P<number>\d{1,9}(?:\.\d+)?) ?(?P<prefix>[MGT])(?P<binary>I?)B?")
 PREFIX_POWERS = {"M": 2, "G": 3, "T": 4}
 
@@ -20,6 +19,33 @@ PREFIX_POWERS = {"M": 2, "G": 3, "T": 4}
 class Names(click.types.StringParamType):
     def split_envvar_value(self, rv: str) -> list[str]:
         return rv.replace(",", " ").split()
+
+
+class Aliases(Names):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        alias = str(value).strip()
+        if not alias.isprintable() or not 0 < len(alias) <= LONGEST_ALIAS:
+            self.fail(f"an alias should have 1 to {LONGEST_ALIAS} printable characters", param, ctx)
+        return alias
+
+
+class Seconds(click.FloatRange):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        seconds: float = super().convert(value, param, ctx)
+        if math.isnan(seconds):  # it is within every range
+            self.fail(f"{value} is not a number", param, ctx)
+        return seconds
+
+
+class Quantize(click.Choice[Any]):
+    """`none` lets a flag undo the config file's value, and a model the server's."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        choice = super().convert(value, param, ctx)
+        return None if choice == "none" else choice
+
+
+SECONDS = Seconds(min=0, max=1e6, min_open=True)
 
 
 class Models(click.types.StringParamType):
@@ -58,13 +84,15 @@ def variable(flag: str) -> str:
     return "TOKOMETER_" + flag.removeprefix("--").replace("-", "_").upper()
 
 
+def option(flag: str, help: str, **more: Any) -> click.Option:
+    name = flag.partition("/")[0]
+    return click.Option([flag], envvar=variable(name), show_default=True, show_envvar=True, help=help, **more)
+
+
 def setting(owner: type, flag: str, help: str, **more: Any) -> click.Option:
     """An option whose default is that of the field of the same name."""
-    name = flag.partition("/")[0]
-    default = getattr(owner, name.removeprefix("--").replace("-", "_"))
-    return click.Option(
-        [flag], default=default, envvar=variable(name), show_default=True, show_envvar=True, help=help, **more
-    )
+    field = flag.partition("/")[0].removeprefix("--").replace("-", "_")
+    return option(flag, help, default=getattr(owner, field), **more)
 
 
 def engine_options() -> list[click.Parameter]:
@@ -84,7 +112,13 @@ def engine_options() -> list[click.Parameter]:
             EngineSettings,
             "--quantize",
             "Quantise the weights while loading.",
-            type=click.Choice(["int8", "int4"]),
+            type=Quantize(["int8", "int4", "none"]),
+        ),
+        setting(
+            EngineSettings,
+            "--quantize-cache",
+            "Folder that keeps what --quantize makes, or off. Default: in HF_HOME.",
+            type=click.Path(),
         ),
         setting(
             EngineSettings,
@@ -134,11 +168,29 @@ def engine_options() -> list[click.Parameter]:
 def serve_parameters() -> list[click.Parameter]:
     return [
         click.Argument(["models"], nargs=-1, type=Models(), envvar="TOKOMETER_MODEL", metavar="[MODEL]..."),
+        option(
+            "--config",
+            "Take options and models from this TOML file; flags and variables overrule it.",
+            type=FILE,
+        ),
+        option("--alias", "Another name for the one model. Repeatable.", multiple=True, type=Aliases()),
+        setting(
+            ModelSettings,
+            "--chat-template",
+            "Jinja file to use in place of the one model's template.",
+            type=FILE,
+        ),
         setting(Settings, "--host", "Address to listen on."),
         setting(Settings, "--port", "Port to listen on; 0 picks a free one.", type=click.IntRange(0, 65535)),
         *engine_options(),
         setting(
             Settings, "--memory", "Memory for all models together. Default: what is available.", type=Size()
+        ),
+        setting(
+            Settings,
+            "--idle-unload",
+            "Unload a model after this many idle seconds. Default: never.",
+            type=SECONDS,
         ),
         setting(
             Settings,
@@ -205,7 +257,7 @@ def serve_parameters() -> list[click.Parameter]:
             AccessSettings,
             "--api-key-file",
             "Require one of the keys in this file of `name = key` lines.",
-            type=click.Path(path_type=Path),
+            type=FILE,
         ),
         setting(
             Settings, "--share-prefix-cache", "Let API keys hit each other's cached prompts.", is_flag=True
@@ -230,25 +282,3 @@ def serve_parameters() -> list[click.Parameter]:
             type=Names(),
         ),
     ]
-
-
-def server_settings(options: dict[str, Any]) -> Settings:
-    """From the values that click made of `serve_parameters`."""
-    names = [name.strip() for name in options["models"] if name.strip()]
-    models = tuple(dict.fromkeys(names)) or Settings.models
-    replicas = options["replicas"]
-    if options["ray_address"] and not replicas:
-        replicas = (1, 1)
-    parts = {
-        "models": models,
-        "replicas": replicas,
-        "engine": build(EngineSettings, options),
-        "access": build(AccessSettings, options),
-    }
-    return build(Settings, options | parts)
-
-
-def build(owner: type[T], options: dict[str, Any]) -> T:
-    """The dataclass, from those options that are its fields."""
-    names = {field.name for field in fields(owner)}  # type: ignore[arg-type]
-    return owner(**{name: value for name, value in options.items() if name in names})

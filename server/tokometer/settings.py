@@ -1,10 +1,13 @@
 """What an operator can set. options.py holds each option's help text."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+NO_CACHE = "off"
+OLLAMA_TAG = ":latest"  # Ollama's clients add it to a name, or leave it out
 USUAL_HELD_BODIES = 32  # of the largest size
 LEAST_USUAL_BODY_BUDGET = 256 << 20
 
@@ -14,6 +17,7 @@ class EngineSettings:
     device: Literal["auto", "cpu", "cuda"] = "auto"
     cuda_graphs: bool = True
     quantize: Literal["int8", "int4"] | None = None
+    quantize_cache: str | None = None  # a folder, or NO_CACHE
     speculate: Literal["off", "ngram"] = "ngram"
     threads: int | None = None
     instruction_set: str | None = None
@@ -34,9 +38,24 @@ class AccessSettings:
 
 
 @dataclass(frozen=True)
+class ModelSettings:
+    """What is set for one model alone."""
+
+    path: Path | None = None  # where it is, if its name does not say: the name is relative to a config file
+    aliases: tuple[str, ...] = ()
+    chat_template: Path | None = None
+    sampling: Mapping[str, Any] = field(
+        default_factory=dict
+    )  # fields of SamplingParams, over the checkpoint's
+    engine: Mapping[str, Any] = field(default_factory=dict)  # fields of EngineSettings, over the server's
+
+
+@dataclass(frozen=True)
 class Settings:
     models: tuple[str, ...] = (DEFAULT_MODEL,)
+    per_model: Mapping[str, ModelSettings] = field(default_factory=dict)  # a model need not have an entry
     memory: int | None = None
+    idle_unload: float | None = None
     replicas: tuple[int, int] | None = None  # the least and the most
     ray_address: str | None = None
     host: str = "127.0.0.1"
@@ -55,6 +74,12 @@ class Settings:
     share_prefix_cache: bool = False
     engine: EngineSettings = field(default_factory=EngineSettings)
     access: AccessSettings = field(default_factory=AccessSettings)
+
+    def of(self, model: str) -> ModelSettings:
+        return self.per_model.get(model, ModelSettings())
+
+    def engine_of(self, model: str) -> EngineSettings:
+        return replace(self.engine, **self.of(model).engine)
 
     @property
     def body_budget(self) -> int:

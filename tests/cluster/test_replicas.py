@@ -236,4 +236,4 @@ def test_sigterm_lets_a_request_finish_and_leaves_no_process(server):
 def test_a_replica_that_cannot_start_says_why(tmp_path):
     with Server(tmp_path, "--replicas", 1) as server:
         assert server.wait() == 1
-        assert server.line("Cannot start").endswith("GGUF and other single-file formats are not read")
+        assert server.line("Cannot start").endswith("to serve a GGUF file, give its own path")

@@ -12,7 +12,16 @@ from pathlib import Path
 import grimp
 
 # Each takes a tenth of a second or more, with what it brings in.
-SLOW_LIBRARIES = {"httpx", "hypercorn", "ray", "starlette", "torch", "transformers", "triton"}
+SLOW_LIBRARIES = {
+    "httpx",
+    "huggingface_hub",
+    "hypercorn",
+    "ray",
+    "starlette",
+    "torch",
+    "transformers",
+    "triton",
+}
 
 
 def lines_in_functions(module):

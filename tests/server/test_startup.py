@@ -119,7 +119,7 @@ def test_a_pickle_is_never_loaded(folder):
     ("change", "said"),
     [
         ({"model_type": "custom", "auto_map": {"AutoConfig": "trap.Config"}}, "custom code"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised checkpoints are not read"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantised with awq are not read"),
         ({"intermediate_size": 64}, r"config\.json implies \(64, 72\)"),
         ({"num_hidden_layers": 3}, "has no tensor"),
     ],

@@ -77,7 +77,7 @@ class Adapter(ABC):
     id_prefix: ClassVar[str]  # of the response's id
     stream_type: ClassVar[str] = "text/event-stream"
     keeps_events: ClassVar[bool] = False  # until the end of a stream, which repeats them
-    model: str  # set once its name is resolved
+    model: str  # the name or alias that the response gives; set once it is resolved
     job: Job  # set once the request is queued
 
     def __init__(self, body: Json, request_id: str) -> None:
@@ -105,6 +105,11 @@ class Adapter(ABC):
     def answer_at_once(self) -> Json | None:
         """The answer to a request that asks for no generation."""
         return None
+
+    @property
+    def only_unloads(self) -> bool:
+        """The request asks for nothing but that its model leave memory."""
+        return False
 
     @abstractmethod
     def whole(self, events: Events) -> Json: ...

@@ -23,6 +23,7 @@ from .catalog import Catalog
 from .generate import LocalRoutes
 from .guard import guard
 from .monitoring import monitoring_routes
+from .ollama_missing import missing_ollama_routes
 from .openai_responses import stored_response_routes
 from .protocols import protocol_of
 from .respond import error_response
@@ -44,6 +45,7 @@ def create_app(service: Service, access: Access) -> Starlette:
         Route("/api/tags", catalog.ollama_tags),
         Route("/api/ps", catalog.ollama_running),
         Route("/api/show", catalog.ollama_show, methods=["POST"]),
+        *missing_ollama_routes(),
     ]
     public = [Route("/api/version", catalog.ollama_version), *page_routes(chat=True)]
     routes = [

@@ -1,6 +1,7 @@
 """Routes that describe the models or their tokens, and generate nothing."""
 
 import hashlib
+import math
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, TypeVar
@@ -34,6 +35,7 @@ T = TypeVar("T")
 # Continue takes a model to fill in the middle only if its template names Ollama's variable for the suffix.
 SUFFIX_MARK = "{# .Suffix is taken too #}"
 OLLAMA_VERSION = "0.13.4"  # clients choose features by it; this is the oldest that `codex --oss` accepts
+NEVER = "9999-01-01T00:00:00Z"  # `ollama ps` shows it as Forever
 
 
 class ModelRequest(Schema):
@@ -74,6 +76,10 @@ def ollama_memory(facts: ModelFacts) -> Json:
     return {"size": facts.vram_bytes or facts.weight_bytes, "size_vram": facts.vram_bytes}
 
 
+def ollama_expiry(seconds_left: float) -> str:
+    return timestamp(time.time() + seconds_left) if math.isfinite(seconds_left) else NEVER
+
+
 class Catalog:
     """The endpoints that answer from a model's config and tokenizer. They load no model and book nothing."""
 
@@ -84,11 +90,11 @@ class Catalog:
         self._created = int(time.time())
 
     async def models(self, request: Request) -> Response:
-        entries = [self._openai_entry(supervisor) for supervisor in self._pool.supervisors.values()]
+        entries = [self._openai_entry(name) for name in self._pool.names.offered]
         return json_response({"object": "list", "data": entries})
 
     async def model(self, request: Request) -> Response:
-        return json_response(self._openai_entry(self._pool.find(request.path_params["name"])))
+        return json_response(self._openai_entry(self._pool.names.match(request.path_params["name"])))
 
     async def tokenize(self, request: Request) -> Response:
         asked = await self._read(request, TokenizeRequest.read)
@@ -132,14 +138,14 @@ class Catalog:
         return json_response({"version": OLLAMA_VERSION})
 
     async def ollama_tags(self, request: Request) -> Response:
-        entries = [self._ollama_entry(supervisor) for supervisor in self._pool.supervisors.values()]
+        entries = [self._ollama_entry(name) for name in self._pool.names.offered]
         return json_response({"models": entries})
 
     async def ollama_running(self, request: Request) -> Response:
         running = [
-            self._ollama_entry(supervisor)
+            self._ollama_entry(supervisor.name)
             | ollama_memory(supervisor.facts)
-            | {"expires_at": "9999-01-01T00:00:00Z", "context_length": supervisor.ctx}
+            | {"expires_at": ollama_expiry(supervisor.seconds_to_expiry), "context_length": supervisor.ctx}
             for supervisor in self._pool.supervisors.values()
             if supervisor.state.loaded
         ]
@@ -149,7 +155,7 @@ class Catalog:
         asked = await self._read(request, ShowRequest.read)
         supervisor = self._pool.find(asked.model or asked.name)
         preparer = self._service.preparer(supervisor)
-        entry = self._ollama_entry(supervisor)
+        entry = self._ollama_entry(supervisor.name)
         facts = supervisor.facts
         template = preparer.template
         capable = {
@@ -189,28 +195,31 @@ class Catalog:
         async with caller.while_present():
             return await self._service.use_tokenizer(supervisor, work, caller.key, caller.keys, caller.cost)
 
-    def _openai_entry(self, supervisor: Supervisor) -> Json:
-        entry = {"id": supervisor.name, "object": "model", "created": self._created, "owned_by": "tokometer"}
+    def _openai_entry(self, name: str) -> Json:
+        supervisor = self._pool.find(name)
+        entry = {"id": name, "object": "model", "created": self._created, "owned_by": "tokometer"}
         # The last three are what Anthropic's SDK reads from the same route.
         return entry | {
             "max_model_len": supervisor.ctx,
             "type": "model",
-            "display_name": supervisor.name,
+            "display_name": name,
             "created_at": timestamp(self._created),
         }
 
-    def _ollama_entry(self, supervisor: Supervisor) -> Json:
-        name = supervisor.name
+    def _ollama_entry(self, name: str) -> Json:
+        """An alias has its model's digest, as a copy has in Ollama."""
+        supervisor = self._pool.find(name)
         facts = supervisor.facts
+        quantize = self._service.settings.engine_of(supervisor.name).quantize
         return {
             "name": name,
             "model": name,
             "modified_at": timestamp(self._created),
             "size": facts.weight_bytes,
-            "digest": hashlib.sha256(f"{name} {self._service.settings.engine.quantize}".encode()).hexdigest(),
+            "digest": hashlib.sha256(f"{supervisor.name} {quantize}".encode()).hexdigest(),
             "details": {
                 "parent_model": "",
-                "format": "safetensors",
+                "format": supervisor.file_format,
                 "family": facts.architecture,
                 "families": [facts.architecture],
                 "parameter_size": f"{facts.parameters / 1e9:.2f}B",

@@ -73,8 +73,8 @@ class GenerationRoutes(ABC):
             incoming.body = await caller.read_body(request, info.key)
             async with caller.while_present():
                 adapter = await caller.parse(incoming.body, partial(self._read, incoming))
-                info.model = self._names.resolve(adapter.generation.model)
-                adapter.model = info.model
+                adapter.model = self._names.match(adapter.generation.model)
+                info.model = self._names.resolve(adapter.model)
                 incoming.records = self.records_of(incoming)
                 room = self._settings.max_body_bytes - len(incoming.body)
                 await adapter.recall(incoming.records, room, caller)
@@ -144,9 +144,12 @@ class LocalRoutes(GenerationRoutes):
 
     async def answer(self, incoming: Incoming, adapter: Adapter) -> Response:
         incoming.body = b""  # or it would stay in memory while the request waits to be tokenised
-        supervisor = self._service.pool.supervisors[adapter.model]
+        supervisor = self._service.pool.find(adapter.model)
         if answer := adapter.answer_at_once():
-            supervisor.ask_to_load()
+            if adapter.only_unloads:
+                supervisor.ask_to_unload()
+            else:
+                supervisor.ask_to_load(adapter.generation.keep_alive)
             return json_response(answer)
         adapter.job = await self._service.submit(supervisor, adapter.generation, incoming.info)
         return JobResponse(adapter, caller_of(incoming.http))

@@ -25,6 +25,7 @@ from .content import Parts, join_parts, leave_out
 from .effort import Effort, effort_options
 from .fields import MAX_MESSAGES, Alternatives, Many, SamplingFields, Schema, Stops
 from .json_pieces import json_text, mapped
+from .keep_alive import KeepAlive
 from .openai_messages import ChatMessage, ChatTools, tool_options
 
 
@@ -103,6 +104,7 @@ class OllamaRequest(Schema):
     think: Think | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
+    keep_alive: KeepAlive = None
 
     def thinking_options(self) -> dict[str, Any]:
         """As fields of a Chat."""
@@ -118,6 +120,7 @@ class OllamaRequest(Schema):
             stop=self.options.stop,
             infill=infill,
             json_schema=self.format,
+            keep_alive=self.keep_alive,
             source_field=field,
             schema_field="format",
         )
@@ -168,7 +171,7 @@ class OllamaAdapter(Adapter):
 
     id_prefix = "ollama-"
     stream_type = "application/x-ndjson"
-    only_loads = False  # an empty request asks Ollama to load the model
+    empty = False  # such a request asks Ollama to load the model, or with a keep_alive of 0 to unload it
 
     @staticmethod
     def error_body(error: RequestError) -> Json:
@@ -179,7 +182,13 @@ class OllamaAdapter(Adapter):
         """The fields that carry a reply, or the piece of one that a line holds."""
 
     def answer_at_once(self) -> Json | None:
-        return self._line(Reply()) | {"done": True, "done_reason": "load"} if self.only_loads else None
+        if not self.empty:
+            return None
+        return self._line(Reply()) | {"done": True, "done_reason": "unload" if self.only_unloads else "load"}
+
+    @property
+    def only_unloads(self) -> bool:
+        return self.empty and self.generation.keep_alive == 0
 
     def whole(self, events: Events) -> Json:
         [reply] = collect(self.job, events)
@@ -229,7 +238,7 @@ class OllamaAdapter(Adapter):
 class OllamaChat(OllamaAdapter):
     def read(self, body: Json) -> Generation:
         request = ChatRequest.read(body)
-        self.only_loads = not request.messages
+        self.empty = not request.messages
         messages = join_reasoning([with_images(each.message(), each.images) for each in request.messages])
         chat = Chat(
             messages,
@@ -252,7 +261,7 @@ class OllamaChat(OllamaAdapter):
 class OllamaGenerate(OllamaAdapter):
     def read(self, body: Json) -> Generation:
         request = GenerateRequest.read(body)
-        self.only_loads = not (request.prompt or request.suffix)
+        self.empty = not (request.prompt or request.suffix)
         if request.images and (request.raw or request.suffix):
             raise RequestError(
                 "images: the model is text-only; leave them out", "images", "unsupported_value"

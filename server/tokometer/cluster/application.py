@@ -10,7 +10,8 @@ from ray.serve.handle import DeploymentHandle
 from starlette.applications import Starlette
 
 from ..api.access import Access
-from ..options import serve_parameters, server_settings
+from ..configuration import server_settings
+from ..options import serve_parameters
 from ..process import prepare_process
 from ..settings import Settings
 from .entry import EntryPoint
@@ -82,7 +83,7 @@ def read_settings(arguments: dict[str, Any]) -> Settings:
         if takes_a_list and not isinstance(value, list):
             given[name] = [value]
     try:
-        return server_settings(command.make_context("serve", [], default_map=given).params)
+        return server_settings(command.make_context("serve", [], default_map=given))
     except click.ClickException as error:
         raise ValueError(error.format_message()) from None
 

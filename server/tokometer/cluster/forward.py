@@ -24,7 +24,7 @@ class ForwardingRoutes(GenerationRoutes):
     """
 
     def __init__(self, settings: Settings, access: Access, upstream: Upstream, store: Store) -> None:
-        super().__init__(settings, access, ModelNames(settings.models), upstream.totals.ledger)
+        super().__init__(settings, access, ModelNames(settings), upstream.totals.ledger)
         self._upstream = upstream
         self._store = store
 
@@ -32,6 +32,8 @@ class ForwardingRoutes(GenerationRoutes):
         return Loan(self._store.shelf(incoming.info.key))
 
     async def answer(self, incoming: Incoming, adapter: Adapter) -> Response:
+        if adapter.only_unloads:  # it must reach every replica, though only one answers it
+            await self._upstream.unload(self._names.resolve(adapter.model))
         return self._forward(incoming, adapter, conversation(adapter.generation, incoming.info.key))
 
     def reject(self, incoming: Incoming, error: Exception) -> Response:

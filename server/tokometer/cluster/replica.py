@@ -37,7 +37,7 @@ UNPACED_PARTS = 2  # the headers, and the first token
 class Replica:
     """A Ray Serve deployment around the same `Service` and application as a single server's.
 
-    The entry point calls `respond` and `snapshot`, and Ray the other public methods.
+    The entry point calls `respond`, `snapshot` and `unload`, and Ray the other public methods.
     """
 
     async def __init__(self, settings: Settings, on_loopback: bool) -> None:  # type: ignore[misc]
@@ -90,6 +90,9 @@ class Replica:
             entries=[entry for entry in ledger.entries if entry.cursor > self._seen],
             in_flight={account.id: replace(account.work) for account in ledger.accounts},
         )
+
+    async def unload(self, model: str) -> None:
+        self._service.pool.supervisors[model].ask_to_unload()
 
     async def record_routing_stats(self) -> dict[str, bool]:
         """Ray hands this to the router."""

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Protocol
 
 from ray.serve.exceptions import DeploymentUnavailableError
@@ -61,6 +62,13 @@ class Upstream:
         """Bring the totals up to date."""
         if self.started.is_set():
             await self._share_roll_call()
+
+    async def unload(self, model: str) -> None:
+        """Ask every replica to unload the model once it is idle. One that is slow to answer still does."""
+        self.check_available()
+        with suppress(DeploymentUnavailableError, TimeoutError):
+            asked = self.replicas.broadcast("unload", model)
+            await asked.results_async(timeout_s=ANSWER_SECONDS, return_exceptions=True)
 
     async def drain(self) -> None:
         self._draining = True

@@ -17,7 +17,7 @@ class State(Enum):
     LOADING = auto()  # on demand; the wait for memory is part of it
     SERVING = auto()
     PAUSED = auto()  # the running requests finish, so that the model can make room for another
-    UNLOADING = auto()
+    UNLOADING = auto()  # to make room, or because it has been idle for too long
     # After a crash, a hang or a failed load. Requests are refused.
     BACKING_OFF = auto()
     RESTARTING = auto()  # a sole model loads again at once; one of several becomes UNLOADED instead

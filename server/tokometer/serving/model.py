@@ -1,7 +1,7 @@
 """Reads all of a model but its weights. This imports PyTorch and transformers, which takes seconds."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tokometer_exporter.records import ModelFacts
@@ -26,6 +26,10 @@ class Model:
     facts: ModelFacts  # the few that are known before a load
     ctx: int  # the model's own limit; a load may find memory for less
 
+    @property
+    def file_format(self) -> str:
+        return "safetensors" if self.engine_config.path.is_dir() else "gguf"
+
 
 class ModelReader:
     """Reads the models of one server. Both methods block, and raise StartupError."""
@@ -34,20 +38,22 @@ class ModelReader:
         self._settings = settings
 
     def download(self, name: str, on_progress: Callable[[float], None]) -> Path:
-        return locate(name, on_progress)
+        return locate(str(self._settings.of(name).path or name), on_progress)
 
-    def read(self, name: str, folder: Path) -> Model:
-        settings = self._settings
-        checkpoint = read_checkpoint(folder)
+    def read(self, name: str, path: Path) -> Model:
+        own = self._settings.of(name)
+        engine = self._settings.engine_of(name)
+        checkpoint = read_checkpoint(path, own.chat_template)
+        checkpoint = replace(checkpoint, sampling=replace(checkpoint.sampling, **own.sampling))
         config = checkpoint.config
         tokenizer_json = checkpoint.tokenizer.backend_tokenizer.to_str()
         # Most models pad their vocabulary, but Gemma 3 1B lacks its tokenizer's last token.
         vocabulary = max(config.vocabulary, max(checkpoint.tokenizer.get_vocab().values()) + 1)
         grammars = Grammars(tokenizer_json, vocabulary, checkpoint.stop_tokens)
         return Model(
-            Preparer(name, checkpoint, settings.engine.quantize),
+            Preparer(name, checkpoint, engine.quantize),
             Constrainer(grammars.tokenizer, checkpoint.tokenizer.get_added_vocab()),
-            EngineConfig(folder, config, grammars, settings.engine),
+            EngineConfig(path, config, grammars, engine),
             ModelFacts(architecture=config.architecture, moe=config.moe),
-            ctx=wanted_context(config, settings.engine),
+            ctx=wanted_context(config, engine),
         )

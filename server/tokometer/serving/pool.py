@@ -32,7 +32,7 @@ class ModelPool:
     """
 
     def __init__(self, settings: Settings, ledger: Ledger, spawn: Spawn = ProcessLink.spawn) -> None:
-        self.names = ModelNames(settings.models)
+        self.names = ModelNames(settings)
         turns = Turns(ledger.clock)
         self.supervisors = {
             name: Supervisor(name, settings, ledger, self, turns, spawn) for name in settings.models
@@ -76,11 +76,16 @@ class ModelPool:
         async with self._loading:
             while True:
                 await self._make_room(self._least_bytes[name])
+                await self._until_unloads_end()
+                allowance = self._allowance()
                 try:
-                    facts = await start_engine(self._allowance())
+                    facts = await start_engine(allowance)
                 except ShortOfMemory as error:
                     self._least_bytes[name] = error.needed_bytes
-                    await self._unload_one()  # even if the budget has room: other programs take memory too
+                    if self._allowance().taken == allowance.taken:  # no model has left meanwhile
+                        await (
+                            self._unload_one()
+                        )  # even if the budget has room: other programs take memory too
                 else:
                     self._least_bytes[name] = facts.least_bytes
                     return
@@ -100,6 +105,11 @@ class ModelPool:
     async def _make_room(self, nbytes: int) -> None:
         while self._loaded() and not self._has_room(nbytes):
             await self._unload_one()
+
+    async def _until_unloads_end(self) -> None:
+        """A model that has expired holds its memory until its process is gone."""
+        for supervisor in self.supervisors.values():
+            await supervisor.not_unloading.wait()
 
     def _has_room(self, nbytes: int) -> bool:
         allowance = self._allowance()

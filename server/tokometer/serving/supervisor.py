@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -58,6 +59,9 @@ class Supervisor:
 
     Every job that `accept` takes will end. It runs at once or is held for a load, and it fails if that load
     fails or its engine is lost.
+
+    A model that has been idle for its keep-alive is unloaded. That time is --idle-unload, unless a request
+    has given another since the model was last asked to load.
     """
 
     model: "Model"  # once it has been read
@@ -70,6 +74,9 @@ class Supervisor:
         self.progress = 0.0  # of a download or a load, from 0 to 1
         self.facts = ModelFacts()
         self.ctx = 0  # until the first load, the most that it could be
+        self.file_format = ""  # until it has been read
+        self.not_unloading = asyncio.Event()
+        self.not_unloading.set()
         self._settings = settings
         self._ledger = ledger
         self._clock = ledger.clock
@@ -80,6 +87,9 @@ class Supervisor:
         self._held: list[Job] = []
         self._wanted = asyncio.Event()  # somebody has asked for the model since it last served
         self._asked_at = 0.0
+        self._usual_keep_alive = settings.idle_unload or math.inf
+        self._keep_alive = self._usual_keep_alive
+        self._expiry_moved = asyncio.Event()
         self._load_began_at = 0.0
         self._loaded_at = 0.0
         self._backoff = FIRST_BACKOFF_SECONDS
@@ -97,20 +107,31 @@ class Supervisor:
         worked_at = self._engine.worked_at if self._engine else 0.0
         return max(self._loaded_at, self._asked_at, worked_at)
 
+    @property
+    def seconds_to_expiry(self) -> float:
+        """Infinity if it stays loaded. A busy model has all of its keep-alive ahead."""
+        idle_seconds = 0 if self.busy else self._clock() - self.used_at
+        return self._keep_alive - idle_seconds
+
     # Requests
 
     def accept(self, job: Job) -> None:
         assert self.state.accepts_requests
-        self._asked_at = self._clock()
+        self._note_request(job.prepared.generation.keep_alive)
         if self.state is State.SERVING:
             self._start_job(job)
         else:
             self._held = [*self._take_held(), job]
             self._wanted.set()
 
-    def ask_to_load(self) -> None:
+    def ask_to_load(self, keep_alive: float | None = None) -> None:
+        self._note_request(keep_alive)
         if not self.state.loaded:
             self._wanted.set()
+
+    def ask_to_unload(self) -> None:
+        """As soon as it is idle. The jobs that it runs or holds are served first."""
+        self._note_request(keep_alive=0)
 
     def fail_all(self, error: RequestError) -> None:
         if self._engine:
@@ -143,11 +164,12 @@ class Supervisor:
     async def read(self, reader: "ModelReader") -> None:
         """Raises StartupError."""
         self._enter(State.DOWNLOADING)
-        folder = await asyncio.to_thread(reader.download, self.name, self._set_progress)
+        path = await asyncio.to_thread(reader.download, self.name, self._set_progress)
         self._enter(State.READING)
-        self.model = await asyncio.to_thread(reader.read, self.name, folder)
+        self.model = await asyncio.to_thread(reader.read, self.name, path)
         self.facts = self.model.facts
         self.ctx = self.model.ctx
+        self.file_format = self.model.file_format
         self._publish()
 
     async def start(self) -> None:
@@ -232,7 +254,9 @@ class Supervisor:
         engine = self._live_engine
         hang = None
         try:
-            await first_of(engine.closed.wait(), self._watch_for_hang(lambda: self.state is State.PAUSED))
+            await first_of(
+                engine.closed.wait(), self._watch_for_hang(lambda: self.state is State.PAUSED), self._expire()
+            )
         except Hang as error:
             hang = error
         if self._clock() - self._loaded_at > STABLE_SECONDS:
@@ -246,6 +270,29 @@ class Supervisor:
         else:
             status = await self._stop_engine()
             self._log_restart(f"the engine process ended with status {status}")
+
+    async def _expire(self) -> None:
+        """Begin to unload once the keep-alive has run out. No job can start between the test and the move."""
+        while self.busy or self.seconds_to_expiry > 0:
+            if self.busy:
+                await self.until_idle()
+                continue
+            self._expiry_moved.clear()
+            seconds = self.seconds_to_expiry
+            with suppress(TimeoutError):
+                async with asyncio.timeout(seconds if math.isfinite(seconds) else None):
+                    await self._expiry_moved.wait()
+        if self.state.loaded:  # or the pool is unloading it already
+            log.info("Unloading %s, which has been idle for %g s", self.name, self._keep_alive)
+            self._enter(State.UNLOADING)
+
+    def _note_request(self, keep_alive: float | None) -> None:
+        if keep_alive is not None:
+            self._keep_alive = keep_alive
+        elif not (self.state.loaded or self._wanted.is_set()):  # this request begins a new load
+            self._keep_alive = self._usual_keep_alive
+        self._asked_at = self._clock()
+        self._expiry_moved.set()
 
     def _watch_for_hang(self, holds_others_up: Callable[[], bool]) -> Awaitable[None]:
         return watch(self._live_engine, self._settings.engine.step_timeout, holds_others_up)
@@ -275,6 +322,10 @@ class Supervisor:
             raise RuntimeError(f"the engine of {self.name} cannot go from {self.state} to {state}")
         self.state = state
         self.progress = 0.0
+        if state is State.UNLOADING:
+            self.not_unloading.clear()
+        else:
+            self.not_unloading.set()
         self._publish()
 
     def _publish(self) -> None:

@@ -1,0 +1,184 @@
+"""Reads the TOML file of --config. Every later release must read the format of docs/configuration.md."""
+
+import difflib
+import os
+import tomllib
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any
+
+import click
+from pydantic import Field
+
+from .models import rules
+from .models.config import BadValue
+from .models.files import Number, Rules, checked
+from .settings import NO_CACHE, ModelSettings
+
+VERSION = 1
+MAX_BYTES = 1 << 20
+ENGINE_KEYS = ("quantize", "context", "kv_cache_tokens", "speculate")  # the options that a model may have too
+MODEL_KEYS = ("name", "aliases", "chat_template", "sampling", *ENGINE_KEYS)
+Penalty = Annotated[Number, Field(ge=-2, le=2)]
+SAMPLING: Rules = {**rules.SAMPLING, "presence_penalty": Penalty, "frequency_penalty": Penalty}
+
+
+@dataclass(frozen=True)
+class ConfigFile:
+    """Checked values. `options` has them by the names, and in the types, that the command line gives."""
+
+    options: Mapping[str, Any] = field(default_factory=dict)
+    models: Mapping[str, ModelSettings] = field(default_factory=dict)  # in the file's order
+
+
+class Mistake(Exception):
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(f"{key}: {problem}")
+
+
+def read_config_file(path: Path, parameters: Iterable[click.Parameter]) -> ConfigFile:
+    """Raises click.ClickException, with the line or the key of the first mistake."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise click.ClickException(
+                f"{path} is larger than {MAX_BYTES >> 20} MiB, so it is no config file"
+            )
+        return Reader(path.absolute().parent, parameters).read(tomllib.loads(data.decode("utf-8-sig")))
+    except OSError as error:
+        raise click.ClickException(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise click.ClickException(f"{path} is not UTF-8 text (at line {line}); save it as that") from error
+    except (ValueError, RecursionError) as error:
+        raise click.ClickException(f"{path} is not valid TOML: {error}") from error
+    except Mistake as error:
+        raise click.ClickException(f"{path}: {error}") from error
+
+
+def known_entries(table: Any, known: Collection[str], place: str) -> Iterator[tuple[str, Any, str]]:
+    """Each key with underscores, its value, and the key as an error should name it."""
+    if not isinstance(table, dict):
+        raise Mistake(place.removesuffix("."), "should be a table")
+    seen = set()
+    for written, value in table.items():
+        key = written.replace("-", "_")
+        where = place + (written if key.isidentifier() else repr(written))
+        if key in seen:
+            raise Mistake(where, "it is there twice, with hyphens and with underscores")
+        if key not in known:
+            raise Mistake(where, f"there is no such key{advice_for(key, known, place)}")
+        seen.add(key)
+        yield key, value, where
+
+
+def advice_for(key: str, known: Collection[str], place: str) -> str:
+    if close := difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.75):
+        return f"; did you mean {close[0].replace('_', '-')}?"
+    if not place:
+        return "; a model's keys go under [[models]]" if key in (*MODEL_KEYS, *SAMPLING) else ""
+    keys = ", ".join(known).replace("_", "-")
+    return f" here, where the keys are {keys}. The server's options go above the first [[models]]"
+
+
+def text(value: Any, where: str) -> str:
+    """The value may be a secret, so no error repeats it."""
+    if not isinstance(value, str) or not value.strip() or not value.isprintable():
+        raise Mistake(where, "should be text in quotes, neither empty nor with control characters")
+    return value
+
+
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+class Reader:
+    """Checks a parsed file against the command's own options. Its methods raise Mistake."""
+
+    def __init__(self, folder: Path, parameters: Iterable[click.Parameter]) -> None:
+        self._folder = folder
+        self._options = {
+            each.name: each
+            for each in parameters
+            if isinstance(each, click.Option) and each.name and each.name != "config"
+        }
+
+    def read(self, document: dict[str, Any]) -> ConfigFile:
+        version = document.pop("version", VERSION)
+        if type(version) is not int or version != VERSION:
+            raise Mistake("version", f"this release reads version {VERSION}, and the file has {version!r}")
+        options = {}
+        models = {}
+        for key, value, where in known_entries(document, [*self._options, "models"], ""):
+            if key == "models":
+                models = self._models(value)
+            else:
+                options[key] = self._option(key, value, where)
+        return ConfigFile(options, models)
+
+    def _models(self, entries: Any) -> dict[str, ModelSettings]:
+        if isinstance(entries, dict):
+            raise Mistake("models", 'start each model with [[models]], and give its name as name = "..."')
+        models = {}
+        for number, entry in enumerate(as_list(entries), 1):
+            place = f"models[{number}]."
+            name, model = self._model({"name": entry} if isinstance(entry, str) else entry, place)
+            if name in models:
+                raise Mistake(f"{place}name", f"{name} is there twice; give it aliases instead")
+            models[name] = model
+        return models
+
+    def _model(self, table: Any, place: str) -> tuple[str, ModelSettings]:
+        name = None
+        fields: dict[str, Any] = {}
+        engine = {}
+        for key, value, where in known_entries(table, MODEL_KEYS, place):
+            if key == "name":
+                name = text(value, where).strip()
+            elif key == "aliases":
+                fields[key] = self._option("alias", value, where)
+            elif key == "sampling":
+                fields[key] = self._sampling(value, f"{where}.")
+            elif key == "chat_template":
+                fields[key] = self._option(key, value, where)
+            else:
+                engine[key] = self._option(key, value, where)
+        if not name:
+            raise Mistake(f"{place}name", "it is missing")
+        return name, ModelSettings(path=self._model_path(name), engine=engine, **fields)
+
+    def _model_path(self, name: str) -> Path | None:
+        beside = self._folder / name
+        return beside if name.startswith(("./", "../")) or os.path.lexists(beside) else None
+
+    def _sampling(self, table: Any, place: str) -> dict[str, Any]:
+        sampling: dict[str, Any] = {}
+        for key, value, where in known_entries(table, SAMPLING, place):
+            try:
+                sampling |= checked({key: value}, SAMPLING)
+            except BadValue as error:
+                raise Mistake(where, error.rule) from error
+        return sampling
+
+    def _option(self, key: str, value: Any, where: str) -> Any:
+        option = self._options[key]
+        if option.multiple:
+            return tuple(self._value(option, each, where) for each in as_list(value))
+        return self._value(option, value, where)
+
+    def _value(self, option: click.Option, value: Any, where: str) -> Any:
+        if option.is_flag:
+            if not isinstance(value, bool):
+                raise Mistake(where, "should be true or false")
+            return value
+        is_path = isinstance(option.type, click.Path)
+        if is_path or isinstance(option.type, click.types.StringParamType):
+            value = text(value, where)
+        if is_path and value != NO_CACHE:
+            value = self._folder / os.path.expanduser(value)  # noqa: PTH111 (Path's raises for ~nobody)
+        try:  # from text, as a flag is, or click would take true for 1 and cut 1.5 down to it
+            return option.type.convert(str(value), option, None)
+        except click.BadParameter as error:
+            raise Mistake(where, error.message.rstrip(".")) from error

@@ -1,0 +1,85 @@
+"""Makes the settings of `tokometer serve` from its flags, its variables and its config file."""
+
+from collections.abc import Mapping
+from dataclasses import fields, replace
+from typing import Any, TypeVar
+
+import click
+from click.core import ParameterSource
+
+from .config_file import ConfigFile, read_config_file
+from .settings import OLLAMA_TAG, AccessSettings, EngineSettings, ModelSettings, Settings
+
+T = TypeVar("T")
+
+
+def server_settings(context: click.Context) -> Settings:
+    """From a context that has parsed `serve_parameters`. Raises click.ClickException.
+
+    A flag or a variable overrules the file, and within the file a model's own value overrules the server's.
+    """
+    path = context.params["config"]
+    file = read_config_file(path, context.command.params) if path else ConfigFile()
+    given = {
+        name: value
+        for name, value in context.params.items()
+        if context.get_parameter_source(name) is not ParameterSource.DEFAULT
+    }
+    options = {**context.params, **file.options, **given}
+
+    names = [name.strip() for name in options["models"] if name.strip()]
+    models = tuple(dict.fromkeys(names or file.models)) or Settings.models
+    per_model = {name: overruled(file.models[name], given) for name in models if name in file.models}
+    if options["alias"] or options["chat_template"]:
+        if len(models) > 1:
+            raise click.ClickException(
+                "--alias and --chat-template are for one model; with several, set them under each "
+                "model's [[models]] in a --config file"
+            )
+        per_model[models[0]] = with_own_options(per_model.get(models[0], ModelSettings()), options)
+    check_names(models, per_model)
+
+    replicas = options["replicas"]
+    if options["ray_address"] and not replicas:
+        replicas = (1, 1)
+    parts = {
+        "models": models,
+        "per_model": per_model,
+        "replicas": replicas,
+        "engine": build(EngineSettings, options),
+        "access": build(AccessSettings, options),
+    }
+    return build(Settings, options | parts)
+
+
+def overruled(model: ModelSettings, given: Mapping[str, Any]) -> ModelSettings:
+    """Without the values for which there is a flag or a variable."""
+    return replace(
+        model,
+        engine={name: value for name, value in model.engine.items() if name not in given},
+        aliases=() if "alias" in given else model.aliases,
+        chat_template=None if "chat_template" in given else model.chat_template,
+    )
+
+
+def with_own_options(model: ModelSettings, options: Mapping[str, Any]) -> ModelSettings:
+    return replace(
+        model,
+        aliases=model.aliases or options["alias"],
+        chat_template=model.chat_template or options["chat_template"],
+    )
+
+
+def check_names(models: tuple[str, ...], per_model: Mapping[str, ModelSettings]) -> None:
+    """No alias may mean two models."""
+    meanings = {model.removesuffix(OLLAMA_TAG): model for model in models}
+    for model, own in per_model.items():
+        for alias in own.aliases:
+            if (other := meanings.setdefault(alias.removesuffix(OLLAMA_TAG), model)) != model:
+                raise click.ClickException(f"the alias {alias} of {model} already means {other}")
+
+
+def build(owner: type[T], options: dict[str, Any]) -> T:
+    """The dataclass, from those options that are its fields."""
+    names = {field.name for field in fields(owner)}  # type: ignore[arg-type]
+    return owner(**{name: value for name, value in options.items() if name in names})
