@@ -1,3 +1,4 @@
+from dataclasses import replace
 from itertools import accumulate
 
 import pytest
@@ -47,8 +48,9 @@ def run_steps(kernels, rule, steps=STEPS):
 
 
 @pytest.mark.parametrize("shape", [(2, 4, 128, 128, 4), (1, 3, 7, 21, 2), (3, 3, 18, 5, 1)])
-def test_the_delta_rule_matches_the_reference(kernels, shape):
-    rule = make_rule(*shape)
+@pytest.mark.parametrize("tiled", [False, True])
+def test_the_delta_rule_matches_the_reference(kernels, shape, tiled):
+    rule = replace(make_rule(*shape), tiled=tiled)
     torch.testing.assert_close(
         run_steps(kernels, rule), run_steps(ReferenceKernels(), rule), atol=2e-4, rtol=1e-3
     )

@@ -107,3 +107,22 @@ def test_bad_indices_and_shapes_are_refused(kernels):
         product(kernels, torch.randn(2, 5), matrix, rows=torch.tensor([2], dtype=torch.int32))
     with pytest.raises(ValueError, match="wrong width"):
         product(kernels, torch.randn(2, 6), matrix)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_memory_of_a_format_is_known_before_it_is_packed(kernels, name):
+    dtype, quantize, _ = FORMATS[name]
+    weight = (torch.randn(256, 512) * 0.05).to(dtype)
+    assert kernels.bits_per_weight(name) == kernels.pack(weight, quantize=quantize).nbytes * 8 / weight.numel()
+
+
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+@pytest.mark.parametrize("gate", [None, "silu"])
+def test_an_exported_matrix_is_restored_exactly(kernels, quantize, gate):
+    bias, x = torch.randn(86), torch.randn(3, 75)
+    matrix = kernels.pack(torch.randn(86, 75), bias, gate, quantize)
+    data = kernels.export(matrix).clone()
+    restored = kernels.restore(data, quantize, 86, 75, bias, gate)
+    assert torch.equal(product(kernels, x, restored), product(kernels, x, matrix))
+    with pytest.raises(ValueError, match="wrong size"):
+        kernels.restore(data[:-1], quantize, 86, 75, bias, gate)

@@ -9,10 +9,15 @@ SCALES_AT = {"q4_1": (0, 2), "q5_1": (0, 2), "q2_k": (80, 82), "q3_k": (108,), "
 SCALES_AT |= {"q6_k": (208,), "tq1_0": (52,), "tq2_0": (64,)}
 
 
-def random_blocks(format, outputs, inputs):
-    """Their weights are about as large as those of a trained matrix: 1 / sqrt(inputs)."""
+def random_blocks(format, outputs, inputs, fill=None):
+    """Their weights are about as large as those of a trained matrix: 1 / sqrt(inputs).
+
+    With `fill`, every byte but those of the floats has that value.
+    """
     weights, nbytes = block_size(format)
     data = torch.randint(256, (outputs, inputs // weights, nbytes), dtype=torch.uint8)
+    if fill is not None:
+        data.fill_(fill)
     blocks = Blocks(format, data.flatten(1))
     if format == "mxfp4":
         data[..., 0] = torch.randint(3, data.shape[:2]) + 125 - inputs.bit_length() // 2
@@ -23,5 +28,5 @@ def random_blocks(format, outputs, inputs):
     for _ in range(2):  # the first round finds how large the weights come out
         for place, scale in zip(places, scales, strict=True):
             data[..., place : place + 2] = (scale / size).half().view(torch.uint8)
-        size = float(blocks.float().square().mean().sqrt()) * inputs**0.5
+        size = float(blocks.float().square().mean().sqrt()) * inputs**0.5 or 1.0
     return blocks
