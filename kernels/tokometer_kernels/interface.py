@@ -148,7 +148,8 @@ class Kernels(ABC):
         """Prepare an [outputs, inputs] weight, or several whose outputs follow one another.
 
         With a gate, the first half of the outputs gates the second. The parts may differ in format, as
-        `runs_of` allows. Blocks stay as they are, and `quantize` applies to the floats.
+        `runs_of` allows. Blocks stay as they are, and `quantize` applies to the floats. A back end may refuse
+        to add the product of a gated matrix whose halves differ.
         """
 
     def bits_per_weight(self, format: str) -> float:

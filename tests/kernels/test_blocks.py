@@ -53,7 +53,9 @@ def test_the_largest_levels_and_activations_do_not_saturate(kernels, format, byt
     x = torch.ones(4, 256) * torch.tensor([[1.0], [-1.0], [3.0], [-3.0]])
     for rows in (x[:2], x):
         expected = rows @ blocks.float().T
-        torch.testing.assert_close(product(kernels, rows, kernels.pack(blocks)), expected, atol=1e-3, rtol=1e-3)
+        torch.testing.assert_close(
+            product(kernels, rows, kernels.pack(blocks)), expected, atol=1e-3, rtol=1e-3
+        )
 
 
 @pytest.mark.parametrize("format", BLOCK_FORMATS)
@@ -81,11 +83,13 @@ def test_a_row_does_not_depend_on_the_rest_of_the_batch(kernels, format):
 def test_the_parts_of_a_matrix_may_differ_in_format(kernels, rows, formats, sizes, gate):
     dtypes = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
     parts = [
-        (torch.randn(size, 256) / 16).to(dtypes[format]) if format in dtypes else random_blocks(format, size, 256)
+        (torch.randn(size, 256) / 16).to(dtypes[format])
+        if format in dtypes
+        else random_blocks(format, size, 256)
         for format, size in zip(formats, sizes, strict=True)
     ]
     norm = Norm(torch.randn(256), 1e-2)
-    compare(kernels, parts, rows, torch.randn(sum(sizes)), gate, norm=norm, scale=0.7, add=True)
+    compare(kernels, parts, rows, torch.randn(sum(sizes)), gate, norm=norm, scale=0.7, add=not gate)
 
 
 @pytest.mark.parametrize("rows", [1, 40])
@@ -117,6 +121,9 @@ def test_parts_that_cannot_be_one_matrix_are_refused(kernels):
         kernels.pack([q8, random_blocks("q4_0", 8, 32)])
     with pytest.raises(ValueError, match="only between its halves"):
         kernels.pack([q8, random_blocks("q4_0", 4, 256)], gate="silu")
+    gated = kernels.pack([q8, random_blocks("q4_0", 8, 256)], gate="silu")
+    with pytest.raises(ValueError, match="cannot add"):
+        product(kernels, torch.randn(1, 256), gated, add=True)
     with pytest.raises(ValueError, match="no kernels for iq2_xs"):
         kernels.pack(random_blocks("iq2_xs", 8, 256))
 

@@ -46,26 +46,35 @@ def test_family(tmp_path, case):
     assert_matches(model, as_gguf(model).save(tmp_path / "model.gguf"))
 
 
-@pytest.mark.parametrize("case", ["llama", "qwen3-moe", "gemma3", "qwen3.5"])
-def test_a_file_that_mixes_every_fast_type_stays_as_small_as_it_is(tmp_path, case):
-    experts = {"moe_intermediate_size": 256} if "moe" in case else {}
-    model = tiny(case, **WHOLE_BLOCKS, **experts)
+@pytest.mark.parametrize(
+    ("case", "changes"),
+    [
+        ("llama", {}),
+        # With every expert active, no rounding can change which are picked.
+        ("qwen3-moe", {"moe_intermediate_size": 256, "num_experts_per_tok": 7}),
+        ("gemma3", {"query_pre_attn_scalar": 32}),
+        ("qwen3.5", {}),
+    ],
+)
+def test_a_file_that_mixes_every_fast_type_stays_as_small_as_it_is(tmp_path, case, changes):
+    model = tiny(case, **WHOLE_BLOCKS, **changes)
     file = as_gguf(model, block_rows=quantise(model, BLOCK_FORMATS))
     path = file.save(tmp_path / "model.gguf")
     assert len({tensor.format for tensor in file.tensors.values() if isinstance(tensor, Blocks)}) > 10
+    assert_matches(model, path, instruction_set="reference")
     assert_matches(model, path, QUANTIZED_LIMIT)
     assert load(path)[1].weight_bytes < 1.1 * path.stat().st_size
 
 
 def test_types_without_kernels_load_with_a_warning_of_the_cost(tmp_path, caplog):
     slow = ["iq1_s", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s", "tq1_0", "tq2_0"]
-    model = tiny("llama", **WHOLE_BLOCKS)
+    model = tiny("llama", **WHOLE_BLOCKS | {"intermediate_size": 8192})
     path = as_gguf(model, block_rows=quantise(model, slow)).save(tmp_path / "model.gguf")
     with caplog.at_level(logging.WARNING):
         assert_matches(model, path, QUANTIZED_LIMIT)
     [warning] = caplog.messages
     assert all(format.upper() in warning for format in slow)
-    assert "they take 1 MB, not 0 MB" in warning
+    assert f"they take 14 MB, not {path.stat().st_size / 1e6:.0f} MB" in warning
 
 
 @pytest.mark.parametrize(("dtype", "limit"), [(torch.float16, 1e-5), (torch.bfloat16, 1e-3)])
@@ -95,7 +104,10 @@ def test_the_layer_for_multi_token_prediction_is_left_out(tmp_path):
     model = tiny("qwen3.5")
     file = as_gguf(model)
     file.keys |= {"qwen35.block_count": 4, "qwen35.nextn_predict_layers": 1}
-    file.tensors |= {"blk.3.nextn.eh_proj.weight": torch.ones(72, 144), "blk.3.attn_norm.weight": torch.ones(72)}
+    file.tensors |= {
+        "blk.3.nextn.eh_proj.weight": torch.ones(72, 144),
+        "blk.3.attn_norm.weight": torch.ones(72),
+    }
     assert_matches(model, file.save(tmp_path / "model.gguf"))
 
 
