@@ -44,9 +44,7 @@ class ModelSettings:
     path: Path | None = None  # where it is, if its name does not say: the name is relative to a config file
     aliases: tuple[str, ...] = ()
     chat_template: Path | None = None
-    sampling: Mapping[str, Any] = field(
-        default_factory=dict
-    )  # fields of SamplingParams, over the checkpoint's
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # fields of SamplingParams, over the model's
     engine: Mapping[str, Any] = field(default_factory=dict)  # fields of EngineSettings, over the server's
 
 

@@ -1,7 +1,7 @@
 """Writes quantised safetensors checkpoints. It shares no code with their reader.
 
-Each method takes a float weight. It gives the tensors that stand for it, by the endings of their names, and the
-values that they decode to.
+Each method takes a float weight. It gives the tensors that stand for it, by the endings of their names, and
+the values that they decode to.
 """
 
 import json
@@ -143,7 +143,7 @@ def write(folder, tensors, quantization):
 
 
 def quantize(folder, twin, method, targets=PROJECTIONS):
-    """Quantises the checkpoint in place. `twin` becomes a checkpoint of the floats that it then stands for."""
+    """Quantises the checkpoint in place. `twin` becomes one of the floats that it then stands for."""
     shutil.copytree(folder, twin)
     floats = load_file(folder / "model.safetensors")
     stored = {}

@@ -28,7 +28,7 @@ class Reader:
         return Path(name)
 
     def read(self, name, folder):
-        return replace(self._model, engine_config=replace(self._model.engine_config, folder=folder))
+        return replace(self._model, engine_config=replace(self._model.engine_config, path=folder))
 
 
 class WriteOnly:
@@ -70,14 +70,15 @@ class Rig:
             with suppress(asyncio.CancelledError):
                 await task
 
-    async def ask(self, name, prompt=(1, 2, 3)):
+    async def ask(self, name, prompt=(1, 2, 3), **fields):
         info = RequestInfo(f"id{len(self.jobs)}", self.ledger.clock())
-        self.jobs.append(await self.service.submit(self.supervisors[name], Generation([list(prompt)]), info))
+        generation = Generation([list(prompt)], **fields)
+        self.jobs.append(await self.service.submit(self.supervisors[name], generation, info))
         await settle()
         return self.jobs[-1]
 
-    async def use(self, name):
-        await self.ask(name)
+    async def use(self, name, **fields):
+        await self.ask(name, **fields)
         await self.until(name, State.SERVING)
         self.engines.of(name).finish()
         await settle()

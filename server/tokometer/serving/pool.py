@@ -82,10 +82,10 @@ class ModelPool:
                     facts = await start_engine(allowance)
                 except ShortOfMemory as error:
                     self._least_bytes[name] = error.needed_bytes
-                    if self._allowance().taken == allowance.taken:  # no model has left meanwhile
-                        await (
-                            self._unload_one()
-                        )  # even if the budget has room: other programs take memory too
+                    # Unless one has left meanwhile, a model must, even if the budget has room: other
+                    # programs take memory too.
+                    if self._allowance().taken == allowance.taken:
+                        await self._unload_one()
                 else:
                     self._least_bytes[name] = facts.least_bytes
                     return

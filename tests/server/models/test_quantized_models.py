@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from tests.support.checkpoints import HYBRID_EXPERTS, QWEN_EXPERTS, random_model, save
+from tests.support.checkpoints import HYBRID_EXPERTS, random_model, save
 from tests.support.engines import Bench, load
 from tests.support.quantized import METHODS, PROJECTIONS, Mxfp4, quantize, write
 from tests.support.server import serving
@@ -14,12 +14,15 @@ from tokometer.models.fallback import FallbackModel
 
 PROMPTS = [list(range(30)), list(range(100, 111))]
 WHOLE_BLOCKS = {"hidden_size": 192, "intermediate_size": 160}
-MIXTRAL = {"num_local_experts": 4, "num_experts_per_tok": 2}
-EXPERTS = QWEN_EXPERTS | {"moe_intermediate_size": 64}
+# With every expert active, no rounding can change which are picked.
+MIXTRAL = {"num_local_experts": 4, "num_experts_per_tok": 4}
+GRANITE = MIXTRAL | {"attention_multiplier": 0.2}
+EXPERTS = {"num_experts": 5, "num_experts_per_tok": 5, "moe_intermediate_size": 64}
 HYBRID = HYBRID_EXPERTS | EXPERTS | {"shared_expert_intermediate_size": 64, "linear_value_head_dim": 24}
 KINDS = ["fp8-block", "int4-asymmetric-64", "mxfp4"]
 # The kernels round activations to eight bits. Scales in the wrong place give 0.1 or more.
 KERNELS_DIVERGENCE = 3e-3
+SENSITIVE_DIVERGENCE = 1e-2  # random experts and recurrent states magnify the rounding
 EXACT_DIVERGENCE = 1e-5
 
 
@@ -34,6 +37,12 @@ def divergence(model, twin):
     return Bench(model).divergence(twin, PROMPTS, 6)
 
 
+def assert_matches(path, twin, case):
+    assert divergence(load(path)[1], twin) < SENSITIVE_DIVERGENCE
+    if not case.startswith("fp8"):  # whose weights are rounded too
+        assert divergence(load(path, instruction_set="reference")[1], twin) < EXACT_DIVERGENCE
+
+
 @pytest.mark.parametrize("case", METHODS)
 def test_a_dense_model(tmp_path, caplog, case):
     path, twin = twins(tmp_path, METHODS[case], "qwen2")
@@ -45,11 +54,11 @@ def test_a_dense_model(tmp_path, caplog, case):
 
 @pytest.mark.parametrize("case", KINDS)
 @pytest.mark.parametrize(
-    ("model_type", "overrides"), [("qwen3_moe", EXPERTS), ("mixtral", MIXTRAL), ("granitemoe", MIXTRAL)]
+    ("model_type", "overrides"), [("qwen3_moe", EXPERTS), ("mixtral", MIXTRAL), ("granitemoe", GRANITE)]
 )
 def test_a_mixture_of_experts(tmp_path, case, model_type, overrides):
     path, twin = twins(tmp_path, METHODS[case], model_type, **overrides)
-    assert divergence(load(path)[1], twin) < KERNELS_DIVERGENCE
+    assert_matches(path, twin, case)
 
 
 @pytest.mark.parametrize("case", KINDS)
@@ -66,7 +75,7 @@ def test_a_mixture_of_experts(tmp_path, case, model_type, overrides):
 )
 def test_any_modules_may_be_left_as_floats(tmp_path, case, model_type, targets, overrides):
     path, twin = twins(tmp_path, METHODS[case], model_type, targets, **overrides)
-    assert divergence(load(path)[1], twin) < KERNELS_DIVERGENCE
+    assert_matches(path, twin, case)
 
 
 def test_rows_that_are_not_whole_blocks(tmp_path):
@@ -115,4 +124,4 @@ def test_the_server_reports_the_recipe(tmp_path):
     path, _ = twins(tmp_path, METHODS["fp8-block"], "llama")
     with serving(path) as server:
         assert server.complete([1, 2, 3], max_tokens=4).status_code == 200
-        assert 'weights="fp8"' in server.get("/metrics").text
+        assert 'weights="fp8"' in server.http.get("/metrics").text

@@ -71,10 +71,9 @@ class GgufWeights(Weights):
 
     def __init__(self, path: Path, config: DecoderConfig, on_progress: OnProgress = lambda _: None) -> None:
         header = read_header(path)
-        for name, tensor in {
-            tensor.format: (name, tensor) for name, tensor in header.tensors.items()
-        }.values():
-            check_decodable(name, tensor)
+        one_of_each_format = {tensor.format: name for name, tensor in header.tensors.items()}
+        for name in one_of_each_format.values():
+            check_decodable(name, header.tensors[name])
         self._path = path
         self._config = config
         self._sources = sources_in(header, config)

@@ -115,5 +115,6 @@ class Assembly:
         is_weight = stored.name.endswith((".weight", ".qweight", "_proj")) or stored.format.startswith("f")
         if is_weight and stored.format not in FLOATS and not ACTIVATION_SCALE.search(stored.name):
             raise StartupError(
-                f"{stored.name} is stored as {stored.format}, which is not read; serve the model's 16-bit files"
+                f"{stored.name} is stored as {stored.format}, which is not read; "
+                "serve the model's 16-bit files"
             )

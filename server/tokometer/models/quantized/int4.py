@@ -1,6 +1,6 @@
 """compressed-tensors' packed int4: symmetric as Q4_0, and with zero points as Q4_1.
 
-Every level is kept. Only a block's f16 header can round, by at most 2^-11 of itself, or 2^-25 if that is more:
+Every level is kept. Only a block's f16 header can round, by at most the larger of 2^-11 of itself and 2^-25:
 - An f16 scale is exact, and so is a bf16 scale from 2^-17 to 65280. An fp32 scale rounds.
 - Q4_1's offset is the scale times the zero point, which may take four bits more than the scale, and round.
 """
