@@ -7,7 +7,7 @@ from dataclasses import asdict
 import click
 
 from ..models.inventory import Entry, inventory
-from ..models.stores.progress import size_text
+from ..models.stores.text import printable, size_text
 
 HEADINGS = ("NAME", "SIZE", "FORMAT", "PLACE", "")
 GAP = "  "
@@ -20,7 +20,7 @@ def show_models(everything: bool, as_json: bool) -> None:
         click.echo(json.dumps([asdict(entry) for entry in shown], indent=2, default=str))
         return
     if shown:
-        click.echo(table(shown).encode(errors="surrogateescape"))  # a path need not be UTF-8
+        click.echo(table(shown))
     else:
         click.echo("There is no model to serve yet; download one with tokometer pull", err=True)
     if hidden := len(entries) - len(shown):
@@ -37,4 +37,4 @@ def table(entries: Sequence[Entry]) -> str:
 def cells(entry: Entry) -> tuple[str, ...]:
     size = "-" if entry.bytes is None else size_text(entry.bytes)
     refusal = f"cannot be served: {entry.refusal}" if entry.refusal else ""
-    return entry.name, size, entry.format or "-", entry.place, refusal
+    return tuple(map(printable, (entry.name, size, entry.format or "-", entry.place, refusal)))

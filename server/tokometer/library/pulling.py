@@ -1,6 +1,7 @@
 """Runs `tokometer pull`. Paths go to standard output, and all else to standard error."""
 
 import logging
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -19,6 +20,7 @@ from rich.progress import (
 from ..errors import StartupError
 from ..models.hub import Place, pull
 from ..models.stores.progress import DownloadLog, Report
+from ..models.stores.text import printable
 
 
 def pull_all(names: Sequence[str]) -> bool:
@@ -29,7 +31,7 @@ def pull_all(names: Sequence[str]) -> bool:
             try:
                 pull_one(name)
             except StartupError as error:
-                click.echo(f"Error: {' '.join(str(error).split())}", err=True)
+                say(f"Error: {error}")
                 succeeded = False
     return succeeded
 
@@ -38,8 +40,14 @@ def pull_one(name: str) -> None:
     with progress_of(name) as report:
         found = pull(name, report)
     if found.place is Place.OLLAMA:
-        click.echo(f"{name} is in Ollama's store, so only ollama pull updates it", err=True)
-    click.echo(found.path)
+        say(f"{name} is in Ollama's store, so only ollama pull updates it")
+    elif found.place is Place.PATH:
+        say(f"{name} is a path on this machine, so nothing is downloaded")
+    click.echo(os.fsencode(found.path))  # it need not be UTF-8
+
+
+def say(line: str) -> None:
+    click.echo(printable(line), err=True)
 
 
 @contextmanager

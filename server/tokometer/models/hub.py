@@ -71,10 +71,10 @@ def find(name: str) -> Found | None:
     A name that starts with the Hub's host is in Ollama's spelling, so its store goes before the cache.
     Raises StartupError if what it means is no single model.
     """
+    if name and (path := model_at(name)):
+        return Found(path, Place.PATH)
     if not name.strip() or not name.isprintable():
         raise StartupError(f"{name!r} is no name for a model")
-    if path := model_at(name):
-        return Found(path, Place.PATH)
     if name.partition("/")[0] in HOSTS:
         return in_ollama(name) or in_hub_cache(name)
     return in_hub_cache(name) or in_ollama(name)
@@ -105,7 +105,10 @@ def fetch(name: str, report: Report) -> Found:
     try:
         return Found(download(hub_name, report), Place.HUB_CACHE)
     except NotOnHub as error:
-        raise StartupError(f"{error}{ollama_hints(name)}") from error
+        hints = ollama_hints(name)
+        if not hints and "/" not in name:
+            hints = f". If it is one of Ollama's, run ollama pull {name}"
+        raise StartupError(f"{error}{hints}") from error
     except HubUnreachable as error:
         if path := CachedRepo(hub_name.repo).find(hub_name.tag, guess=True):
             return Found(path, Place.HUB_CACHE)

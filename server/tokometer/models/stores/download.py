@@ -12,8 +12,9 @@ from ...errors import StartupError
 from ..quantization import folder_scheme
 from ..shards import CONFIG, INDEX
 from .hub_cache import CachedRepo, cache_folder
-from .progress import Report, reporting_bar, size_text
+from .progress import Report, reporting_bar
 from .repo import HubName, checkpoint_files
+from .text import size_text
 
 UNKNOWN_STATUSES = (401, 403, 404)  # the Hub does not tell a private repository from a missing one
 

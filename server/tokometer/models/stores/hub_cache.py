@@ -9,13 +9,27 @@ from huggingface_hub import constants, get_cached_repo_tree
 from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
 from ...errors import StartupError
-from ..shards import is_checkpoint
+from ..shards import CONFIG, INDEX, SINGLE, is_checkpoint
 from .folders import files_under
 from .repo import HubName, checkpoint_files, parse_hub_name
 from .tags import gguf_models, tag_of
 
 PREFIX = "models--"
 BRANCH = "main"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+# A copy is complete with its shards and those of these that its repository has. transformers fetches no more.
+READ_FILES = (
+    CONFIG,
+    INDEX,
+    SINGLE,
+    TOKENIZER_CONFIG,
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+)
 
 
 def cache_folder() -> Path:
@@ -74,13 +88,14 @@ class CachedRepo:
         listed = self._listed_files(snapshot)
         files = listed or files_under(snapshot)
         if model := name.gguf_model(files):
-            usable = bool(listed or name.tag or guess)
+            usable = bool(listed or name.chosen_tag or guess)
             path = snapshot / model.parts[0]
             needed = list(model.parts)
         else:
             usable = snapshot.name == self._refs().get(BRANCH)  # another may be any stage of its training
             path = snapshot
-            needed = checkpoint_files(listed or [*files, "tokenizer_config.json"], snapshot)
+            known = listed or [*files, TOKENIZER_CONFIG]
+            needed = checkpoint_files([each for each in known if each in READ_FILES], snapshot)
         return path if usable and all((snapshot / each).is_file() for each in needed) else None
 
     def _tags_in(self, snapshot: Path) -> Iterator[str | None]:

@@ -7,10 +7,8 @@ from ..shards import is_checkpoint
 from .folders import files_under
 from .tags import gguf_models
 
-FOLDERS = (
-    ".lmstudio/models",
-    ".cache/lm-studio/models",
-)  # under the home; its first releases used the second
+# Under the home. Its first releases used the second.
+FOLDERS = (".lmstudio/models", ".cache/lm-studio/models")
 
 
 def models() -> list[Path]:

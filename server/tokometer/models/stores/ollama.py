@@ -1,6 +1,7 @@
 """Reads the user's Ollama store. Nothing here writes to it."""
 
 import json
+import operator
 import os
 import re
 from contextlib import suppress
@@ -20,6 +21,7 @@ NAME = re.compile(  # no part can be .. or hold a slash, so no name leads out of
     re.ASCII,
 )
 DIGEST = re.compile(r"sha256[:-](?P<hex>[0-9a-fA-F]{64})")
+JSON_ERRORS = (ValueError, KeyError, TypeError, AttributeError, RecursionError)  # bad syntax, or a bad shape
 LAYER_PREFIX = "application/vnd.ollama.image."
 REFUSED_LAYERS = MappingProxyType(
     {
@@ -74,6 +76,13 @@ class OllamaModel:
 
 
 @dataclass(frozen=True)
+class Layer:
+    kind: str  # such as model or template
+    blob: Path
+    nbytes: int
+
+
+@dataclass(frozen=True)
 class Manifest:
     """The list of one model's layers, each of which is a file in the store's blobs."""
 
@@ -85,46 +94,52 @@ class Manifest:
         """Raises StartupError if the model is damaged, or is more than its GGUF file."""
         try:
             values = json.loads(self.path.read_bytes())
-            layers = [
-                (layer["mediaType"].removeprefix(LAYER_PREFIX), self._blob(layer))
-                for layer in values.get("layers") or []
-            ]
+            layers = [self._layer(each) for each in values["layers"] or []]
         except OSError as error:
             raise StartupError(f"cannot read {self.path}: {error.strerror}") from error
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-            raise StartupError(f"{self.path} is damaged ({error!r}); run ollama pull {self.name}") from error
-        kinds = {kind for kind, _ in layers}
+        except JSON_ERRORS as error:
+            raise self._refusal(
+                f"has a damaged manifest, {self.path}; run ollama pull {self.name}"
+            ) from error
+        kinds = {layer.kind for layer in layers}
         for kind, cause in REFUSED_LAYERS.items():
             if kind in kinds:
                 raise self._refusal(cause)
-        weights = self._only_file({blob for kind, blob in layers if kind == "model"})
+        weights = self._only_file({layer for layer in layers if layer.kind == "model"})
         unused = tuple(word for kind, word in UNUSED_LAYERS.items() if kind in kinds)
         return OllamaModel(weights, self._recipe(values), unused)
 
-    def _blob(self, layer: Any) -> Path:
-        digest = DIGEST.fullmatch(layer["digest"])
+    def _layer(self, values: Any) -> Layer:
+        digest = DIGEST.fullmatch(values["digest"])
         if not digest:
             raise ValueError("a layer's digest is no SHA-256")
-        return self.store / "blobs" / f"sha256-{digest['hex']}"
+        blob = self.store / "blobs" / f"sha256-{digest['hex']}"
+        return Layer(values["mediaType"].removeprefix(LAYER_PREFIX), blob, operator.index(values["size"]))
 
-    def _only_file(self, blobs: set[Path]) -> Path:
-        if not blobs:
+    def _only_file(self, layers: set[Layer]) -> Path:
+        if not layers:
             raise self._refusal("has no weights on this machine, as a cloud model has none")
-        if len(blobs) > 1:
+        if len(layers) > 1:
             raise self._refusal("has several files of weights; serve a GGUF copy from the Hub")
-        [blob] = blobs
+        [layer] = layers
+        blob = layer.blob
         try:
-            blob.stat()
+            nbytes = blob.stat().st_size
         except FileNotFoundError as error:
             raise self._refusal(f"has lost its file {blob}; run ollama pull {self.name}") from error
         except OSError as error:
             raise StartupError(f"cannot read {blob}: {error.strerror}") from error
+        if nbytes != layer.nbytes:
+            raise self._refusal(
+                f"has {nbytes:,} bytes in {blob}, and should have {layer.nbytes:,}; "
+                f"run ollama rm {self.name}, and pull it again"
+            )
         return blob
 
     def _recipe(self, values: Any) -> str | None:
         """It is only shown, so a model is served without it."""
-        with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
-            recipe = json.loads(self._blob(values["config"]).read_bytes())["file_type"]
+        with suppress(OSError, *JSON_ERRORS):
+            recipe = json.loads(self._layer(values["config"]).blob.read_bytes())["file_type"]
             if re.fullmatch(r"\w+", recipe) and recipe != "unknown":
                 return str(recipe)
         return None

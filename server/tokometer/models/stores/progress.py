@@ -8,17 +8,13 @@ from typing import Any
 
 from huggingface_hub.utils.tqdm import tqdm
 
+from .text import size_text
+
 log = logging.getLogger(__name__)
 
 Report = Callable[[int, int], None]  # takes the bytes that have come, and those of the whole download
 
 LINE_SECONDS = 3
-UNITS = (("GB", 1e9), ("MB", 1e6), ("kB", 1e3))
-
-
-def size_text(nbytes: float) -> str:
-    unit, size = next((each for each in UNITS if nbytes >= each[1]), UNITS[-1])
-    return f"{nbytes / size:,.1f} {unit}"
 
 
 class DownloadLog:

@@ -1,9 +1,9 @@
 """A model's name on the Hub, and which of a repository's files that name needs."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 from huggingface_hub.errors import HFValidationError
@@ -16,7 +16,7 @@ from .tags import GgufModel, choose, gguf_models
 HOSTS = ("hf.co", "huggingface.co")  # Ollama's way to name the Hub
 LATEST = "latest"  # Ollama's word for the default GGUF file
 # All that goes with safetensors weights. Nothing that could be run: no code and no pickles.
-SMALL_FILES = ("*.json", "*.jinja", "*.txt", "tokenizer.model")
+SMALL_FILE = re.compile(r"[^/]+\.(json|jinja|txt)|tokenizer\.model|additional_chat_templates/[^/]+\.jinja")
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,11 @@ class HubName:
     def __str__(self) -> str:
         return f"{self.repo}:{self.tag}" if self.tag else self.repo
 
+    @property
+    def chosen_tag(self) -> str | None:
+        """None if it leaves the choice of a GGUF file to us."""
+        return None if self.tag == LATEST else self.tag
+
     def gguf_model(self, files: Sequence[str]) -> GgufModel | None:
         """What it means among the repository's files, or None for safetensors. Raises StartupError."""
         if not self.tag and is_checkpoint(files):
@@ -38,7 +43,7 @@ class HubName:
                 f"{self.repo} has neither a GGUF model nor config.json with model.safetensors; "
                 "pickle files (.bin, .pt) are not read"
             )
-        return choose(self.repo, files, None if self.tag == LATEST else self.tag)
+        return choose(self.repo, files, self.chosen_tag)
 
 
 def parse_hub_name(name: str) -> HubName | None:
@@ -61,9 +66,7 @@ def checkpoint_files(files: Sequence[str], snapshot: Path) -> list[str]:
 
     If it has several shards, their index must be in the snapshot already.
     """
-    small = [
-        name for name in files if "/" not in name and any(fnmatchcase(name, each) for each in SMALL_FILES)
-    ]
+    small = [name for name in files if SMALL_FILE.fullmatch(name)]
     if SINGLE in files:
         return [*small, SINGLE]
     return [*small, *(os.path.relpath(path, snapshot) for path in weight_files(snapshot))]

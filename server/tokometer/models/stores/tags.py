@@ -7,11 +7,12 @@ from pathlib import Path
 
 from ...errors import StartupError
 from ..gguf.header import SPLIT_NAME, split_parts
+from .text import printable
 
 SUFFIX = ".gguf"
 DEFAULT_TAGS = ("Q4_K_M", "Q8_0")  # as llama.cpp has them
-# Image projectors, calibration data and draft heads. The case counts: NAME-MTP-Q8_0.gguf is a whole model.
-COMPANIONS = ("mmproj", "imatrix", "mtp-", "dflash-", "eagle3-", "dspark-")
+# Image projectors, calibration data and draft heads. NAME-MTP-Q8_0 and NAME-Imatrix-Q4_0 are whole models.
+COMPANION = re.compile(r"(?i:mmproj)|imatrix|mtp-|dflash-|eagle3-|dspark-")
 RECIPE = re.compile(
     r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d(?:_[a-z0-9]+)*|(?:BF|FP?)(?:16|32)|(?:MX|NV)FP4(?:_MOE)?)(?![a-z0-9])",
     re.I,
@@ -39,7 +40,7 @@ class GgufModel:
 
     @property
     def is_companion(self) -> bool:
-        return any(word in Path(self.stem).name for word in COMPANIONS)
+        return bool(COMPANION.search(Path(self.stem).name))
 
 
 def is_gguf(name: str) -> bool:
@@ -81,8 +82,8 @@ def tag_of(model: GgufModel, models: Sequence[GgufModel]) -> str:
 
 def choose(repo: str, files: Sequence[str], tag: str | None) -> GgufModel:
     """The one model that the tag means. A tag may also be a file's name. Raises StartupError."""
-    if tag and tag in files and is_gguf(tag):
-        return model_of(tag)
+    if tag and tag in files and (named := gguf_models([tag])):
+        return named[0]
     models = gguf_models(files)
     if not models:
         raise StartupError(f"{repo} has no GGUF model, and a tag picks among those; leave the tag out")
@@ -92,8 +93,8 @@ def choose(repo: str, files: Sequence[str], tag: str | None) -> GgufModel:
         fitting = next(filter(None, (matches(models, default) for default in DEFAULT_TAGS)), models)
     if len(fitting) == 1:
         return fitting[0]
-    tags = ", ".join(tag_of(model, models) for model in fitting or models)
+    tags = ", ".join(printable(tag_of(model, models)) for model in fitting or models)
     if not fitting:
-        raise StartupError(f"{repo} has no GGUF file with the tag {tag}. Its tags are: {tags}")
+        raise StartupError(f"{repo} has no GGUF model with the tag {tag}. Its tags are: {tags}")
     which = f"GGUF files with the tag {tag}" if tag else "GGUF files"
     raise StartupError(f"{repo} has several {which}; give {repo}:TAG with one of: {tags}")
