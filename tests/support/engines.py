@@ -1,4 +1,4 @@
-"""Runs an engine in the test's own process. benchmarks/gpu.py uses this without llguidance or pydantic."""
+"""Runs an engine in the test's own process. benchmarks/gpu.py uses this without the server's packages."""
 
 from collections import defaultdict
 
@@ -8,14 +8,15 @@ from tokometer.engine.engine import Engine
 from tokometer.engine.messages import Submit
 from tokometer.models.config import FallbackConfig
 from tokometer.models.fallback import FallbackModel
-from tokometer.models.formats import open_weights
 from tokometer.models.loader import Loader
 from tokometer.sampling import SamplingParams
 from tokometer_kernels.select import select_kernels
 
 
 def load(path, quantize=None, instruction_set=None):
+    # These need pydantic and gguf.
     from tokometer.models.checkpoint import read_checkpoint
+    from tokometer.models.formats import open_weights
 
     checkpoint = read_checkpoint(path)
     kernels = select_kernels(2, instruction_set)
