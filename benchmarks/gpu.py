@@ -18,7 +18,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.machinery import ModuleSpec
-from importlib.util import module_from_spec
+from importlib.util import find_spec, module_from_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -72,6 +72,7 @@ PREFILL_TARGET = 0.6  # the least share of the matrix-product rate
 THROUGHPUT_TARGET = 3  # the least multiple of the tokens that transformers makes
 ATTENTION_TARGET = 1.25  # the largest multiple of flash attention's time
 SPARE_BYTES = 16 << 30  # for measuring the peaks
+REHEARSED_CHECKS = 3  # of each row
 VERDICTS = {True: "yes", False: "NO", None: ""}
 
 
@@ -121,10 +122,23 @@ def check_row(name: str, cases: Mapping[str, Callable[[], float]], limit: float)
     return Row(name, measured, f"all under {limit:.2g}", passed == len(errors))
 
 
+def kernels_row(name: str, kernels: Any, all_checks: Mapping[str, Any], rehearse: bool) -> Row:
+    chosen = list(all_checks)[:REHEARSED_CHECKS] if rehearse else all_checks
+    cases = {case: partial(all_checks[case], kernels) for case in chosen}
+    return check_row(f"{name}, relative error", cases, checks.tolerance(kernels))
+
+
+def blocks_row(kernels: Any, rehearse: bool) -> Row:
+    name = "GGUF's types against the gguf package"
+    if not find_spec("gguf"):
+        return Row(name, "skipped: the gguf package is not installed")
+    return kernels_row(name, kernels, checks.BLOCK_CHECKS | checks.FULL_SIZE_BLOCK_CHECKS, rehearse)
+
+
 def small_checks(kernels: Any, rehearse: bool) -> Iterator[Row]:
-    chosen = dict(list(checks.CHECKS.items())[:3]) if rehearse else checks.CHECKS | checks.FULL_SIZE_CHECKS
-    cases = {name: partial(check, kernels) for name, check in chosen.items()}
-    yield check_row("kernels against the reference, relative error", cases, checks.tolerance(kernels))
+    all_checks = checks.CHECKS | checks.FULL_SIZE_CHECKS
+    yield kernels_row("kernels against the reference", kernels, all_checks, rehearse)
+    yield blocks_row(kernels, rehearse)
     with tempfile.TemporaryDirectory() as folder:
         cases = {
             f"{name}, graphs {graphs}": partial(
@@ -304,7 +318,7 @@ def run(kernels: Any, rehearse: bool, rows: list[Row]) -> bool:
     model = benchmark.load()
     cases = {f"graphs {graphs}": partial(benchmark.divergence, model, graphs) for graphs in (True, False)}
     rows.append(check_row("the timed model against transformers, KL", cases, LARGEST_8B_DIVERGENCE))
-    passed = all(row.met for row in rows)
+    passed = all(row.met is not False for row in rows)  # a skipped row has no verdict
 
     rows.append(Row("memory bandwidth", f"{peaks.bytes_per_second / 1e9:,.0f} GB/s"))
     rows.append(Row("matrix-product rate", f"{peaks.operations_per_second / 1e12:,.0f} TFLOP/s"))

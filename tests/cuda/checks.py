@@ -8,11 +8,14 @@ from itertools import accumulate
 
 import torch
 
+from tests.support.blocks import random_blocks
+from tokometer_kernels.blocks import BLOCK_FORMATS, block_size
 from tokometer_kernels.interface import PAGE_SIZE, Attention, Batch, DeltaRule, Experts, Norm, Sampling
 from tokometer_kernels.reference import ReferenceKernels
 
 REFERENCE = ReferenceKernels()
 PADDING = 2  # rows and sequences that belong to no one, as in the batch of a graph
+FORMATS = (None, "int8", "int4")
 
 
 def tolerance(kernels):
@@ -50,9 +53,22 @@ def unpack(kernels, matrix):
     return out.cpu().float()
 
 
-def random_matrix(kernels, outputs, inputs, quantize, bias=None, gate=None):
-    """The reference gets the weights as they were stored."""
-    matrix = kernels.pack(torch.randn(outputs, inputs) / inputs**0.5, bias, gate, quantize)
+def random_part(format, outputs, inputs):
+    if format in BLOCK_FORMATS:
+        return random_blocks(format, outputs, inputs)
+    return torch.randn(outputs, inputs) / inputs**0.5
+
+
+def random_matrix(kernels, outputs, inputs, format, bias=None, gate=None):
+    """The reference gets floats as they were stored, and blocks as the gguf package decodes them.
+
+    A format is one of FORMATS, a block type, or those of equal parts, such as "q4_k+f32".
+    """
+    if format not in FORMATS:
+        formats = format.split("+")
+        parts = [random_part(each, outputs // len(formats), inputs) for each in formats]
+        return kernels.pack(parts, bias, gate), REFERENCE.pack(parts, bias, gate)
+    matrix = kernels.pack(random_part("f32", outputs, inputs), bias, gate, quantize=format)
     return matrix, REFERENCE.pack(unpack(kernels, matrix), bias, gate)
 
 
@@ -63,18 +79,31 @@ def embedding(kernels):
     return worst_error(out, exact[tokens] * 1.7)
 
 
-def product(kernels, quantize, rows, outputs, inputs, add=False):
-    matrix, exact_matrix = random_matrix(kernels, outputs, inputs, quantize)
+def odd_width(format):
+    """Several steps of whole blocks. The last step is not full, if the blocks are small enough for that."""
+    weights, _ = block_size(format)
+    return weights + 256
+
+
+def decoding(kernels, format):
+    """Infinite unless every weight is the gguf package's, rounded once."""
+    blocks = random_blocks(format, 19, odd_width(format))
+    exact = torch.equal(unpack(kernels, kernels.pack(blocks)), blocks.float().to(kernels.dtype).float())
+    return 0.0 if exact else torch.inf
+
+
+def product(kernels, format, rows, outputs, inputs, add=False):
+    matrix, exact_matrix = random_matrix(kernels, outputs, inputs, format)
     (x, exact_x), (out, expected) = random_rows(kernels, rows, inputs), random_rows(kernels, rows, outputs)
     kernels.linear(x, matrix, out if add else out.fill_(torch.nan), scale=0.7, add=add)
     REFERENCE.linear(exact_x, exact_matrix, expected, scale=0.7, add=add)
     return worst_error(out, expected)
 
 
-def fused_product(kernels, quantize, gate):
-    matrix, exact_matrix = random_matrix(kernels, 86, 300, quantize, torch.randn(86), gate)
-    (x, exact_x), expected = random_rows(kernels, 19, 300), torch.randn(4, 43 if gate else 86)
-    out, rows, norm = moved(kernels, expected.clone()), int32([18, 0, 7, 7]), Norm(torch.randn(300), 0.1)
+def fused_product(kernels, format, gate, inputs=300):
+    matrix, exact_matrix = random_matrix(kernels, 86, inputs, format, torch.randn(86), gate)
+    (x, exact_x), expected = random_rows(kernels, 19, inputs), torch.randn(4, 43 if gate else 86)
+    out, rows, norm = moved(kernels, expected.clone()), int32([18, 0, 7, 7]), Norm(torch.randn(inputs), 0.1)
     kernels.linear(x, matrix, out, rows=moved(kernels, rows), norm=moved(kernels, norm), scale=3, add=True)
     REFERENCE.linear(exact_x, exact_matrix, expected, rows=rows, norm=norm, scale=3, add=True)
     return worst_error(out, expected)
@@ -157,9 +186,9 @@ def delta_rule(kernels, key_heads, value_heads, key_dim, value_dim, taps, tiled=
     return max(errors)
 
 
-def random_experts(kernels, quantize, inners, width, *options):
-    gate_ups = [random_matrix(kernels, 2 * inner, width, quantize, gate="silu") for inner in inners]
-    downs = [random_matrix(kernels, width, inner, quantize) for inner in inners]
+def random_experts(kernels, format, inners, width, *options):
+    gate_ups = [random_matrix(kernels, 2 * inner, width, format, gate="silu") for inner in inners]
+    downs = [random_matrix(kernels, width, inner, format) for inner in inners]
     ours, exact = (
         Experts(*matrices, *options, int32([0]))
         for matrices in zip(zip(*gate_ups, strict=True), zip(*downs, strict=True), strict=True)
@@ -167,9 +196,9 @@ def random_experts(kernels, quantize, inners, width, *options):
     return moved(kernels, ours), exact
 
 
-def mixture(kernels, quantize, rows, renormalise, shared, routed=5, inner=21, width=140):
-    inners = [inner] * routed + [50] * shared
-    ours, exact = random_experts(kernels, quantize, inners, width, 3, renormalise, shared)
+def mixture(kernels, format, rows, renormalise, shared, routed=5, inner=21, width=140, shared_inner=50):
+    inners = [inner] * routed + [shared_inner] * shared
+    ours, exact = random_experts(kernels, format, inners, width, 3, renormalise, shared)
     (x, exact_x), norm = random_rows(kernels, rows, width), Norm(torch.randn(width), 1e-3)
     logits = (torch.rand(rows, len(inners)).argsort() - 2) / 2  # exact in 16 bits, with no ties
     out, expected = torch.zeros_like(x), torch.zeros_like(exact_x)
@@ -198,7 +227,6 @@ def check(function, *arguments, **options):
 
 # Prefill from nothing, decode, prefill beside decodes, drafts. The longest context is split in decode.
 STEPS = [(1, 17, 70), (1, 1, 1), (1, 1, 66), (3, 1, 5)]
-FORMATS = (None, "int8", "int4")
 CHECKS = dict(
     [
         check(embedding),
@@ -242,5 +270,27 @@ FULL_SIZE_CHECKS = dict(
             for rows in (3, 1500)
         ),
         check(sampling, 128256, [0.1, 0.5, 0.9]),
+    ]
+)
+
+# These need the gguf package.
+BLOCK_CHECKS = dict(
+    [
+        *(check(decoding, each) for each in BLOCK_FORMATS),
+        *(check(product, each, 3, 70, odd_width(each)) for each in BLOCK_FORMATS),
+        check(product, "q4_k+f32+q6_k", 17, 105, 768, True),
+        check(product, "f32+q5_0+q8_0", 259, 135, 160),
+        check(fused_product, "q4_k", "silu", 256),
+        check(fused_product, "iq4_nl+q5_1", "gelu_tanh", 288),
+        check(mixture, "mxfp4", 1, True, False, inner=32, width=160),
+        check(mixture, "q4_1+q8_0", 26, False, True, inner=32, width=160, shared_inner=64),
+        check(mixture, "q5_k+iq4_xs", 2, True, False, routed=4, inner=256, width=256),
+    ]
+)
+FULL_SIZE_BLOCK_CHECKS = dict(
+    [
+        *(check(product, each, rows, 1024, 4096) for each in BLOCK_FORMATS for rows in (1, 700)),
+        *(check(product, "q4_k+q6_k", rows, 6144, 4096, True) for rows in (1, 100, 700)),
+        *(check(mixture, "q4_k+q6_k", rows, True, False, 16, 512, 2048) for rows in (3, 1500)),
     ]
 )

@@ -2,6 +2,7 @@
 
 The back end runs on tensors that have no memory, so Triton specialises each kernel exactly as it would on
 a GPU. Run as a program, since a process that interprets Triton cannot also compile it. Prints JSON.
+With --every-type after the architecture, it adds every block type in every kernel, which takes minutes.
 """
 
 import json
@@ -10,12 +11,14 @@ import subprocess
 import sys
 import tempfile
 from functools import partial
+from importlib.util import find_spec
 from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from tokometer_kernels.blocks import BLOCK_FORMATS, Blocks, block_size
 from tokometer_kernels.cuda.backend import CudaKernels
 from tokometer_kernels.cuda.gpu import Gpu
 from tokometer_kernels.cuda.sampling import sample
@@ -65,6 +68,34 @@ def layers(kernels):
     return step
 
 
+def blocks_of(format, outputs, inputs):
+    weights, nbytes = block_size(format)
+    return Blocks(format, floats(outputs, inputs // weights * nbytes, dtype=torch.uint8))
+
+
+def block_layers(kernels, products, gate_ups):
+    """A step through an embedding of each block type, a matrix of these parts, and experts of these types."""
+    tables = [kernels.pack(blocks_of(format, 64, 4096)) for format in BLOCK_FORMATS]
+    matrix = kernels.pack([blocks_of(format, 1024, 4096) for format in products])
+    down = kernels.pack(
+        halves(4096, 512), quantize="int8"
+    )  # as in `layers`, so its kernels are compiled once
+    mixtures = []
+    for format in gate_ups:
+        gate_up = kernels.pack(blocks_of(format, 1024, 4096), gate="silu")
+        mixtures.append(Experts((gate_up,) * 16, (down,) * 16, 8, True, False, indices(1)))
+
+    def step(rows, _):
+        hidden = halves(rows, 4096)
+        for table in tables:
+            kernels.embed(table, indices(rows), hidden)
+        kernels.linear(hidden, matrix, halves(rows, matrix.outputs))
+        for experts in mixtures:
+            kernels.mix(hidden, halves(rows, 16), experts, hidden, Norm(floats(4096), 1e-6))
+
+    return step
+
+
 def describe(kernel):
     with tempfile.NamedTemporaryFile() as cubin:
         cubin.write(kernel.asm["cubin"])
@@ -83,7 +114,7 @@ def describe(kernel):
     }
 
 
-def compile_for(gpu):
+def compile_for(gpu, every_type):
     """The kernels that a warm-up compiles, and any that other batches add to them."""
     target, compiled, run = GPUTarget("cuda", int(gpu.architecture[3:]), 32), {}, triton.JITFunction.run
     triton.runtime.driver.set_active(
@@ -97,7 +128,19 @@ def compile_for(gpu):
         compiled[kernel.hash] = kernel
 
     triton.JITFunction.run = compile_only
-    step = layers(CudaKernels(gpu, torch.bfloat16))
+    kernels = CudaKernels(gpu, torch.bfloat16)
+    steps = [layers(kernels)]
+    if not find_spec("gguf"):
+        print("The gguf package is not installed, so no block type is compiled", file=sys.stderr)
+    elif every_type:
+        steps.append(block_layers(kernels, products=BLOCK_FORMATS, gate_ups=BLOCK_FORMATS))
+    else:
+        steps.append(block_layers(kernels, products=["q5_k"], gate_ups=["mxfp4"]))
+
+    def step(rows, sequences):
+        for each in steps:
+            each(rows, sequences)
+
     for rows in (1, 64, 1024):
         step(rows, 1)
     warm = list(compiled.values())
@@ -117,5 +160,5 @@ def compile_for(gpu):
 
 
 if __name__ == "__main__":
-    warm, late = compile_for(GPUS[sys.argv[1]])
+    warm, late = compile_for(GPUS[sys.argv[1]], every_type="--every-type" in sys.argv)
     print(json.dumps({"warm": list(map(describe, warm)), "late": list(map(describe, late))}))

@@ -13,6 +13,7 @@ from triton.runtime.interpreter import GridExecutor, InterpretedFunction, Interp
 
 from tokometer_kernels.cuda import backend
 from tokometer_kernels.cuda.gpu import Gpu
+from tokometer_kernels.cuda.matrices import parts_of
 
 INTERPRETER = Gpu("cpu", "interpreter", 2, 227 << 10)  # an H100's tiles, and few programs
 # Outside debug mode the overflow checks are computed and then ignored, at several operations for each sum.
@@ -78,7 +79,8 @@ class Bounds:
         self._banked = []  # experts are reached by offsets from the first one
 
     def bank(self, original, matrices):
-        self._banked += [part for matrix in matrices for part in matrix.storage[:2] if part is not None]
+        parts = [part for matrix in matrices for part in parts_of(matrix)]
+        self._banked += [tensor for part in parts for tensor in part.storage[:2] if tensor is not None]
         return original(matrices)
 
     def launch(self, original, executor, *arguments, **options):

@@ -38,6 +38,31 @@ def test_quantised_weights_stay_close(kernels, quantize, bits, error):
     assert not stored[3].any()
 
 
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+def test_an_exported_matrix_is_restored(kernels, quantize):
+    bias = torch.randn(22)
+    matrix = kernels.pack(torch.randn(22, 300), bias, "silu", quantize)
+    data = kernels.export(matrix)
+    assert (data.device.type, data.dtype, data.shape) == ("cpu", torch.uint8, (matrix.nbytes,))
+    restored = kernels.restore(data, quantize, 22, 300, bias, "silu")
+    data.zero_()  # the matrix has a copy of its own
+    assert torch.equal(unpack(kernels, restored), unpack(kernels, matrix))
+    assert torch.equal(restored.bias, matrix.bias)
+    assert (restored.format, restored.nbytes, restored.gate) == (quantize, matrix.nbytes, "silu")
+    with pytest.raises(ValueError, match="wrong size"):
+        kernels.restore(data[:-1], quantize, 22, 300, bias, "silu")
+
+
+def test_scales_of_another_type_have_another_layout(kernels):
+    assert len({kernels.layout, CudaKernels(kernels.gpu, torch.float16).layout, None}) == 3
+
+
+def test_floats_of_several_types_make_one_matrix(kernels):
+    parts = [torch.randn(3, 40), torch.randn(2, 40).half(), torch.randn(4, 40).bfloat16()]
+    expected = torch.cat([part.to(kernels.dtype) for part in parts]).float()
+    assert torch.equal(unpack(kernels, kernels.pack(parts)), expected)
+
+
 def test_a_row_of_nan_spoils_only_itself_among_experts(kernels):
     experts, _ = random_experts(kernels, None, [4] * 5, 4, 2, True, False)
     logits, out = (torch.randn(3, width).to(kernels.device, kernels.dtype) for width in (5, 4))

@@ -21,14 +21,16 @@ from ..interface import (
     Sampling,
 )
 from .attention import attend
+from .block_layout import layout_of
 from .delta import recur
 from .experts import Bank, bank_of, mix
 from .gpu import Gpu
 from .graphs import Recorder
 from .linear import multiply
+from .matrices import assembled, export_part, floats_joined, pack_part, restore_part
 from .rowwise import normalise
 from .sampling import sample
-from .weights import embed, store
+from .weights import embed
 
 
 class CudaKernels(Kernels):
@@ -46,6 +48,7 @@ class CudaKernels(Kernels):
         self.device = gpu.device
         self.instruction_set = gpu.architecture
         self.dtype = dtype
+        self.layout = f"cuda-{FLOAT_FORMATS[dtype]}"  # the scales' type
         self._banks = WeakKeyDictionary[Experts, tuple[Bank, Bank]]()
         self._recorder = Recorder() if gpu.device == "cuda" else None
 
@@ -56,18 +59,28 @@ class CudaKernels(Kernels):
         gate: Gate | None = None,
         quantize: Quantization | None = None,
     ) -> Matrix:
-        weight = torch.cat([run.float() for run in runs_of(weight, gated=gate is not None)])
-        outputs, inputs = weight.shape
-        stored = store(weight, quantize, self.dtype, self.device)
-        name = quantize or ("bf16" if self.dtype == torch.bfloat16 else "f16")
-        nbytes = stored.values.nbytes + (0 if stored.scales is None else stored.scales.nbytes)
-        bias = None if bias is None else bias.to(self.device, torch.float32, copy=True)
-        return Matrix(stored, name, outputs, inputs, nbytes, bias, gate)
+        runs = floats_joined(runs_of(weight, gated=gate is not None))
+        return assembled([pack_part(run, quantize, self.dtype, self.device) for run in runs], bias, gate)
 
     def bits_per_weight(self, format: str) -> float:
-        return (
-            self.dtype.itemsize * 8 if format in FLOAT_FORMATS.values() else super().bits_per_weight(format)
-        )
+        if format in FLOAT_FORMATS.values():
+            return self.dtype.itemsize * 8
+        layout = layout_of(format)
+        return layout.bits_per_weight if layout else super().bits_per_weight(format)
+
+    def export(self, matrix: Matrix) -> Tensor:
+        return export_part(matrix)
+
+    def restore(
+        self,
+        data: Tensor,
+        format: Quantization,
+        outputs: int,
+        inputs: int,
+        bias: Tensor | None,
+        gate: Gate | None,
+    ) -> Matrix:
+        return assembled([restore_part(data, format, outputs, inputs, self.device)], bias, gate)
 
     def new_cache(self, attention: Attention, pages: int) -> Tensor:
         shape = pages, attention.kv_heads, 2, PAGE_SIZE, attention.head_dim

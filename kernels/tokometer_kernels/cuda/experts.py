@@ -12,20 +12,22 @@ import triton.language as tl
 from torch import Tensor
 
 from ..interface import Experts, Matrix
+from .block_layout import layout_of
 from .gpu import WARP_THREADS, Gpu, block_for, ceil_div
 from .linear import multiply, multiply_tile, tile_for
+from .matrices import parts_of
 from .rowwise import finish
-from .weights import STEP
+from .steps import STEP
 
 ROUTE_WARPS = 1
 COMBINE_BLOCK = 512
 
 
 class Bank(NamedTuple):
-    """Matrices of one shape, left where they were packed."""
+    """Matrices of one shape and the same formats, left where they were packed."""
 
     first: Matrix
-    offsets: Tensor  # [experts, 2]: the elements from the first's values and scales to each one's
+    offsets: Tensor  # [parts * experts, 2]: the elements from the first's values and scales to each one's
 
 
 class Routes(NamedTuple):
@@ -40,10 +42,14 @@ def bank_of(matrices: Sequence[Matrix]) -> Bank:
 
     if any(matrix.bias is not None for matrix in matrices):
         raise ValueError("the CUDA kernels do not run experts that have biases")
-    values, scales, _ = matrices[0].storage
-    offsets = [
-        (offset(each.storage.values, values), offset(each.storage.scales, scales)) for each in matrices
-    ]
+    if len({tuple((part.format, part.outputs) for part in parts_of(each)) for each in matrices}) > 1:
+        raise ValueError("the CUDA kernels do not run a layer whose routed experts differ in format")
+    offsets = []
+    for same_parts in zip(*map(parts_of, matrices), strict=True):
+        values, scales, _ = same_parts[0].storage
+        offsets += [
+            (offset(each.storage.values, values), offset(each.storage.scales, scales)) for each in same_parts
+        ]
     return Bank(matrices[0], torch.tensor(offsets, device=values.device))
 
 
@@ -98,6 +104,8 @@ def grouped_kernel(
     EXPERTS_BLOCK: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
+    LAYOUT: tl.constexpr = None,
+    OTHER_OUTPUTS: tl.constexpr = 0,  # of the matrix's other parts, which share the rows of the result
 ) -> None:
     """The experts' pairs are cut into tiles, one expert after another. Programs past the last tile leave."""
     tile = tl.program_id(1)
@@ -118,9 +126,9 @@ def grouped_kernel(
     outputs = tl.program_id(0) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
     STEPS: tl.constexpr = (INPUTS + STEP - 1) // STEP
     total = multiply_tile(
-        x, pairs // PAIRS_PER_INPUT, values, scales, outputs, 0, STEPS, OUTPUTS, INPUTS, BITS
+        x, pairs // PAIRS_PER_INPUT, values, scales, outputs, 0, STEPS, OUTPUTS, INPUTS, BITS, LAYOUT
     )
-    at = out + pairs.to(tl.int64)[None, :] * OUTPUTS + outputs[:, None]
+    at = out + pairs.to(tl.int64)[None, :] * (OUTPUTS + OTHER_OUTPUTS) + outputs[:, None]
     tl.store(at, total, (places < count)[None, :] & (outputs < OUTPUTS)[:, None])
 
 
@@ -178,32 +186,38 @@ def route(logits: Tensor, experts: Experts) -> Routes:
 def grouped_product(gpu: Gpu, x: Tensor, bank: Bank, routes: Routes, pairs_per_input: int) -> Tensor:
     """[pairs, outputs]: each pair's row of x times its expert's matrix."""
     matrix = bank.first
-    values, scales, bits = matrix.storage
     routed, rows = routes.members.shape
     pairs = routes.weights.numel()
     tile = tile_for(gpu, rows=ceil_div(pairs, routed))
     out = x.new_empty(pairs, matrix.outputs)
     most_tiles = min(pairs, routed + pairs // tile.rows)  # each expert may end in a tile that is not full
-    grouped_kernel[ceil_div(matrix.outputs, tile.outputs), most_tiles](
-        x,
-        values,
-        scales,
-        bank.offsets,
-        routes.counts,
-        routes.members,
-        out,
-        rows=rows,
-        OUTPUTS=matrix.outputs,
-        INPUTS=matrix.inputs,
-        BITS=bits,
-        PAIRS_PER_INPUT=pairs_per_input,
-        EXPERTS=routed,
-        EXPERTS_BLOCK=block_for(routed),
-        TILE_ROWS=tile.rows,
-        TILE_OUTPUTS=tile.outputs,
-        num_warps=tile.warps,
-        num_stages=tile.stages(gpu, bits),
-    )
+    parts = parts_of(matrix)
+    columns_of_parts = out.split([part.outputs for part in parts], dim=1)
+    for part, offsets, columns in zip(parts, bank.offsets.split(routed), columns_of_parts, strict=True):
+        values, scales, bits = part.storage
+        layout = layout_of(part.format)
+        grouped_kernel[ceil_div(part.outputs, tile.outputs), most_tiles](
+            x,
+            values,
+            scales,
+            offsets,
+            routes.counts,
+            routes.members,
+            columns,
+            rows=rows,
+            OUTPUTS=part.outputs,
+            INPUTS=matrix.inputs,
+            BITS=bits,
+            PAIRS_PER_INPUT=pairs_per_input,
+            EXPERTS=routed,
+            EXPERTS_BLOCK=block_for(routed),
+            TILE_ROWS=tile.rows,
+            TILE_OUTPUTS=tile.outputs,
+            LAYOUT=layout,
+            OTHER_OUTPUTS=matrix.outputs - part.outputs,
+            num_warps=tile.warps,
+            num_stages=tile.stages(gpu, bits, layout),
+        )
     return out
 
 

@@ -8,9 +8,12 @@ import triton.language as tl
 from torch import Tensor
 
 from ..interface import Matrix
+from .block_layout import WORD_BYTES, Layout, layout_of
 from .gpu import Gpu, ceil_div
+from .matrices import parts_of
 from .rowwise import finish
-from .weights import STEP, load_pair, load_step
+from .steps import GROUP, STEP
+from .weights import load_pair, load_step
 
 PROGRAMS_PER_PROCESSOR = 4  # enough loads in flight to fill the memory bus
 LEAST_STEPS = 2  # of a split
@@ -28,12 +31,17 @@ class Tile(NamedTuple):
     warps: int
     most_splits: int
 
-    def stages(self, gpu: Gpu, bits: int) -> int:
+    def stages(self, gpu: Gpu, bits: int, layout: Layout | None = None) -> int:
         """How many steps' operands are in shared memory at once."""
         activations = STEP.value * self.rows * ACTIVATION_BYTES
-        weights = STEP.value * (self.outputs * bits // 8)
-        scales = self.outputs * STEP_SCALE_BYTES
-        widened = STEP.value * self.outputs * ACTIVATION_BYTES if bits == 4 else 0
+        if layout:  # a narrow plane is fetched with repeats, a byte for each weight of a group
+            planes = [each for each in (layout.low_bits, layout.high_bits) if each]
+            weights = self.outputs * sum(max(GROUP.value, STEP.value * each // 8) for each in planes)
+            scales = self.outputs * layout.words * WORD_BYTES
+        else:
+            weights = STEP.value * (self.outputs * bits // 8)
+            scales = self.outputs * STEP_SCALE_BYTES
+        widened = STEP.value * self.outputs * ACTIVATION_BYTES if layout or bits == 4 else 0
         return min(MOST_STAGES, (gpu.shared_bytes - widened) // (activations + weights + scales))
 
 
@@ -59,13 +67,15 @@ def multiply_tile(
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     BITS: tl.constexpr,
+    LAYOUT: tl.constexpr = None,
 ) -> tl.tensor:
     """[outputs, rows]. The weights are on the left, the side that tensor cores take from registers."""
+    DTYPE: tl.constexpr = x.dtype.element_ty
     x_rows = x + rows.to(tl.int64)[:, None] * INPUTS
     outputs = tl.minimum(outputs, OUTPUTS - 1)
     total = tl.zeros((outputs.shape[0], rows.shape[0]), tl.float32)
     for step in range(first_step, end_step):
-        first, second = load_step(values, scales, outputs, step, OUTPUTS, INPUTS, BITS, x.dtype.element_ty)
+        first, second = load_step(values, scales, outputs, step, OUTPUTS, INPUTS, BITS, DTYPE, LAYOUT)
         x_first, x_second = load_pair(x_rows, step, INPUTS)
         total = tl.dot(first, tl.trans(x_first), total)
         total = tl.dot(second, tl.trans(x_second), total)
@@ -85,6 +95,8 @@ def quantised_kernel(
     SPLITS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
+    LAYOUT: tl.constexpr = None,
+    OTHER_OUTPUTS: tl.constexpr = 0,  # of the matrix's other parts, which share the rows of the result
 ) -> None:
     STEPS: tl.constexpr = (INPUTS + STEP - 1) // STEP
     rows = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)
@@ -92,46 +104,55 @@ def quantised_kernel(
     split = tl.program_id(2)
     first, end = split * STEPS // SPLITS, (split + 1) * STEPS // SPLITS
     total = multiply_tile(
-        x, tl.minimum(rows, count - 1), values, scales, outputs, first, end, OUTPUTS, INPUTS, BITS
+        x, tl.minimum(rows, count - 1), values, scales, outputs, first, end, OUTPUTS, INPUTS, BITS, LAYOUT
     )
-    at = parts + (rows.to(tl.int64)[None, :] * SPLITS + split) * OUTPUTS + outputs[:, None]
+    at = parts + (rows.to(tl.int64)[None, :] * SPLITS + split) * (OUTPUTS + OTHER_OUTPUTS) + outputs[:, None]
     tl.store(at, total, (rows < count)[None, :] & (outputs < OUTPUTS)[:, None])
 
 
 def quantised_product(gpu: Gpu, x: Tensor, matrix: Matrix) -> Tensor:
-    """[rows, splits, outputs]. Few rows make few tiles, so the inputs are split among more programs."""
-    values, scales, bits = matrix.storage
+    """[rows, splits, outputs]. Few rows make few tiles, so the inputs are split among more programs.
+
+    Each part of the matrix takes one launch, also a part of floats.
+    """
     rows = len(x)
+    parts = parts_of(matrix)
+    sizes = [part.outputs for part in parts]
     tile = tile_for(gpu, rows)
-    columns = ceil_div(matrix.outputs, tile.outputs)
     splits = min(
         tile.most_splits,
-        ceil_div(PROGRAMS_PER_PROCESSOR * gpu.processors, columns),
+        ceil_div(PROGRAMS_PER_PROCESSOR * gpu.processors, ceil_div(max(sizes), tile.outputs)),
         ceil_div(matrix.inputs, LEAST_STEPS * STEP.value),
     )
-    parts = x.new_empty(rows, splits, matrix.outputs, dtype=torch.float32 if splits > 1 else x.dtype)
-    quantised_kernel[ceil_div(rows, tile.rows), columns, splits](
-        x,
-        values,
-        scales,
-        parts,
-        count=rows,
-        OUTPUTS=matrix.outputs,
-        INPUTS=matrix.inputs,
-        BITS=bits,
-        SPLITS=splits,
-        TILE_ROWS=tile.rows,
-        TILE_OUTPUTS=tile.outputs,
-        num_warps=tile.warps,
-        num_stages=tile.stages(gpu, bits),
-    )
-    return parts
+    sums = x.new_empty(rows, splits, matrix.outputs, dtype=torch.float32 if splits > 1 else x.dtype)
+    for part, columns in zip(parts, sums.split(sizes, dim=-1), strict=True):
+        values, scales, bits = part.storage
+        layout = layout_of(part.format)
+        quantised_kernel[ceil_div(rows, tile.rows), ceil_div(part.outputs, tile.outputs), splits](
+            x,
+            values,
+            scales,
+            columns,
+            count=rows,
+            OUTPUTS=part.outputs,
+            INPUTS=matrix.inputs,
+            BITS=bits,
+            SPLITS=splits,
+            TILE_ROWS=tile.rows,
+            TILE_OUTPUTS=tile.outputs,
+            LAYOUT=layout,
+            OTHER_OUTPUTS=matrix.outputs - part.outputs,
+            num_warps=tile.warps,
+            num_stages=tile.stages(gpu, bits, layout),
+        )
+    return sums
 
 
 def multiply(gpu: Gpu, x: Tensor, matrix: Matrix, out: Tensor, scale: float = 1.0, add: bool = False) -> None:
     """out = scale * gate(x @ matrix.T + bias), or out += that."""
-    values, scales, _ = matrix.storage
-    if scales is not None:
+    first, *others = parts_of(matrix)
+    values, scales, _ = first.storage
+    if others or scales is not None:
         finish(quantised_product(gpu, x, matrix), matrix, out, scale, add)
     elif matrix.gate or matrix.bias is not None or out.dtype != x.dtype:
         finish(torch.mm(x, values.T)[:, None], matrix, out, scale, add)

@@ -1,9 +1,11 @@
 """Weight formats: how each is packed, and how a kernel reads it back as 16-bit floats.
 
-Each GROUP inputs of a quantised row share a 16-bit scale. Kernels read two groups a step: an int4 byte
+Each GROUP inputs of an int8 or int4 row share a 16-bit scale. Kernels read two groups a step: an int4 byte
 holds a weight of each, and their scales fill one 32-bit word, the least that can be fetched ahead.
+GGML's blocks have a layout of their own, in `block_layout`.
 """
 
+from types import MappingProxyType
 from typing import NamedTuple
 
 import torch
@@ -13,10 +15,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..interface import Matrix, Quantization
+from .block_decoder import load_block_group
+from .block_layout import layout_of
 from .gpu import ceil_div
+from .steps import GROUP, STEP
 
-GROUP = tl.constexpr(64)
-STEP = tl.constexpr(128)
+LEVEL_BITS = MappingProxyType({"int8": 8, "int4": 4})
 PACK_WEIGHTS = 1 << 24  # widened to f32 at a time, which bounds the memory that loading needs
 # Where int4 may put a group's extreme weight. Past -8 it is clipped, and the others get finer steps.
 INT4_EXTREMES = (-7.0, -7.5, -8.0, -8.5, -9.0, -9.5, -10.0)
@@ -26,7 +30,7 @@ EMBED_ROWS = 16
 
 class Stored(NamedTuple):
     values: Tensor  # [outputs, inputs], with quantised rows padded to whole steps
-    scales: Tensor | None  # [steps, outputs] of int32
+    scales: Tensor | None  # [steps, outputs] of int32, or for blocks [steps, words, outputs]
     bits: int
 
 
@@ -64,7 +68,7 @@ def quantise(weight: Tensor, bits: int, dtype: torch.dtype) -> tuple[Tensor, Ten
 def store(weight: Tensor, quantize: Quantization | None, dtype: torch.dtype, device: str) -> Stored:
     if not quantize:
         return Stored(weight.to(device, dtype, copy=True).contiguous(), scales=None, bits=16)
-    bits = 8 if quantize == "int8" else 4
+    bits = LEVEL_BITS[quantize]
     parts = weight.split(ceil_div(PACK_WEIGHTS, weight.shape[1]))
     values, scales = zip(*(quantise(part.to(device), bits, dtype) for part in parts), strict=True)
     return Stored(torch.cat(values), torch.cat(scales, dim=1).contiguous(), bits)
@@ -80,11 +84,15 @@ def load_step(
     INPUTS: tl.constexpr,
     BITS: tl.constexpr,
     DTYPE: tl.constexpr,
+    LAYOUT: tl.constexpr = None,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A step's two groups of weights for these outputs, each [outputs, GROUP]."""
+    """A step's two groups of weights for these outputs, each [outputs, GROUP]. Only blocks have a layout."""
     rows = outputs.to(tl.int64)[:, None]
     columns = tl.arange(0, GROUP)[None, :]
-    if BITS == 16:
+    if LAYOUT is not None:
+        first = load_block_group(values, scales, outputs, step, 0, OUTPUTS, INPUTS, LAYOUT).to(DTYPE)
+        second = load_block_group(values, scales, outputs, step, 1, OUTPUTS, INPUTS, LAYOUT).to(DTYPE)
+    elif BITS == 16:
         first, second = load_pair(values + rows * INPUTS, step, INPUTS)
     else:
         BYTES: tl.constexpr = STEP * BITS // 8
@@ -134,11 +142,12 @@ def embed_kernel(
     INPUTS: tl.constexpr,
     BITS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
+    LAYOUT: tl.constexpr = None,
 ) -> None:
     rows = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)
     step = tl.program_id(1)
     chosen = tl.load(tokens + rows, rows < count, 0)
-    groups = load_step(values, scales, chosen, step, OUTPUTS, INPUTS, BITS, out.dtype.element_ty)
+    groups = load_step(values, scales, chosen, step, OUTPUTS, INPUTS, BITS, out.dtype.element_ty, LAYOUT)
     for half in tl.static_range(2):
         inputs = step * STEP + half * GROUP + tl.arange(0, GROUP)[None, :]
         inside = (rows < count)[:, None] & (inputs < INPUTS)
@@ -146,6 +155,8 @@ def embed_kernel(
 
 
 def embed(table: Matrix, tokens: Tensor, out: Tensor, scale: float) -> None:
+    if not isinstance(table.storage, Stored):
+        raise ValueError("an embedding must have one format")
     values, scales, bits = table.storage
     count = len(tokens)
     embed_kernel[ceil_div(count, EMBED_ROWS), ceil_div(table.inputs, STEP.value)](
@@ -159,4 +170,5 @@ def embed(table: Matrix, tokens: Tensor, out: Tensor, scale: float) -> None:
         INPUTS=table.inputs,
         BITS=bits,
         TILE_ROWS=EMBED_ROWS,
+        LAYOUT=layout_of(table.format),
     )
