@@ -53,11 +53,11 @@ class Hub(ThreadingHTTPServer):
 
     @contextmanager
     def holding(self, file, after):
-        """Meanwhile, only the first `after` bytes of the file are sent."""
+        """Only the first `after` bytes of the file are sent, until the function that it gives is called."""
         released = threading.Event()
         self.holds[file] = (after, released)
         try:
-            yield
+            yield released.set
         finally:
             released.set()
 
