@@ -100,6 +100,10 @@ def product(kernels, format, rows, outputs, inputs, add=False):
     return worst_error(out, expected)
 
 
+def block_product(kernels, format):
+    return product(kernels, format, 3, 70, odd_width(format))
+
+
 def fused_product(kernels, format, gate, inputs=300):
     matrix, exact_matrix = random_matrix(kernels, 86, inputs, format, torch.randn(86), gate)
     (x, exact_x), expected = random_rows(kernels, 19, inputs), torch.randn(4, 43 if gate else 86)
@@ -277,7 +281,7 @@ FULL_SIZE_CHECKS = dict(
 BLOCK_CHECKS = dict(
     [
         *(check(decoding, each) for each in BLOCK_FORMATS),
-        *(check(product, each, 3, 70, odd_width(each)) for each in BLOCK_FORMATS),
+        *(check(block_product, each) for each in BLOCK_FORMATS),
         check(product, "q4_k+f32+q6_k", 17, 105, 768, True),
         check(product, "f32+q5_0+q8_0", 259, 135, 160),
         check(fused_product, "q4_k", "silu", 256),

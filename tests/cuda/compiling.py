@@ -135,7 +135,7 @@ def compile_for(gpu, every_type):
     elif every_type:
         steps.append(block_layers(kernels, products=BLOCK_FORMATS, gate_ups=BLOCK_FORMATS))
     else:
-        steps.append(block_layers(kernels, products=["q5_k"], gate_ups=["mxfp4"]))
+        steps.append(block_layers(kernels, products=["q5_1"], gate_ups=["iq4_xs"]))
 
     def step(rows, sequences):
         for each in steps:

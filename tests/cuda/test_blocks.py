@@ -30,7 +30,7 @@ def test_a_kernel_matches_the_gguf_package(kernels, name):
     assert RUNNABLE[name](kernels) < tolerance(kernels)
 
 
-@pytest.mark.parametrize("name", ["decoding-q6_k", "decoding-q5_1", "product-q4_k-3-70-512"])
+@pytest.mark.parametrize("name", ["decoding-q6_k", "decoding-q5_1", "block_product-q4_k"])
 def test_fp16_is_as_much_closer_as_it_is_finer(kernels, name):
     finer = CudaKernels(kernels.gpu, torch.float16)
     assert BLOCK_CHECKS[name](finer) < tolerance(finer)

@@ -7,12 +7,15 @@ from triton.runtime import KernelInterface
 
 from tests.cuda.compiling import GPUS
 from tests.cuda.models import LARGEST_DIVERGENCE, MODELS, SMALL, divergence, load
-from tests.support.checkpoints import random_model, save
+from tests.support.checkpoints import QWEN_EXPERTS, random_model, save
 from tests.support.engines import Bench, order
+from tests.support.gguf import as_gguf, quantise
 from tokometer.engine import startup
 from tokometer.engine.device_runner import buckets
 from tokometer.engine.grammar import Grammars
 from tokometer.models.checkpoint import read_checkpoint
+from tokometer.models.formats import open_weights
+from tokometer.models.loader import Loader
 from tokometer.sampling import ReasoningBudget
 from tokometer.settings import EngineSettings
 from tokometer_kernels.cuda.backend import CudaKernels
@@ -41,6 +44,19 @@ def test_a_forward_pass_stays_on_the_device_and_reads_nothing_back(tmp_path, nam
     with patch.object(KernelInterface, "__getitem__", lambda *_: launch), patch.object(kernels, "sample"):
         Bench(model).engine.warm_up()
     assert devices == {"meta"}
+
+
+def test_a_gguf_file_of_mixed_types_matches_transformers_and_stays_small(kernels, tmp_path):
+    shape = {"num_hidden_layers": 1, "hidden_size": 128, "head_dim": 64, "moe_intermediate_size": 128}
+    every_expert = {"num_experts": 2, "num_experts_per_tok": 2}  # so that no rounding changes the choice
+    reference = random_model("qwen3_moe", **SMALL | QWEN_EXPERTS | shape | every_expert)
+    block_rows = quantise(reference, ["q8_0", "q4_0", "q5_1", "iq4_nl", "mxfp4"])
+    path = as_gguf(reference, block_rows=block_rows).save(tmp_path / "model.gguf")
+    config = read_checkpoint(path).config
+    model = Loader(config, open_weights(path, config), kernels, quantize=None).decoder()
+    assert model.weight_bytes < 1.1 * path.stat().st_size
+    bench = Bench(model, 16, max_batch=1, prefill_chunk=16)
+    assert bench.divergence(reference, [list(range(7))], 2) < LARGEST_DIVERGENCE
 
 
 def test_a_graph_wastes_few_rows():

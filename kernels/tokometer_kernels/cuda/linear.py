@@ -17,6 +17,7 @@ from .weights import load_pair, load_step
 
 PROGRAMS_PER_PROCESSOR = 4  # enough loads in flight to fill the memory bus
 LEAST_STEPS = 2  # of a split
+LEAST_STAGES = 2  # fewer would fetch nothing ahead; they fit even where the cautious estimate says not
 MOST_STAGES = 4
 FEW_ROWS = 16  # up to this, one small tile holds them all
 MANY_ROWS = 256  # above this, tiles are large and the inputs are not split
@@ -42,7 +43,8 @@ class Tile(NamedTuple):
             weights = STEP.value * (self.outputs * bits // 8)
             scales = self.outputs * STEP_SCALE_BYTES
         widened = STEP.value * self.outputs * ACTIVATION_BYTES if layout or bits == 4 else 0
-        return min(MOST_STAGES, (gpu.shared_bytes - widened) // (activations + weights + scales))
+        fitting = (gpu.shared_bytes - widened) // (activations + weights + scales)
+        return max(LEAST_STAGES, min(MOST_STAGES, fitting))
 
 
 def tile_for(gpu: Gpu, rows: int) -> Tile:
