@@ -11,8 +11,8 @@ from typing import Annotated, Any
 import click
 from pydantic import Field
 
+from .errors import BadValue
 from .models import rules
-from .models.config import BadValue
 from .models.files import Number, Rules, checked
 from .settings import NO_CACHE, ModelSettings
 

@@ -1,6 +1,7 @@
 """Errors that are meant for people."""
 
 import re
+import reprlib
 
 CLIENT_LEFT = 499  # nginx's status for it. Nobody reads the response, but it is counted.
 QUOTED_CHARACTERS = 200  # the most of a client's own text that a message repeats
@@ -65,3 +66,11 @@ def shutting_down() -> RequestError:
 def internal_error() -> RequestError:
     """For a fault of ours. Its cause goes to the log, not to the client."""
     return RequestError("Internal error", None, "internal_error", 500)
+
+
+class BadValue(ValueError):
+    """A key of a file has a value that cannot be used. The caller knows which file."""
+
+    def __init__(self, key: str, value: object, rule: str) -> None:
+        super().__init__(f"{key} is {reprlib.repr(value)}, but {rule}")
+        self.rule = rule

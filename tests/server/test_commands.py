@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+import sys
 
 from click.testing import CliRunner
 
@@ -54,3 +56,9 @@ def test_bench_says_so_when_a_reply_comes_in_one_piece(tmp_path):
 def test_a_bad_address_is_one_line():
     result = CliRunner().invoke(main, ["chat", "http://127.0.0.1:port"])
     assert (result.exit_code, result.stderr.count("\n")) == (1, 1)
+
+
+def test_the_command_line_starts_without_the_slow_libraries():
+    code = "import sys, tokometer.cli; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert {"torch", "transformers", "huggingface_hub", "gguf"}.isdisjoint(loaded.split())

@@ -142,7 +142,7 @@ def test_a_server_runs_from_a_file_in_another_folder(config, tmp_path):
 
         [[models]]
         name = "random.gguf"
-        sampling = { temperature = 0, repetition-penalty = 1.3 }
+        sampling = { temperature = 0, repetition-penalty = 0.5 }
         """
     )
     with serving("--config", path) as server:
@@ -164,7 +164,7 @@ def test_a_server_runs_from_a_file_in_another_folder(config, tmp_path):
             )
             return response.json()["choices"][0]["text"]
 
-        assert text() == text(temperature=0, repetition_penalty=1.3) != text(repetition_penalty=1)
+        assert text() == text(temperature=0, repetition_penalty=0.5) != text(repetition_penalty=1)
         assert list(server.stats()["models"]) == ["cat", "random.gguf"]
         assert ["int8 weights" in line for line in server.lines("Loaded")] == [True, False]
 

@@ -61,7 +61,9 @@ class Gguf:
         )
         for key, value in keys.items():
             unsigned = type(value) is int and value >= 0
-            writer.add_key_value(key, value, GGUFValueType.UINT32 if unsigned else GGUFValueType.get_type(value))
+            writer.add_key_value(
+                key, value, GGUFValueType.UINT32 if unsigned else GGUFValueType.get_type(value)
+            )
         for name, tensor in self.tensors.items():
             data = tensor.data.contiguous().view(torch.uint8)
             writer.add_tensor(name, data.numpy(), raw_dtype=ggml_type(format_of(tensor)))
@@ -79,12 +81,13 @@ def as_gguf(model, tokenizer=None, block_rows=None):
     keys = {"general.architecture": architecture}
     keys |= {f"{architecture}.{key}": value for key, value in shape_keys(config).items()}
     keys |= byte_level_keys(tokenizer or byte_tokenizer(), "gpt-2", config.vocab_size)
-    tensors = {
-        name: in_blocks(in_layout(name, tensor, config), block_rows or {})
-        for name, tensor in named_tensors(model)
-    }
+    tensors = {name: in_layout(name, tensor, config) for name, tensor in named_tensors(model)}
+    if block_rows:
+        tensors = {name: in_blocks(tensor, block_rows) for name, tensor in tensors.items()}
     if config.rope_parameters.get("rope_type") == "llama3":
-        plain = config.rope_parameters["rope_theta"] ** -(torch.arange(0, config.head_dim, 2) / config.head_dim)
+        plain = config.rope_parameters["rope_theta"] ** -(
+            torch.arange(0, config.head_dim, 2) / config.head_dim
+        )
         tensors["rope_freqs.weight"] = plain / ROPE_INIT_FUNCTIONS["llama3"](config)[0]
     return Gguf(keys, tensors)
 
@@ -171,7 +174,11 @@ def byte_level_keys(tokenizer, dialect, size=0):
         keys["tokenizer.ggml.tokens"][len(tokenizer)] = NEVER_IN_TEXT * 2
         keys["tokenizer.ggml.token_type"][len(tokenizer)] = int(TokenType.NORMAL)
         merges = [f"{NEVER_IN_TEXT} {NEVER_IN_TEXT}"]
-    return keys | {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": dialect, "tokenizer.ggml.merges": merges}
+    return keys | {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": dialect,
+        "tokenizer.ggml.merges": merges,
+    }
 
 
 # Tensors
@@ -230,7 +237,9 @@ def quantise(model, formats):
         if rows.shape[1] % block_size(format)[0] == 0 and len(rows) > 1:
             blocks = random_blocks(format, *rows.shape)
             rows.copy_(blocks.float())
-            block_rows |= {row.numpy().tobytes(): (format, data) for row, data in zip(rows, blocks.data, strict=True)}
+            block_rows |= {
+                row.numpy().tobytes(): (format, data) for row, data in zip(rows, blocks.data, strict=True)
+            }
     return block_rows
 
 

@@ -134,6 +134,7 @@ def main() -> None:
     threading.Thread(target=exit_with_the_front, daemon=True).start()
     front = Front(int(sys.argv[1]))
     logging.basicConfig(format="%(message)s", handlers=[LogToFront(front)])
+    log.setLevel(logging.INFO)
     logging.captureWarnings(True)
     status = 0
     try:

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..errors import BadValue
 from ..sampling import SamplingParams
 from . import rules
-from .config import BadValue, ModelConfig
+from .config import ModelConfig
 from .families import model_config
 from .files import Values, read_values, unusable
 from .gguf.architectures import gguf_config

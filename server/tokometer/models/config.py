@@ -1,20 +1,11 @@
 """The shape of a model. It holds plain values, so the engine needs no transformers to read it."""
 
-import reprlib
 from dataclasses import dataclass
 
 from tokometer_kernels.interface import Gate
 
 BYTES_16_BIT = 2
 BYTES_32_BIT = 4
-
-
-class BadValue(ValueError):
-    """A key of a file has a value that cannot be used. The caller knows which file."""
-
-    def __init__(self, key: str, value: object, rule: str) -> None:
-        super().__init__(f"{key} is {reprlib.repr(value)}, but {rule}")
-        self.rule = rule
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from tokometer_kernels.interface import Gate
 
+from ..errors import BadValue
 from .config import (
     BYTES_32_BIT,
-    BadValue,
     DecoderConfig,
     DeltaConfig,
     ExpertsConfig,

@@ -7,8 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
-from ..errors import StartupError
-from .config import BadValue
+from ..errors import BadValue, StartupError
 
 Values = dict[str, Any]
 Rules = Mapping[str, Any]  # for each key a type that pydantic knows, or the Rules of the object under it

@@ -9,9 +9,8 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_MASKED_LM_MAPPING_NAMES,
 )
 
-from ..errors import StartupError
+from ..errors import BadValue, StartupError
 from . import rules
-from .config import BadValue
 from .families import FAMILIES
 from .files import Rules, Values, checked, read_values, unusable
 from .quantization import read_scheme

@@ -5,9 +5,8 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
-from ..errors import StartupError
+from ..errors import BadValue, StartupError
 from . import rules
-from .config import BadValue
 from .files import read_text, read_values, unusable
 from .templates import USED_TEMPLATES, Template
 

@@ -51,6 +51,7 @@ class Dialect:
 LLAMA3 = Dialect((words(THREE_DIGITS),), ignore_merges=True, adds_bos=True)
 QWEN2 = Dialect((words(DIGIT),), nfc=True)
 TEKKEN = Dialect((words_by_case(DIGIT),), ignore_merges=True, adds_bos=True)
+GRANITE_ARCHITECTURES = ("granite", "granitemoe")
 STARCODER = Dialect((DIGIT, GPT2_WORDS))
 DIALECTS: Mapping[str, Dialect] = MappingProxyType(
     {
@@ -66,7 +67,7 @@ DIALECTS: Mapping[str, Dialect] = MappingProxyType(
         "pixtral": TEKKEN,
         "tekken-num3": replace(TEKKEN, patterns=(words_by_case(THREE_DIGITS_FROM_THE_RIGHT),)),
         "smollm": STARCODER,
-        "refact": STARCODER,  # Granite 3
+        "refact": STARCODER,
         "starcoder": STARCODER,
         "gpt-2": Dialect((GPT2_WORDS,)),
         "gpt-4o": Dialect((words_by_case(THREE_DIGITS, f"{CONTRACTION}?"),), ignore_merges=True),
@@ -84,7 +85,9 @@ def read_dialect(header: Header) -> Dialect:
     if name not in DIALECTS:
         cause = f"its pre-tokenizer {shown(name)} ({key}) is not supported; serve the model's safetensors"
         raise refusal(header.path, cause)
-    return DIALECTS[name]
+    # The converter cannot tell Granite 3's tokenizer from Refact's, which also sets each digit apart.
+    is_granite_3 = name == "refact" and header.metadata.get("general.architecture") in GRANITE_ARCHITECTURES
+    return DIALECTS["gpt-2" if is_granite_3 else name]
 
 
 def check_alphabet(header: Header, table: TokenTable) -> None:

@@ -130,7 +130,9 @@ class Cursor:
         """A key, or a tensor's name. It is safe to print."""
         name = self.take(self.count(8, MAX_NAME_BYTES, "bytes in a name")).decode(errors="surrogateescape")
         if not name.isprintable():
-            raise damage(self.path, f"{name!a} is no name for a key or a tensor")
+            raise damage(
+                self.path, f"the name of a key or a tensor is garbled, before byte {self.position:,}"
+            )
         return name
 
     def value(self, key: str) -> Any:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..config import BadValue
+from ...errors import BadValue
 from ..files import checked
 from .header import Header, refusal
 

@@ -5,7 +5,7 @@ import re
 
 from gguf import TokenType
 from pydantic import StrictBool
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from .header import Header, damage
 from .metadata import Metadata
@@ -50,6 +50,16 @@ def check_bytes(header: Header, table: TokenTable) -> None:
             raise damage(header.path, f"token {table.ids[text]}, {shown(text)}, names no byte")
 
 
+def space_prefix() -> pre_tokenizers.PreTokenizer:
+    """Puts a space before a text, even one that starts with a space, as SentencePiece does.
+
+    After a control token a space is added only if there is none, since templates write their own there.
+    """
+    before_the_text = pre_tokenizers.Metaspace(" ", prepend_scheme="first", split=False)
+    after_control_tokens = pre_tokenizers.Metaspace(SPACE, prepend_scheme="always", split=False)
+    return pre_tokenizers.Sequence([before_the_text, after_control_tokens])
+
+
 def sentencepiece_tokenizer(header: Header, table: TokenTable) -> Tokenizer:
     """It has no added tokens yet. Raises StartupError."""
     check_bytes(header, table)
@@ -58,11 +68,10 @@ def sentencepiece_tokenizer(header: Header, table: TokenTable) -> Tokenizer:
         table.ids, derive_merges(header, table), unk_token=unknown, fuse_unk=True, byte_fallback=True
     )
     tokenizer = Tokenizer(model)
-    pads_start = Metadata(header, PREFIX).get("add_space_prefix", StrictBool, True)
-    scheme = "always" if pads_start else "never"
-    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, prepend_scheme=scheme, split=False)
+    tokenizer.normalizer = normalizers.Replace(" ", SPACE)
     steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    if pads_start:
+    if Metadata(header, PREFIX).get("add_space_prefix", StrictBool, True):
+        tokenizer.pre_tokenizer = space_prefix()
         steps.append(decoders.Strip(" ", left=1))
     tokenizer.decoder = decoders.Sequence(steps)
     return tokenizer

@@ -4,19 +4,30 @@ import random
 import re
 import struct
 import tracemalloc
+from dataclasses import replace
 
 import pytest
 import torch
 
 from tests.server.models.gguf.test_gguf_families import tiny
 from tests.support.blocks import random_blocks
-from tests.support.engines import Bench, load, order
+from tests.support.engines import Bench, order
 from tests.support.gguf import as_gguf, quantise
 from tokometer.errors import StartupError
+from tokometer.models.checkpoint import read_checkpoint
+from tokometer.models.formats import open_weights
 from tokometer.models.gguf.header import read_header
+from tokometer.models.loader import Loader
+from tokometer_kernels.cpu import CpuKernels
 
 FUZZ_ROUNDS = 400
 HOSTILE_NUMBERS = [0, 1, 255, 2**16, 2**31 - 1, 2**31, 2**32 - 1, 2**40, 2**63 - 1, 2**64 - 1]
+
+
+def load(path):
+    """As a server does, which cuts the context to what its memory holds."""
+    config = replace(read_checkpoint(path).config, positions=64)
+    return Loader(config, open_weights(path, config), CpuKernels(threads=1), None).decoder()
 
 
 def refusal(path):
@@ -197,7 +208,7 @@ def test_a_fuzzed_header_runs_or_gets_a_clear_error(whole, path):
     for _ in range(FUZZ_ROUNDS):
         path.write_bytes(mutated(*whole, draw))
         try:
-            _, model = load(path, context=64)
+            model = load(path)
         except StartupError as error:
             check_line(error, path)
             refused += 1

@@ -1,0 +1,83 @@
+"""`tokometer serve FILE.gguf`, as a client sees it."""
+
+import json
+import re
+
+import gguf
+import ollama
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.server.models.gguf.test_gguf_families import WHOLE_BLOCKS, tiny
+from tests.server.test_startup import refusal
+from tests.support.checkpoints import SMOL
+from tests.support.gguf import as_gguf, byte_level_keys, quantise
+from tests.support.sentencepiece import sentencepiece_keys, trained
+from tests.support.server import serving
+from tokometer.models.hub import locate
+from tokometer_kernels.blocks import Blocks
+
+QUESTION = "What is the capital of France?"
+TURNS = "{{ bos_token }}{% for m in messages %}<start_of_turn>{{ m.content }}<end_of_turn>{% endfor %}"
+
+
+@pytest.fixture(scope="module")
+def smol_file(tmp_path_factory):
+    tokenizer = AutoTokenizer.from_pretrained(locate(SMOL))
+    model = AutoModelForCausalLM.from_pretrained(locate(SMOL), dtype=torch.float32).requires_grad_(False)
+    file = as_gguf(model, tokenizer)
+    file.keys |= byte_level_keys(tokenizer, "smollm")
+    file.keys["general.file_type"] = int(gguf.LlamaFileType.MOSTLY_Q8_0)
+    for name, tensor in file.tensors.items():
+        if tensor.ndim == 2:
+            data = gguf.quantize(tensor.numpy(), gguf.GGMLQuantizationType.Q8_0)
+            file.tensors[name] = Blocks("q8_0", torch.from_numpy(data))
+    return file.save(tmp_path_factory.mktemp("smol") / "smol Q8_0.gguf")
+
+
+def test_a_real_model_answers_from_the_file_alone(smol_file):
+    chat = [{"role": "user", "content": QUESTION}]
+    prompt = AutoTokenizer.from_pretrained(SMOL).apply_chat_template(chat, add_generation_prompt=True)
+    with serving(smol_file.name, "--quantize", "int4", cwd=smol_file.parent) as server:
+        reply = server.chat(QUESTION, max_tokens=200).json()
+        assert "Paris" in reply["choices"][0]["message"]["content"]
+        assert reply["choices"][0]["finish_reason"] == "stop"
+        assert reply["usage"]["prompt_tokens"] == len(prompt["input_ids"])
+        assert "--quantize does not apply" in server.line("quantised already")
+        assert 'weights="q8_0"' in server.http.get("/metrics").text
+        with ollama.Client(server.url, trust_env=False) as client:
+            [model] = client.list().models
+        assert (model.model, model.details.format) == (smol_file.name, "gguf")
+        assert model.details.quantization_level == "Q8_0"
+        assert model.size == pytest.approx(smol_file.stat().st_size, rel=0.05)
+
+
+def test_a_sentencepiece_file_has_one_bos_follows_a_grammar_and_keeps_its_sampling(tmp_path):
+    processor = trained(600, space_prefix=True)
+    model = tiny("llama", **WHOLE_BLOCKS, vocab_size=600)
+    file = as_gguf(model, block_rows=quantise(model, ["q4_k", "q6_k"]))
+    file.keys = {key: value for key, value in file.keys.items() if not key.startswith("tokenizer.")}
+    file.keys |= sentencepiece_keys(processor, space_prefix=True)
+    file.keys |= {"tokenizer.chat_template": TURNS, "general.sampling.top_k": 1}
+    with serving(file.save(tmp_path / "model.gguf", tensors_in_a_part=9)) as server:
+        words = processor.encode("the class")
+        assert server.chat("the class").json()["usage"]["prompt_tokens"] == 3 + len(words)
+        for prompt in ("the class", "<s>the class"):
+            assert server.complete(prompt, max_tokens=1).json()["usage"]["prompt_tokens"] == 1 + len(words)
+
+        schema = {"type": "object", "properties": {"a b": {"const": "né 🦙"}}, "required": ["a b"]}
+        schema["additionalProperties"] = False
+        format = {"type": "json_schema", "json_schema": {"name": "x", "schema": schema, "strict": True}}
+        reply = server.chat(max_tokens=200, response_format=format).json()
+        assert json.loads(reply["choices"][0]["message"]["content"]) == {"a b": "né 🦙"}
+
+        replies = [server.post("/v1/completions", prompt="the", max_tokens=20).json() for _ in range(2)]
+        assert replies[0]["choices"] == replies[1]["choices"]
+
+
+def test_a_refusal_for_memory_suggests_only_what_would_help(tmp_path, smol_file):
+    said = refusal(smol_file, "--memory", "300MB")
+    assert re.fullmatch(r"the model needs 0\.4 GB .*; try a file of fewer bits, or a smaller model", said)
+    floats = as_gguf(tiny("llama")).save(tmp_path / "model.gguf")
+    assert refusal(floats, "--memory", "200MB").endswith("try --quantize int8 or int4, or a smaller model")

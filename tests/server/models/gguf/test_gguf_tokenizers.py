@@ -1,0 +1,117 @@
+"""A tokenizer that is built from a GGUF file gives the tokens of the original."""
+
+import json
+import random
+from pydoc_data.topics import topics
+
+import pytest
+from huggingface_hub import hf_hub_download
+from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
+from transformers import Qwen2Tokenizer, Qwen3_5Tokenizer, TokenizersBackend
+from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
+
+from tests.support.checkpoints import GRANITE, SMOL, byte_tokenizer
+from tests.support.gguf import Gguf, byte_level_keys
+from tests.support.sentencepiece import sentencepiece_keys, trained
+from tokometer.models.gguf.header import read_header
+from tokometer.models.gguf.token_table import read_token_table
+from tokometer.models.gguf.tokenizer import build_tokenizer, end_tokens
+
+FRAGMENTS = [
+    *(" ", "  ", "        ", "\t", "\n", "\n\n\n", "\r\n", " \n ", "\xa0", "\u3000", "\u200b", "\u2028"),
+    *("Hello", " world", "I'm", "WE'LL", "don\u2019t", "'s", "camelCaseHTTPServer", "snake_case", "a/b//\n"),
+    *("1", "1234567", " 3.14159", "1,000,000", "x86", "\u0663\u0664\u0665\u0666", "\xb2\xbd"),
+    *("...", "?!", " -->", "();\n", '"""', "\\n", "$", "<b>", "<|", "|>", "\ufffd", "\x7f"),
+    *("caf\xe9", "cafe\u0301", "\ufb01", "\u0130", "Straße", "Привет", "你好。", "こんにちは", "한국어"),
+    *("नमस्ते", "สวัสดี", "مرحبا", "🦙", "👩\u200d👩\u200d👧", "🇳🇿", "\U00020000"),
+]
+
+
+def awkward_texts(*tokens):
+    draw = random.Random(0)
+    fragments = [*FRAGMENTS, *tokens]
+    mixes = ["".join(draw.choices(fragments, k=draw.randrange(2, 12))) for _ in range(600)]
+    return ["", *fragments, *mixes, topics["strings"]]
+
+
+def from_file(keys, folder):
+    header = read_header(Gguf({"general.architecture": "llama"} | keys, {}).save(folder / "vocabulary.gguf"))
+    table = read_token_table(header)
+    return build_tokenizer(header, table), end_tokens(table)
+
+
+def assert_same(original, dialect, folder, architecture="llama"):
+    ours, _ = from_file(byte_level_keys(original, dialect) | {"general.architecture": architecture}, folder)
+    texts = awkward_texts(*list(original.get_added_vocab())[:6])
+    expected = original(texts, verbose=False)["input_ids"]
+    assert ours(texts)["input_ids"] == expected
+    assert ours.batch_decode(expected) == original.batch_decode(expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "dialect", "architecture"),
+    [
+        (SMOL, "smollm", "llama"),
+        (GRANITE, "dbrx", "granite"),
+        ("ibm-granite/granite-3.1-1b-a400m-instruct", "refact", "granitemoe"),
+        ("openai-community/gpt2", "gpt-2", "llama"),
+    ],
+)
+def test_published_tokenizers(tmp_path, name, dialect, architecture):
+    # AutoTokenizer would put its own class's splitting in place of the file's.
+    original = TokenizersBackend(tokenizer_file=hf_hub_download(name, "tokenizer.json"))
+    assert_same(original, dialect, tmp_path, architecture)
+
+
+@pytest.fixture(scope="module")
+def greedy_bpe():
+    """Its merges run across every boundary, so any difference in how words are split shows."""
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=2000, initial_alphabet=alphabet, show_progress=False)
+    backend.train_from_iterator(awkward_texts()[:-1], trainer)
+    model = json.loads(backend.to_str())["model"]
+    return {"vocab": model["vocab"], "merges": list(map(tuple, model["merges"]))}
+
+
+@pytest.mark.parametrize(("kind", "dialect"), [(Qwen2Tokenizer, "qwen2"), (Qwen3_5Tokenizer, "qwen35")])
+def test_the_tokenizers_that_transformers_defines(tmp_path, greedy_bpe, kind, dialect):
+    assert_same(kind(**greedy_bpe), dialect, tmp_path)
+
+
+@pytest.mark.parametrize("dialect", ["llama-bpe", "smaug-bpe", "tekken", "gpt-4o"])
+def test_tokenizers_that_were_made_for_tiktoken(tmp_path, greedy_bpe, dialect):
+    backend = Tokenizer(models.BPE(**greedy_bpe, ignore_merges=True))
+    words = pre_tokenizers.Split(Regex(GGUF_PRE_TOKENIZER_SPLITS[dialect]), "isolated")
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])
+    backend.decoder = byte_tokenizer().backend_tokenizer.decoder
+    assert_same(TokenizersBackend(tokenizer_object=backend), dialect, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("space_prefix", "user_defined"), [(True, ()), (False, ("\n", "\n\n", "<b>"))], ids=["llama", "gemma"]
+)
+def test_sentencepiece(tmp_path, space_prefix, user_defined):
+    original = trained(2000, space_prefix, user_defined)
+    ours, _ = from_file(sentencepiece_keys(original, space_prefix, user_defined), tmp_path)
+    texts = awkward_texts()
+    expected = original.encode(texts, add_bos=True)
+    assert ours(texts)["input_ids"] == expected
+    assert ours.batch_decode(expected, skip_special_tokens=True) == texts
+
+
+def test_one_space_follows_a_control_token_whether_the_template_writes_it_or_not(tmp_path):
+    original = trained(600, space_prefix=True)
+    ours, ends = from_file(sentencepiece_keys(original, space_prefix=True), tmp_path)
+    for text in ("<s>[INST] Hi", "<s> [INST] Hi"):
+        assert ours.encode(text, add_special_tokens=False) == original.encode("[INST] Hi", add_bos=True)
+    assert ends == {original.eos_id(), original.piece_to_id("<end_of_turn>")}
+
+
+def test_a_chat_model_ends_at_each_of_its_end_marks(tmp_path):
+    marks = ["<|im_end|>", "<|endoftext|>"]
+    original = byte_tokenizer(special=[*marks, "<|im_start|>"])
+    _, ends = from_file(byte_level_keys(original, "gpt-2", 300), tmp_path)
+    assert ends == set(original.convert_tokens_to_ids(["<|end|>", *marks]))
