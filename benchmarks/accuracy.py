@@ -1,5 +1,6 @@
 """Mean KL divergence from transformers in fp32, over 512 tokens of four topics of Python's own help."""
 
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import click
@@ -28,28 +29,42 @@ def logprobs(runner: Runner, tokens: list[int]) -> torch.Tensor:
     return runner.run([Chunk(sequence, 0, tokens, [], decoding=False)], [len(tokens)]).log_softmax(-1)
 
 
+def report(
+    name: str, path: Path, quantize: Quantization | None, texts: list[list[int]], expected: torch.Tensor
+) -> None:
+    config = read_checkpoint(path).config
+    if not isinstance(config, DecoderConfig):
+        raise click.ClickException("this model runs on transformers' own forward pass")
+    decoder = Loader(config, open_weights(path, config), select_kernels(usable_cores()), quantize).decoder()
+    runner = Runner(decoder, pages_for(TOKENS), state_slots=1, max_rows=TOKENS, max_sequences=1)
+    ours = torch.cat([logprobs(runner, text) for text in texts])
+    divergence = (expected.exp() * (expected - ours)).sum(-1).mean()
+    same = (expected.argmax(-1) == ours.argmax(-1)).float().mean()
+    megabytes = decoder.weight_bytes / 1e6
+    print(f"{name:7} {megabytes:6.0f} MB  KL {divergence:.6f}  same top token {same:.1%}")
+
+
 @click.command(help=__doc__)
 @click.argument("model", default=DEFAULT_MODEL)
-@click.option("--format", "formats", type=click.Choice(FORMATS), multiple=True, default=tuple(FORMATS))
-def main(model: str, formats: tuple[str, ...]) -> None:
+@click.option(
+    "--format",
+    "formats",
+    type=click.Choice(FORMATS),
+    multiple=True,
+    help="Default: all, or none with --file.",
+)
+@click.option("--file", "files", multiple=True, help="A quantised copy of MODEL, such as a GGUF file.")
+def main(model: str, formats: tuple[str, ...], files: tuple[str, ...]) -> None:
     checkpoint = read_checkpoint(locate(model))
-    if not isinstance(config := checkpoint.config, DecoderConfig):
-        raise click.ClickException("this model runs on transformers' own forward pass")
     texts = [checkpoint.tokenizer.encode(topics[topic], verbose=False)[:TOKENS] for topic in TOPICS]
     with torch.no_grad():
         reference = AutoModelForCausalLM.from_pretrained(checkpoint.path, dtype=torch.float32)
         expected = torch.cat([reference(torch.tensor([text])).logits[0].log_softmax(-1) for text in texts])
     del reference
-    for name in formats:
-        decoder = Loader(
-            config, open_weights(checkpoint.path, config), select_kernels(usable_cores()), FORMATS[name]
-        ).decoder()
-        runner = Runner(decoder, pages_for(TOKENS), state_slots=1, max_rows=TOKENS, max_sequences=1)
-        ours = torch.cat([logprobs(runner, text) for text in texts])
-        divergence = (expected.exp() * (expected - ours)).sum(-1).mean()
-        same = (expected.argmax(-1) == ours.argmax(-1)).float().mean()
-        megabytes = decoder.weight_bytes / 1e6
-        print(f"{name:7} {megabytes:6.0f} MB  KL {divergence:.6f}  same top token {same:.1%}")
+    for name in formats if formats or files else FORMATS:
+        report(name, checkpoint.path, FORMATS[name], texts, expected)
+    for name in files:
+        report(name, locate(name), None, texts, expected)
 
 
 if __name__ == "__main__":

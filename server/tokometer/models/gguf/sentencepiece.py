@@ -2,6 +2,7 @@
 
 import math
 import re
+from typing import Literal
 
 from gguf import TokenType
 from pydantic import StrictBool
@@ -50,13 +51,14 @@ def check_bytes(header: Header, table: TokenTable) -> None:
             raise damage(header.path, f"token {table.ids[text]}, {shown(text)}, names no byte")
 
 
-def space_prefix() -> pre_tokenizers.PreTokenizer:
+def space_prefix(only_first: bool) -> pre_tokenizers.PreTokenizer:
     """Puts a space before a text, even one that starts with a space, as SentencePiece does.
 
     After a control token a space is added only if there is none, since templates write their own there.
     """
     before_the_text = pre_tokenizers.Metaspace(" ", prepend_scheme="first", split=False)
-    after_control_tokens = pre_tokenizers.Metaspace(SPACE, prepend_scheme="always", split=False)
+    scheme = "never" if only_first else "always"
+    after_control_tokens = pre_tokenizers.Metaspace(SPACE, prepend_scheme=scheme, split=False)
     return pre_tokenizers.Sequence([before_the_text, after_control_tokens])
 
 
@@ -70,8 +72,10 @@ def sentencepiece_tokenizer(header: Header, table: TokenTable) -> Tokenizer:
     tokenizer = Tokenizer(model)
     tokenizer.normalizer = normalizers.Replace(" ", SPACE)
     steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    if Metadata(header, PREFIX).get("add_space_prefix", StrictBool, True):
-        tokenizer.pre_tokenizer = space_prefix()
+    keys = Metadata(header, PREFIX)
+    scheme = keys.get("metaspace.prepend_scheme", Literal["always", "first", "never"], "always")
+    if keys.get("add_space_prefix", StrictBool, scheme != "never"):
+        tokenizer.pre_tokenizer = space_prefix(only_first=scheme == "first")
         steps.append(decoders.Strip(" ", left=1))
     tokenizer.decoder = decoders.Sequence(steps)
     return tokenizer

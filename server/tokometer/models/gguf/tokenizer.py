@@ -19,6 +19,7 @@ from .token_table import PREFIX, TokenTable, is_unicode, shown
 
 TEMPLATE_KEY = "tokenizer.chat_template"
 ROLE_NAMES = (("bos", "bos_token"), ("eos", "eos_token"), ("unknown", "unk_token"), ("padding", "pad_token"))
+UNSUPPORTED_SWITCHES = ("normalizer.lowercase", "normalizer.strip_accents")
 END_ROLES = ("eos", "eot", "eom")
 # A file names one end token, where generation_config.json has a list. These are the others of our families.
 END_MARKS = (
@@ -30,7 +31,11 @@ END_MARKS = (
 
 def bare_tokenizer(header: Header, table: TokenTable) -> tuple[Tokenizer, bool]:
     """It has no added tokens yet. With it comes whether its kind starts a text with the BOS token."""
-    kind = Metadata(header, PREFIX).require("model", StrictStr)
+    keys = Metadata(header, PREFIX)
+    kind = keys.require("model", StrictStr)
+    for key in UNSUPPORTED_SWITCHES:
+        if keys.get(key, StrictBool):
+            raise keys.bad(key, "only false is supported")
     if kind == "gpt2":
         dialect = read_dialect(header)
         return byte_level_tokenizer(header, table, dialect), dialect.adds_bos

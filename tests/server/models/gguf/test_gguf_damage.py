@@ -77,6 +77,7 @@ def path(tmp_path):
         ({"llama.feed_forward_length": 2**20}, "does not fit the file's keys"),
         ({"tokenizer.ggml.model": "t5"}, "its kind of tokenizer, 't5', is not supported"),
         ({"tokenizer.ggml.pre": "chameleon"}, "its pre-tokenizer 'chameleon'"),
+        ({"tokenizer.ggml.normalizer.lowercase": True}, "tokenizer.ggml.normalizer.lowercase"),
         ({"tokenizer.ggml.pre": None}, "it does not say how text is split into words"),
         ({"tokenizer.ggml.merges": ["no such"]}, "names a token that it lacks"),
         ({"tokenizer.ggml.eos_token_id": 300}, "the vocabulary has ids from 0 to 299"),

@@ -110,6 +110,12 @@ def test_one_space_follows_a_control_token_whether_the_template_writes_it_or_not
     assert ends == {original.eos_id(), original.piece_to_id("<end_of_turn>")}
 
 
+def test_a_file_may_say_that_no_space_follows_a_control_token(tmp_path):
+    keys = sentencepiece_keys(trained(600, space_prefix=True), space_prefix=True)
+    ours, _ = from_file(keys | {"tokenizer.ggml.metaspace.prepend_scheme": "first"}, tmp_path)
+    assert ours.tokenize("the<s>1") == ["\u2581the", "<s>", "1"]
+
+
 def test_a_chat_model_ends_at_each_of_its_end_marks(tmp_path):
     marks = ["<|im_end|>", "<|endoftext|>"]
     original = byte_tokenizer(special=[*marks, "<|im_start|>"])
