@@ -165,6 +165,15 @@ def test_a_stream_arrives_while_it_runs_and_a_hang_up_aborts_it(server):
     assert server.requests("failed") == 0
 
 
+def test_a_stop_unloads_the_model_on_every_replica_and_requests_bring_it_back(server):
+    assert server.post("/api/generate", keep_alive=0).json()["done_reason"] == "unload"
+    wait_for(lambda: not engines(server.process.pid))
+    assert server.http.get("/health").status_code == 200
+    while len(engines(server.process.pid)) < 2:
+        responses = spread(lambda number: server.complete(f"Tale {number}", max_tokens=1))
+        assert {response.status_code for response in responses} == {200}
+
+
 def test_killing_one_fails_only_its_requests_and_brings_another(server, prometheus):
     # A new conversation may go to either replica, so find one that lives on each.
     ids = spread(lambda token: server.complete([token], max_tokens=1).json()["id"])

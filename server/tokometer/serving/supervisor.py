@@ -283,7 +283,8 @@ class Supervisor:
                 async with asyncio.timeout(seconds if math.isfinite(seconds) else None):
                     await self._expiry_moved.wait()
         if self.state.loaded:  # or the pool is unloading it already
-            log.info("Unloading %s, which has been idle for %g s", self.name, self._keep_alive)
+            cause = f"it has been idle for {self._keep_alive:g} s" if self._keep_alive else "a request asked"
+            log.info("Unloading %s, as %s", self.name, cause)
             self._enter(State.UNLOADING)
 
     def _note_request(self, keep_alive: float | None) -> None:
