@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 import tomllib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ from .settings import NO_CACHE, ModelSettings
 
 VERSION = 1
 MAX_BYTES = 1 << 20
+CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f]")  # as "C:\new" has, in TOML's double quotes
 ENGINE_KEYS = ("quantize", "context", "kv_cache_tokens", "speculate")  # the options that a model may have too
 MODEL_KEYS = ("name", "aliases", "chat_template", "sampling", *ENGINE_KEYS)
 Penalty = Annotated[Number, Field(ge=-2, le=2)]
@@ -85,7 +87,7 @@ def advice_for(key: str, known: Collection[str], place: str) -> str:
 
 def text(value: Any, where: str) -> str:
     """The value may be a secret, so no error repeats it."""
-    if not isinstance(value, str) or not value.strip() or not value.isprintable():
+    if not isinstance(value, str) or not value.strip() or CONTROL_CHARACTER.search(value):
         raise Mistake(where, "should be text in quotes, neither empty nor with control characters")
     return value
 

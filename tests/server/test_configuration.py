@@ -68,6 +68,11 @@ def test_a_file_may_hold_nothing_or_only_names(config):
     assert settings_of("--config", config('models = ["a/one", "a/two"]')).models == ("a/one", "a/two")
 
 
+def test_a_path_may_hold_any_script(config, tmp_path):
+    name = "モデル\u3000👩\u200d💻.gguf"
+    assert settings_of("--config", config(f'models = "./{name}"')).of(f"./{name}").path == tmp_path / name
+
+
 def test_a_file_from_a_windows_editor(config):
     expected = settings_of("--config", config(TWO_MODELS))
     assert settings_of("--config", config("\ufeff" + TWO_MODELS.replace("\n", "\r\n"))) == expected
@@ -96,6 +101,7 @@ def test_a_file_from_a_windows_editor(config):
         ("memory = 12", "memory: "),
         ("cuda-graphs = 'no'", "cuda-graphs: should be true or false"),
         ("api-key = ''", "api-key: should be text in quotes"),
+        ('api-key-file = "keys\\new"', "api-key-file: should be text in quotes"),
         ("api-key = 12345", "api-key: should be text in quotes"),
         ("[models]\nname = 'a'", "start each model with [[models]]"),
         ("[[models]]\ncontext = 9", "models[1].name: it is missing"),
