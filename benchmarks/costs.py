@@ -99,7 +99,8 @@ def memory(target: Target) -> None:
     resident = target.metric("process_resident_memory_bytes")
     print(
         f"weights {target.metric('model_weight_bytes') / 1e6:.0f} MB, "
-        f"resident {resident / 1e6:.0f} MB, peaks {peak / 1e6:.0f} MB"
+        f"resident {resident / 1e6:.0f} MB, peaks {peak / 1e6:.0f} MB, "
+        f"loaded in {target.metric('model_load_seconds'):.1f} s"
     )
 
 

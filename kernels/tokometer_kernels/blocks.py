@@ -1,13 +1,19 @@
-"""Weights that a file holds already quantised, in GGML's blocks."""
+"""Weights that a file holds already quantised, in GGML's blocks.
+
+The gguf package is imported where it is used, so that the back ends run other weights without it.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from types import MappingProxyType
+from typing import TYPE_CHECKING
 
-import gguf
 import torch
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from gguf import GGMLQuantizationType
 
 FLOAT_FORMATS = MappingProxyType({torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"})
 # Every back end multiplies these as they are. They are GGML's names, in lower case.
@@ -19,12 +25,16 @@ BLOCK_FORMATS = (
 Q8_LARGEST = 127
 
 
-def ggml_type(format: str) -> gguf.GGMLQuantizationType:
+def ggml_type(format: str) -> "GGMLQuantizationType":
+    import gguf
+
     return gguf.GGMLQuantizationType[format.upper()]
 
 
 def block_size(format: str) -> tuple[int, int]:
     """The weights in one block, and its bytes."""
+    import gguf
+
     return gguf.GGML_QUANT_SIZES[ggml_type(format)]
 
 
@@ -59,6 +69,8 @@ class Blocks:
         return Blocks(self.format, self.data[rows])
 
     def float(self) -> Tensor:
+        import gguf
+
         return torch.from_numpy(gguf.dequantize(self.data.contiguous().numpy(), ggml_type(self.format)))
 
 

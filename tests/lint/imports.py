@@ -13,6 +13,7 @@ import grimp
 
 # Each takes a tenth of a second or more, with what it brings in.
 SLOW_LIBRARIES = {
+    "gguf",
     "httpx",
     "huggingface_hub",
     "hypercorn",
