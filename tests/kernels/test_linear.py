@@ -113,7 +113,8 @@ def test_bad_indices_and_shapes_are_refused(kernels):
 def test_the_memory_of_a_format_is_known_before_it_is_packed(kernels, name):
     dtype, quantize, _ = FORMATS[name]
     weight = (torch.randn(256, 512) * 0.05).to(dtype)
-    assert kernels.bits_per_weight(name) == kernels.pack(weight, quantize=quantize).nbytes * 8 / weight.numel()
+    packed = kernels.pack(weight, quantize=quantize)
+    assert kernels.bits_per_weight(name) == packed.nbytes * 8 / weight.numel()
 
 
 @pytest.mark.parametrize("quantize", ["int8", "int4"])
