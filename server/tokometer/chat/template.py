@@ -23,11 +23,12 @@ class ChatTemplate:
 
     It first renders sample chats to learn the template's `Traits`. Each real chat then has its control
     tokens neutralised, is recast to fit those traits, and is rendered once. It is not safe to use from
-    two threads.
+    two threads. A prompt starts with `opening`, whether the template writes that or not.
     """
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, opening: str = "") -> None:
         self._tokenizer = tokenizer
+        self._opening = opening
         self.source: str = tokenizer.get_chat_template(tools=[]) if tokenizer.chat_template else ""
         self.tool_format = tool_format_of(self.source)
         self.reasoning_format = reasoning_format_of(self.source)
@@ -58,6 +59,8 @@ class ChatTemplate:
             cause = self._control.plain(str(failure))[:QUOTED_CHARACTERS]
             message = f"{field}: the model's chat template fails on this request: {cause}"
             raise RequestError(message, field) from failure
+        if not text.lstrip().startswith(self._opening):
+            text = self._opening + text
         check_rough_length(self._tokenizer, self._control.plain(text), ctx, field)
         return self._control.encode(text)
 

@@ -55,9 +55,11 @@ def cache_folder(settings: EngineSettings) -> Path | None:
 
 
 def ways_to_shrink(engine_config: EngineConfig, weights: Weights) -> str:
+    if isinstance(engine_config.config, FallbackConfig):  # which is fp32, whatever the file holds
+        return "a smaller model"
     if weights.quantized:
         return "a file of fewer bits, or a smaller model"
-    if engine_config.settings.quantize == "int4" or isinstance(engine_config.config, FallbackConfig):
+    if engine_config.settings.quantize == "int4":
         return "a smaller model"
     return "--quantize int8 or int4, or a smaller model"
 

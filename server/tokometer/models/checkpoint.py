@@ -32,6 +32,7 @@ class Checkpoint:
     tokenizer: Any
     stop_tokens: frozenset[int]
     sampling: SamplingParams  # the defaults, which a request may override
+    chat_opening: str = ""  # what every chat starts with, though the template may not write it
 
 
 def sampling_defaults(generation: Values) -> SamplingParams:
@@ -83,9 +84,10 @@ def read_gguf(path: Path, chat_template: Path | None) -> Checkpoint:
     else:
         advice = "Give a working one with --chat-template"
         tokenizer.chat_template = working_templates(tokenizer, embedded_templates(header), advice)
-    return Checkpoint(
-        path, config, tokenizer, end_tokens(table), sampling_defaults(generation_values(header))
-    )
+    sampling = sampling_defaults(generation_values(header))
+    # llama.cpp adds the BOS to chats too, so some converters take it out of the template.
+    opening = tokenizer.bos_token if tokenizer.add_bos_token else ""
+    return Checkpoint(path, config, tokenizer, end_tokens(table), sampling, opening)
 
 
 def read_folder(folder: Path, chat_template: Path | None) -> Checkpoint:

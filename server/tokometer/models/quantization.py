@@ -55,7 +55,7 @@ class Scheme:
         return "+".join(sorted({layout.kind for layout in self.layouts})) or None
 
 
-class Unsupported(Exception):
+class UnreadableKind(Exception):
     """The message names the kind of quantisation."""
 
 
@@ -66,7 +66,7 @@ def read_scheme(values: Values, path: Path) -> Scheme | None:
     """
     try:
         return scheme_of(values)
-    except Unsupported as kind:
+    except UnreadableKind as kind:
         raise StartupError(
             f"{path}: weights quantised with {kind} are not read. Serve the model's GGUF, FP8, MXFP4 or "
             "compressed-tensors int4 files, or its 16-bit ones with --quantize"
@@ -89,7 +89,7 @@ def scheme_of(values: Values) -> Scheme | None:
     text = values.get("text_config")
     places = [values, text] if isinstance(text, dict) else [values]
     if any(isinstance(place.get("quantization"), dict) and place["quantization"] for place in places):
-        raise Unsupported("MLX")
+        raise UnreadableKind("MLX")
     configs = [place[key] for place in places for key in CONFIG_KEYS if place.get(key)]
     if not configs:
         return None
@@ -97,7 +97,7 @@ def scheme_of(values: Values) -> Scheme | None:
     model_type = values.get("model_type", "gpt_oss")
     if model_type != "gpt_oss" and any(config.get("quant_method") == "mxfp4" for config in configs):
         # Nothing says in what order another model's gate and up rows would be.
-        raise Unsupported(f"gpt-oss's layout of mxfp4 in a {named(model_type)} model")
+        raise UnreadableKind(f"gpt-oss's layout of mxfp4 in a {named(model_type)} model")
     return Scheme(tuple(dict.fromkeys(layouts)))
 
 
@@ -112,17 +112,17 @@ def layouts_of(config: Values) -> list[Layout]:
         case "compressed-tensors" | "compressed_tensors":
             return compressed_layouts(config)
         case None if config.get("load_in_4bit") or config.get("load_in_8bit"):
-            raise Unsupported("bitsandbytes")
+            raise UnreadableKind("bitsandbytes")
         case method:
             # NVIDIA's Model Optimizer names the format, such as NVFP4, under a key of its own.
             names = [named(name) for name in (method, config.get("quant_algo")) if name]
-            raise Unsupported(" ".join(names) or "a method that quantization_config does not name")
+            raise UnreadableKind(" ".join(names) or "a method that quantization_config does not name")
 
 
 def fp8_layouts(config: Values) -> list[Layout]:
     for key, usual in (("fmt", "e4m3"), ("expert_dtype", "fp8")):
         if config.get(key) not in (None, usual):
-            raise Unsupported(f"fp8 whose {key} is {named(config[key])}")
+            raise UnreadableKind(f"fp8 whose {key} is {named(config[key])}")
     if config.get("weight_block_size") is not None:
         return [fp8_by_tile(config["weight_block_size"])]
     # Without the key, transformers means its default, and vLLM one scale for a tensor or a row.
@@ -131,7 +131,7 @@ def fp8_layouts(config: Values) -> list[Layout]:
 
 def fp8_by_tile(size: Any) -> Layout:
     if not (isinstance(size, list) and len(size) == len(FP8_TILE) and all(map(is_count, size))):
-        raise Unsupported(f"fp8 in blocks of {named(size)}")
+        raise UnreadableKind(f"fp8 in blocks of {named(size)}")
     rows, columns = size
     return Layout("fp8", rows, columns)
 
@@ -139,9 +139,9 @@ def fp8_by_tile(size: Any) -> Layout:
 def compressed_layouts(config: Values) -> list[Layout]:
     sparsity = as_object(config.get("sparsity_config") or {}, "sparsity_config").get("format", "dense")
     if sparsity != "dense":  # dense means that the zeros are stored like any other weight
-        raise Unsupported(f"compressed-tensors' sparsity ({named(sparsity)})")
+        raise UnreadableKind(f"compressed-tensors' sparsity ({named(sparsity)})")
     if config.get("moe_sparsity_config"):
-        raise Unsupported("compressed-tensors' sparsity of experts (moe_sparsity_config)")
+        raise UnreadableKind("compressed-tensors' sparsity of experts (moe_sparsity_config)")
     if config.get("transform_config"):
         check_transforms(as_object(config["transform_config"], "transform_config"))
     named_groups = as_object(config.get("config_groups") or {}, "config_groups")
@@ -160,16 +160,16 @@ def check_transforms(config: Values) -> None:
         for use in uses if isinstance(uses, list) else [uses]:
             location = as_object(use, "transform_config").get("location")
             if location not in ("weight_input", "weight_output"):
-                raise Unsupported(f"compressed-tensors' online transforms (at {named(location)})")
+                raise UnreadableKind(f"compressed-tensors' online transforms (at {named(location)})")
 
 
 def compressed_layout(weights: Values, format: Any) -> Layout:
     kind = compressed_kind(weights, format)
     if weights.get("actorder") in (True, "group", "dynamic"):
-        raise Unsupported("compressed-tensors' activation ordering by group (actorder, g_idx)")
+        raise UnreadableKind("compressed-tensors' activation ordering by group (actorder, g_idx)")
     zero_points = not weights.get("symmetric", True)
     if zero_points and kind != "int4":
-        raise Unsupported(f"compressed-tensors' {kind} with zero points")
+        raise UnreadableKind(f"compressed-tensors' {kind} with zero points")
     size = weights.get("group_size")
     strategy = weights.get("strategy") or ("tensor" if size is None else "channel" if size == -1 else "group")
     match kind, strategy:
@@ -184,8 +184,8 @@ def compressed_layout(weights: Values, format: Any) -> Layout:
         case "fp8", "block":
             return fp8_by_tile(weights.get("block_structure"))
         case _, "group":
-            raise Unsupported(f"compressed-tensors' {kind} in groups of {named(size)}")
-    raise Unsupported(f"compressed-tensors' {kind} scaled by {named(strategy)}")
+            raise UnreadableKind(f"compressed-tensors' {kind} in groups of {named(size)}")
+    raise UnreadableKind(f"compressed-tensors' {kind} scaled by {named(strategy)}")
 
 
 def compressed_kind(weights: Values, format: Any) -> Kind:
@@ -194,12 +194,12 @@ def compressed_kind(weights: Values, format: Any) -> Kind:
     for kind, its_number, its_bits, formats in COMPRESSED_KINDS:
         if (number, bits) == (its_number, its_bits) and format in (*formats, "mixed-precision"):
             return kind
-    raise Unsupported(f"compressed-tensors' {number}{named(bits)} ({named(format)})")
+    raise UnreadableKind(f"compressed-tensors' {number}{named(bits)} ({named(format)})")
 
 
 def as_object(value: Any, key: str) -> Values:
     if not isinstance(value, dict):
-        raise Unsupported(f"a malformed {key}")
+        raise UnreadableKind(f"a malformed {key}")
     return value
 
 

@@ -71,9 +71,9 @@ class Prepared:
 class TokenizerThread:
     """A thread with a tokenizer of its own, since tokenizers change their state as they encode."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, chat_opening: str = "") -> None:
         self.tokenizer = tokenizer
-        self.template = ChatTemplate(tokenizer)
+        self.template = ChatTemplate(tokenizer, chat_opening)
         self.infill_template = InfillTemplate(tokenizer)
         self._worker = Worker("tokenize")
 
@@ -105,9 +105,9 @@ class Preparer:
         self._fingerprint = fingerprint(name, quantize)
         self.vocabulary = Vocabulary(checkpoint.tokenizer)
         self._token_ids = list(range(checkpoint.config.vocabulary))
-        self._thread = TokenizerThread(checkpoint.tokenizer)
+        self._thread = TokenizerThread(checkpoint.tokenizer, checkpoint.chat_opening)
         # Large requests must hold up no small ones. Copying holds the GIL for a second, so it is done now.
-        self._large_thread = TokenizerThread(copy.deepcopy(checkpoint.tokenizer))
+        self._large_thread = TokenizerThread(copy.deepcopy(checkpoint.tokenizer), checkpoint.chat_opening)
         self.template = self._thread.template
         self.infill_template = self._thread.infill_template
         self._tool_policy = ToolPolicy(name, self.template)

@@ -13,7 +13,7 @@ from ..files import Integer
 from ..rules import MAX_LAYERS, Count, CountOrZero, Fraction, Layers, NotNegative, Positions, Positive, Switch
 from .header import Header, damage, refusal
 from .metadata import Metadata
-from .names import EMBEDDING, HEAD
+from .names import GGUF_EMBEDDING, GGUF_HEAD
 from .rope import DEFAULT_BASE, Base, plain_rope, scaled_rope
 
 MAX_HEAD_DIM = 256  # what the kernels take
@@ -37,7 +37,7 @@ NEUTRAL_VALUES = MappingProxyType(
     }
 )
 # Ollama's own converter writes these, and with them other meanings for keys and tensors.
-OLLAMA_KEYS = ("rope.global.freq_base", "rope.local.freq_base", "ssm.v_head_reordered", "vision.block_count")
+OLLAMA_KEYS = ("rope.global.freq_base", "rope.local.freq_base", "ssm.v_head_reordered")
 OLLAMA_TENSORS = ("v.", "mm.", "mtp.")
 
 Flags = Annotated[list[Switch], Field(max_length=MAX_LAYERS)]
@@ -77,7 +77,7 @@ def with_experts(keys: Metadata, config: DecoderConfig, width: int, shared_width
 
 
 def llama(keys: Metadata, config: DecoderConfig) -> DecoderConfig:
-    """Mistral and Mixtral are written as Llama."""
+    """Mixtral, and Mistral before its Small 3.1, are written as Llama."""
     return with_experts(keys, config, config.mlp_width) if keys.get("expert_count", CountOrZero) else config
 
 
@@ -168,6 +168,7 @@ def qwen3_5_moe(keys: Metadata, config: DecoderConfig) -> DecoderConfig:
 ARCHITECTURES: Mapping[str, Callable[[Metadata, DecoderConfig], DecoderConfig]] = MappingProxyType(
     {
         "llama": llama,
+        "mistral3": llama,
         "smollm3": smollm3,
         "qwen2": lambda _, config: config,
         "qwen3": qwen3,
@@ -240,8 +241,8 @@ def gguf_config(header: Header) -> DecoderConfig:
     architecture = served_architecture(header)
     keys = Metadata(header, f"{architecture}.")
     check_plain(keys)
-    if EMBEDDING not in header.tensors:
-        raise damage(header.path, f"it has no tensor {EMBEDDING}")
+    if GGUF_EMBEDDING not in header.tensors:
+        raise damage(header.path, f"it has no tensor {GGUF_EMBEDDING}")
     width = keys.require("embedding_length", Count)
     heads = keys.uniform("attention.head_count", Count)
     kv_heads = keys.uniform("attention.head_count_kv", Count) if "attention.head_count_kv" in keys else heads
@@ -251,7 +252,7 @@ def gguf_config(header: Header) -> DecoderConfig:
     dense_llama = DecoderConfig(
         architecture=architecture,
         layers=(LayerConfig(scaled_rope(keys, rotated)),) * layer_count(keys),
-        vocabulary=header.tensors[EMBEDDING].shape[0],
+        vocabulary=header.tensors[GGUF_EMBEDDING].shape[0],
         positions=keys.require("context_length", Positions),
         width=width,
         mlp_width=keys.uniform("feed_forward_length", CountOrZero) if "feed_forward_length" in keys else 0,
@@ -260,7 +261,7 @@ def gguf_config(header: Header) -> DecoderConfig:
         head_dim=head_dim,
         norm_eps=keys.require("attention.layer_norm_rms_epsilon", Fraction),
         gate="silu",
-        tied_embeddings=HEAD not in header.tensors,
+        tied_embeddings=GGUF_HEAD not in header.tensors,
         attention_scale=head_dim**-0.5,
     )
     return ARCHITECTURES[architecture](keys, dense_llama)

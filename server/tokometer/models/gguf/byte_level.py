@@ -49,6 +49,7 @@ class Dialect:
 
 
 LLAMA3 = Dialect((words(THREE_DIGITS),), ignore_merges=True, adds_bos=True)
+LLAMA3_END_OF_TURN = 128_009
 QWEN2 = Dialect((words(DIGIT),), nfc=True)
 TEKKEN = Dialect((words_by_case(DIGIT),), ignore_merges=True, adds_bos=True)
 GRANITE_ARCHITECTURES = ("granite", "granitemoe")
@@ -76,12 +77,14 @@ DIALECTS: Mapping[str, Dialect] = MappingProxyType(
 )
 
 
-def read_dialect(header: Header) -> Dialect:
+def read_dialect(header: Header, table: TokenTable) -> Dialect:
     key = f"{PREFIX}pre"
     name = Metadata(header).get(key, StrictStr, "default")
     if name == "default":
-        cause = f"it does not say how text is split into words ({key}); use a file from a newer converter"
-        raise refusal(header.path, cause)
+        if table.ids.get("<|eot_id|>") == LLAMA3_END_OF_TURN:  # its first files are older than the key
+            return LLAMA3
+        cause = f"it does not say how text is split into words ({key})"
+        raise refusal(header.path, f"{cause}; serve a newer file from the Hub, as owner/repo:Q4_K_M")
     if name not in DIALECTS:
         cause = f"its pre-tokenizer {shown(name)} ({key}) is not supported; serve the model's safetensors"
         raise refusal(header.path, cause)

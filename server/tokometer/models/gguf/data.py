@@ -8,12 +8,12 @@ from torch import Tensor
 from tokometer_kernels.blocks import FLOAT_FORMATS, Blocks, Weight, block_size
 
 from ...errors import StartupError
-from .header import StoredTensor, damage, refusal
+from .header import GgufTensor, damage, refusal
 
 DTYPES = MappingProxyType({format: dtype for dtype, format in FLOAT_FORMATS.items()})
 
 
-def check_decodable(name: str, tensor: StoredTensor) -> None:
+def check_decodable(name: str, tensor: GgufTensor) -> None:
     if tensor.format in DTYPES:
         return
     _, nbytes = block_size(tensor.format)
@@ -24,7 +24,7 @@ def check_decodable(name: str, tensor: StoredTensor) -> None:
         raise refusal(tensor.path, cause) from None
 
 
-def read_rows(tensor: StoredTensor) -> Weight:
+def read_rows(tensor: GgufTensor) -> Weight:
     """The tensor as a matrix, with all its dimensions but the last as rows."""
     data = torch.empty(tensor.nbytes, dtype=torch.uint8)
     try:
@@ -39,7 +39,7 @@ def read_rows(tensor: StoredTensor) -> Weight:
     return rows.view(DTYPES[tensor.format]) if tensor.format in DTYPES else Blocks(tensor.format, rows)
 
 
-def read_floats(name: str, tensor: StoredTensor) -> Tensor:
+def read_floats(name: str, tensor: GgufTensor) -> Tensor:
     """A small tensor, such as a norm's, as finite f32."""
     check_decodable(name, tensor)
     values = read_rows(tensor).float().view(tensor.shape)

@@ -56,7 +56,7 @@ def damage(path: Path, cause: object) -> StartupError:
 
 
 @dataclass(frozen=True)
-class StoredTensor:
+class GgufTensor:
     """Where a tensor's bytes are."""
 
     path: Path
@@ -69,7 +69,7 @@ class StoredTensor:
     def row_bytes(self) -> int:
         return self.nbytes // math.prod(self.shape[:-1])
 
-    def rows(self, first: int, count: int) -> "StoredTensor":
+    def rows(self, first: int, count: int) -> "GgufTensor":
         """Some of a vector's values, or of the rows that all the dimensions but the last make."""
         is_vector = len(self.shape) == 1
         if is_vector and GGML_QUANT_SIZES[GGMLQuantizationType[self.format.upper()]][0] > 1:
@@ -88,7 +88,7 @@ class Header:
 
     path: Path
     metadata: dict[str, Any]
-    tensors: dict[str, StoredTensor]
+    tensors: dict[str, GgufTensor]
 
 
 class Cursor:
@@ -173,7 +173,7 @@ def check_start(cursor: Cursor) -> None:
         raise refusal(path, f"it is GGUF version {version}, and only versions 2 and 3 are read")
 
 
-def read_tensor(cursor: Cursor, name: str) -> StoredTensor:
+def read_tensor(cursor: Cursor, name: str) -> GgufTensor:
     """Its offset is still from the start of the data."""
     path = cursor.path
     dimensions = cursor.count(4, MAX_DIMENSIONS, f"dimensions for {name}")
@@ -188,10 +188,10 @@ def read_tensor(cursor: Cursor, name: str) -> StoredTensor:
     if not shape or 0 in shape or shape[-1] % block_weights:
         raise damage(path, f"{name} has the shape {shape}, which no {kind.name} tensor can have")
     nbytes = math.prod(shape) // block_weights * block_bytes
-    return StoredTensor(path, cursor.integer(8), kind.name.lower(), shape, nbytes)
+    return GgufTensor(path, cursor.integer(8), kind.name.lower(), shape, nbytes)
 
 
-def placed(cursor: Cursor, tensors: dict[str, StoredTensor], alignment: Any) -> dict[str, StoredTensor]:
+def placed(cursor: Cursor, tensors: dict[str, GgufTensor], alignment: Any) -> dict[str, GgufTensor]:
     """The tensors with their offsets in the file. They must follow each other, as llama.cpp requires too."""
     path = cursor.path
     if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
@@ -210,7 +210,7 @@ def placed(cursor: Cursor, tensors: dict[str, StoredTensor], alignment: Any) -> 
 def read_part(path: Path) -> Header:
     """One file alone, even if it is a part of a split one."""
     metadata: dict[str, Any] = {}
-    tensors: dict[str, StoredTensor] = {}
+    tensors: dict[str, GgufTensor] = {}
     try:
         with path.open("rb") as file:
             cursor = Cursor(path, file)
@@ -254,7 +254,7 @@ def read_header(path: Path) -> Header:
         raise refusal(path, f"it is a later part of a split file; give the first, {parts[0].name}")
     if missing := [part for part in parts if not part.exists()]:
         raise refusal(path, f"its part {missing[0].name} is missing; put all {count} in one folder")
-    tensors: dict[str, StoredTensor] = {}
+    tensors: dict[str, GgufTensor] = {}
     for number, header in enumerate([first, *map(read_part, parts[1:])]):
         if header.metadata.get("split.no") != number or tensors.keys() & header.tensors.keys():
             raise damage(header.path, f"it is not part {number + 1} of {path.name}")

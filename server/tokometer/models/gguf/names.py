@@ -7,21 +7,21 @@ from types import MappingProxyType
 
 from ...errors import StartupError
 from ..config import DecoderConfig
-from .header import Header, StoredTensor, refusal
+from .header import Header, GgufTensor, refusal
 
-EMBEDDING = "token_embd.weight"
-HEAD = "output.weight"
+GGUF_EMBEDDING = "token_embd.weight"
+GGUF_HEAD = "output.weight"
 ROPE_DIVISORS = "rope_freqs.weight"  # of the frequencies; the only record of Llama 3's scaling
 LAYER_TENSOR = re.compile(r"blk\.(?P<layer>0|[1-9]\d*)\.(?P<module>\w+)(?P<kind>\.weight|\.bias)?", re.ASCII)
 ANY_LAYER = re.compile(r"blk\.(\d+)\.", re.ASCII)
 # RoPE turns neighbours in these, where transformers and our kernels pair the two halves of a head.
-INTERLEAVING = ("llama", "granite", "granitemoe", "smollm3")
+INTERLEAVING = ("llama", "mistral3", "granite", "granitemoe", "smollm3")
 
 OUTER_NAMES = MappingProxyType(
     {
-        EMBEDDING: "model.embed_tokens.weight",
+        GGUF_EMBEDDING: "model.embed_tokens.weight",
         "output_norm.weight": "model.norm.weight",
-        HEAD: "lm_head.weight",
+        GGUF_HEAD: "lm_head.weight",
     }
 )
 MODULES = MappingProxyType(
@@ -70,12 +70,12 @@ class Source:
     """The part of a file that makes one of our tensors. `stored` already has our shape."""
 
     name: str  # in the file
-    stored: StoredTensor
+    stored: GgufTensor
     interleaved_dim: int = 0  # the width of a head, if its rows alternate between its halves
     negated_exp: bool = False  # the file has -exp(x)
 
 
-def misshapen(name: str, stored: StoredTensor) -> StartupError:
+def misshapen(name: str, stored: GgufTensor) -> StartupError:
     return refusal(stored.path, f"{name} has the shape {stored.shape}, which does not fit the file's keys")
 
 

@@ -1,5 +1,6 @@
 """Works out the rotary embedding that a GGUF file describes."""
 
+import logging
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -19,11 +20,14 @@ Base = Annotated[Number, Field(gt=1)]
 
 # For each of transformers' YaRN parameters, its key under rope.scaling, and its rule.
 YARN_OPTIONS = (
-    ("attention_factor", "yarn_attn_factor", Positive),
     ("beta_fast", "yarn_beta_fast", Positive),
     ("beta_slow", "yarn_beta_slow", Positive),
     ("truncate", "yarn_truncate", Switch),
 )
+# The converter writes two settings under this key: one replaces YaRN's scale, and the other multiplies it.
+AMBIGUOUS_FACTOR = "rope.scaling.yarn_attn_factor"
+
+log = logging.getLogger(__name__)
 
 
 def plain_rope(base: float, rotated: int) -> Rope:
@@ -31,6 +35,8 @@ def plain_rope(base: float, rotated: int) -> Rope:
 
 
 def yarn(keys: Metadata, base: float, factor: float, rotated: int) -> Rope:
+    if AMBIGUOUS_FACTOR in keys:
+        log.warning("%s: %s is ignored, as it is in llama.cpp", keys.header.path, AMBIGUOUS_FACTOR)
     positions = keys.require("context_length", Positions)
     parameters = {
         "rope_type": "yarn",

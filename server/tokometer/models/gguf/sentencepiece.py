@@ -73,7 +73,9 @@ def sentencepiece_tokenizer(header: Header, table: TokenTable) -> Tokenizer:
     tokenizer.normalizer = normalizers.Replace(" ", SPACE)
     steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     keys = Metadata(header, PREFIX)
-    scheme = keys.get("metaspace.prepend_scheme", Literal["always", "first", "never"], "always")
+    # Google's own files do not say that Gemma has no space before a text.
+    usual = "never" if header.metadata.get("general.architecture") == "gemma3" else "always"
+    scheme = keys.get("metaspace.prepend_scheme", Literal["always", "first", "never"], usual)
     if keys.get("add_space_prefix", StrictBool, scheme != "never"):
         tokenizer.pre_tokenizer = space_prefix(only_first=scheme == "first")
         steps.append(decoders.Strip(" ", left=1))

@@ -37,7 +37,7 @@ def bare_tokenizer(header: Header, table: TokenTable) -> tuple[Tokenizer, bool]:
         if keys.get(key, StrictBool):
             raise keys.bad(key, "only false is supported")
     if kind == "gpt2":
-        dialect = read_dialect(header)
+        dialect = read_dialect(header, table)
         return byte_level_tokenizer(header, table, dialect), dialect.adds_bos
     if kind == "llama":
         return sentencepiece_tokenizer(header, table), True

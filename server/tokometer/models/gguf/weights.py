@@ -16,7 +16,7 @@ from ...errors import StartupError
 from ..config import DecoderConfig
 from ..weights import OnProgress, TensorInfo, Weights
 from .data import DTYPES, check_decodable, read_floats, read_rows
-from .header import Header, StoredTensor, damage, read_header, refusal
+from .header import Header, GgufTensor, damage, read_header, refusal
 from .names import Source, misshapen, sources_in, unplaced
 
 WIDENED_FORMAT = "q8_0"  # holds the types that have no kernel
@@ -25,7 +25,7 @@ WIDENED_WEIGHTS = 1 << 22  # decoded at a time, which bounds the memory that it 
 log = logging.getLogger("tokometer.engine")
 
 
-def loaded_format(tensor: StoredTensor) -> str:
+def loaded_format(tensor: GgufTensor) -> str:
     if len(tensor.shape) != 2:
         return "f32"
     return tensor.format if tensor.format in (*DTYPES, *BLOCK_FORMATS) else WIDENED_FORMAT
@@ -38,7 +38,7 @@ def widened(blocks: Blocks) -> Weight:
     )
 
 
-def warn_of_widening(tensors: Iterable[StoredTensor]) -> None:
+def warn_of_widening(tensors: Iterable[GgufTensor]) -> None:
     slow = [tensor for tensor in tensors if len(tensor.shape) == 2 and loaded_format(tensor) != tensor.format]
     if slow:
         weights, nbytes = block_size(WIDENED_FORMAT)
@@ -89,6 +89,7 @@ class GgufWeights(Weights):
             raise unplaced(self._sources[min(self.unread)], self._config)
 
     def _read(self, name: str, part: int | slice | None) -> Weight:
+        assert part is None, "experts are tensors of their own here, and a stored head is never compared"
         source = self._sources[name]
         stored = source.stored
         weight: Weight
@@ -98,7 +99,6 @@ class GgufWeights(Weights):
             weight = widened(weight)
         if source.interleaved_dim:
             weight = weight[halves_apart(len(weight), source.interleaved_dim)]
-        assert part is None, "experts are tensors of their own here, and a stored head is never compared"
         return weight
 
     def _read_small(self, source: Source) -> Tensor:

@@ -1,6 +1,7 @@
 """Each family's tiny checkpoint as a GGUF file, against transformers on the same weights."""
 
 import logging
+import math
 
 import pytest
 import torch
@@ -109,6 +110,81 @@ def test_the_layer_for_multi_token_prediction_is_left_out(tmp_path):
         "blk.3.attn_norm.weight": torch.ones(72),
     }
     assert_matches(model, file.save(tmp_path / "model.gguf"))
+
+
+def test_mistral_small_has_an_architecture_of_its_own(tmp_path):
+    model = tiny("mistral")
+    file = as_gguf(model)
+    file.keys = {key.replace("llama.", "mistral3."): value for key, value in file.keys.items()}
+    file.keys["general.architecture"] = "mistral3"
+    assert_matches(model, file.save(tmp_path / "model.gguf"))
+
+
+def test_keys_of_a_vision_tower_that_is_not_in_the_file_do_no_harm(tmp_path):
+    model = tiny("gemma3")
+    file = as_gguf(model)
+    file.keys |= {"gemma3.vision.block_count": 27, "gemma3.mm.tokens_per_image": 256}
+    assert_matches(model, file.save(tmp_path / "model.gguf"))
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "rope_theta": 1e4}
+
+
+@pytest.mark.parametrize(
+    ("case", "changes", "keys"),
+    [
+        (
+            "llama",
+            {"rope_parameters": YARN | {"beta_fast": 8.0, "beta_slow": 4.0, "truncate": False}},
+            {
+                "rope.scaling.yarn_beta_fast": 8.0,
+                "rope.scaling.yarn_beta_slow": 4.0,
+                "rope.scaling.yarn_truncate": False,
+            },
+        ),
+        (
+            "llama",
+            {"rope_parameters": YARN | {"attention_factor": 1.5 * (1 + 0.1 * math.log(4))}},
+            {"rope.scaling.attn_factor": 1.5},
+        ),
+        (
+            "llama",
+            {"rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 1e4}},
+            {"rope.scaling.type": None, "rope.scaling.factor": None, "rope.scale_linear": 3.0},
+        ),
+        (
+            "gemma3",
+            {"layer_types": ["sliding_attention", "full_attention"] * 3},
+            {"attention.sliding_window_pattern": 2},
+        ),
+        (
+            "gemma3",
+            {"layer_types": GEMMA_LAYERS[::-1]},
+            {"attention.sliding_window_pattern": [False] + [True] * 5},
+        ),
+        (
+            "qwen3.5",
+            {"layer_types": ["full_attention", "linear_attention", "linear_attention"]},
+            {"attention.recurrent_layers": [False, True, True]},
+        ),
+        ("granite-4", {"position_embedding_type": "nope"}, {"rope.scaling.finetuned": False}),
+    ],
+    ids=lambda value: str(list(value)[-1]) if isinstance(value, dict) else value,
+)
+def test_keys_that_few_files_have(tmp_path, case, changes, keys):
+    model = tiny(case, **changes)
+    file = as_gguf(model)
+    file.keys |= {f"{file.keys['general.architecture']}.{key}": value for key, value in keys.items()}
+    file.keys = {key: value for key, value in file.keys.items() if value is not None}
+    assert_matches(model, file.save(tmp_path / "model.gguf"))
+
+
+def test_the_attention_factor_that_transformers_ignores_is_ignored_with_a_warning(tmp_path, caplog):
+    model = tiny("qwen3", rope_parameters=YARN | {"attn_factor": 0.878})  # DeepSeek-R1-0528-Qwen3-8B's
+    file = as_gguf(model)
+    file.keys["qwen3.rope.scaling.yarn_attn_factor"] = 0.878
+    assert_matches(model, file.save(tmp_path / "model.gguf"))
+    assert "yarn_attn_factor is ignored" in caplog.text
 
 
 def test_head_counts_may_be_listed_by_layer(tmp_path):

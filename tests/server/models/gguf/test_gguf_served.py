@@ -12,11 +12,18 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.server.models.gguf.test_gguf_families import WHOLE_BLOCKS, tiny
 from tests.server.test_startup import refusal
 from tests.support.checkpoints import SMOL
+from tests.support.engines import load
 from tests.support.gguf import as_gguf, byte_level_keys, quantise
 from tests.support.sentencepiece import sentencepiece_keys, trained
 from tests.support.server import serving
+from tokometer.engine.sizing import weight_bytes
+from tokometer.generation import Chat, Message
+from tokometer.models.checkpoint import read_checkpoint
+from tokometer.models.formats import open_weights
 from tokometer.models.hub import locate
+from tokometer.serving.prepare import Preparer
 from tokometer_kernels.blocks import Blocks
+from tokometer_kernels.cpu import CpuKernels
 
 QUESTION = "What is the capital of France?"
 TURNS = "{{ bos_token }}{% for m in messages %}<start_of_turn>{{ m.content }}<end_of_turn>{% endfor %}"
@@ -74,6 +81,35 @@ def test_a_sentencepiece_file_has_one_bos_follows_a_grammar_and_keeps_its_sampli
 
         replies = [server.post("/v1/completions", prompt="the", max_tokens=20).json() for _ in range(2)]
         assert replies[0]["choices"] == replies[1]["choices"]
+
+
+@pytest.mark.parametrize(
+    ("written", "adds_bos", "count"),
+    [("", True, 1), ("{{ bos_token }}", True, 1), (" {{ bos_token }}", True, 1), ("", False, 0)],
+)
+def test_a_chat_has_the_bos_that_the_file_asks_for_whether_the_template_writes_it_or_not(
+    tmp_path, written, adds_bos, count
+):
+    processor = trained(600, space_prefix=True)
+    file = as_gguf(tiny("llama", vocab_size=600))
+    file.keys = {key: value for key, value in file.keys.items() if not key.startswith("tokenizer.")}
+    file.keys |= sentencepiece_keys(processor, space_prefix=True)
+    file.keys["tokenizer.chat_template"] = TURNS.replace("{{ bos_token }}", written)
+    file.keys["tokenizer.ggml.add_bos_token"] = adds_bos
+    preparer = Preparer("model", read_checkpoint(file.save(tmp_path / "model.gguf")))
+    tokens = preparer.template.encode(Chat([Message("user", "<s>the class")]), "messages", 512)
+    before_the_turn = tokens[: tokens.index(processor.piece_to_id("<start_of_turn>"))]
+    assert tokens.count(processor.bos_id()) == before_the_turn.count(processor.bos_id()) == count
+
+
+def test_bf16_is_budgeted_by_what_it_takes_once_it_is_packed(tmp_path):
+    model = tiny("llama", **WHOLE_BLOCKS).bfloat16()
+    path = as_gguf(model).save(tmp_path / "model.gguf")
+    checkpoint, decoder = load(path)
+    weights = open_weights(path, checkpoint.config)
+    budgeted = weight_bytes(weights, checkpoint.config, None, CpuKernels(threads=1))
+    assert budgeted == pytest.approx(decoder.weight_bytes, rel=0.05)
+    assert budgeted < 0.8 * model.num_parameters() * 2
 
 
 def test_a_refusal_for_memory_suggests_only_what_would_help(tmp_path, smol_file):

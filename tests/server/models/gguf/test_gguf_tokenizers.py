@@ -52,6 +52,7 @@ def assert_same(original, dialect, folder, architecture="llama"):
     ("name", "dialect", "architecture"),
     [
         (SMOL, "smollm", "llama"),
+        ("HuggingFaceTB/SmolLM3-3B", "smaug-bpe", "smollm3"),
         (GRANITE, "dbrx", "granite"),
         ("ibm-granite/granite-3.1-1b-a400m-instruct", "refact", "granitemoe"),
         ("openai-community/gpt2", "gpt-2", "llama"),
@@ -100,6 +101,29 @@ def test_sentencepiece(tmp_path, space_prefix, user_defined):
     expected = original.encode(texts, add_bos=True)
     assert ours(texts)["input_ids"] == expected
     assert ours.batch_decode(expected, skip_special_tokens=True) == texts
+
+
+def test_gemma_has_no_space_before_a_text_though_its_file_does_not_say_so(tmp_path):
+    original = trained(600, space_prefix=False)
+    keys = sentencepiece_keys(original, space_prefix=False) | {"general.architecture": "gemma3"}
+    del keys["tokenizer.ggml.add_space_prefix"]
+    ours, _ = from_file(keys, tmp_path)
+    turn = [original.bos_id(), original.piece_to_id("<start_of_turn>"), *original.encode("the class")]
+    assert ours.encode("<start_of_turn>the class") == turn
+
+
+def test_a_sentencepiece_file_whose_scores_are_all_the_same(tmp_path):
+    original = trained(2000, space_prefix=True)
+    keys = sentencepiece_keys(original, space_prefix=True) | {"tokenizer.ggml.scores": [-1000.0] * 2000}
+    ours, _ = from_file(keys, tmp_path)
+    text = " ".join(topics["strings"].split())
+    assert ours.encode(text) == original.encode(text, add_bos=True)
+
+
+def test_llama_3_is_known_by_its_vocabulary_in_a_file_that_names_no_pre_tokenizer(tmp_path):
+    original = TokenizersBackend(tokenizer_file=hf_hub_download("HuggingFaceTB/SmolLM3-3B", "tokenizer.json"))
+    ours, _ = from_file(byte_level_keys(original, "default"), tmp_path)  # SmolLM3 has Llama 3's
+    assert ours(awkward_texts())["input_ids"] == original(awkward_texts(), verbose=False)["input_ids"]
 
 
 def test_one_space_follows_a_control_token_whether_the_template_writes_it_or_not(tmp_path):
