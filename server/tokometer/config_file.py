@@ -5,7 +5,7 @@ import os
 import re
 import tomllib
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,6 +20,7 @@ from .settings import NO_CACHE, ModelSettings
 VERSION = 1
 MAX_BYTES = 1 << 20
 CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f]")  # as "C:\new" has, in TOML's double quotes
+RELATIVE = ("./", "../")
 ENGINE_KEYS = ("quantize", "context", "kv_cache_tokens", "speculate")  # the options that a model may have too
 MODEL_KEYS = ("name", "aliases", "chat_template", "sampling", *ENGINE_KEYS)
 Penalty = Annotated[Number, Field(ge=-2, le=2)]
@@ -32,6 +33,16 @@ class ConfigFile:
 
     options: Mapping[str, Any] = field(default_factory=dict)
     models: Mapping[str, ModelSettings] = field(default_factory=dict)  # in the file's order
+
+    def entry_for(self, name: str) -> ModelSettings | None:
+        """For a name on the command line, where a path starts from the current folder."""
+        if os.path.lexists(name) or name.startswith(RELATIVE):
+            path = os.path.realpath(name)
+            for written, entry in self.models.items():
+                if os.path.realpath(entry.path or written) == path:
+                    return replace(entry, path=None)
+            return None
+        return self.models.get(name)
 
 
 class Mistake(Exception):
@@ -77,10 +88,12 @@ def known_entries(table: Any, known: Collection[str], place: str) -> Iterator[tu
 
 
 def advice_for(key: str, known: Collection[str], place: str) -> str:
+    if key in SAMPLING:
+        return f"; write sampling.{key.replace('_', '-')} under a model's [[models]]"
     if close := difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.75):
         return f"; did you mean {close[0].replace('_', '-')}?"
     if not place:
-        return "; a model's keys go under [[models]]" if key in (*MODEL_KEYS, *SAMPLING) else ""
+        return "; a model's keys go under [[models]]" if key in MODEL_KEYS else ""
     keys = ", ".join(known).replace("_", "-")
     return f" here, where the keys are {keys}. The server's options go above the first [[models]]"
 
@@ -123,6 +136,8 @@ class Reader:
     def _models(self, entries: Any) -> dict[str, ModelSettings]:
         if isinstance(entries, dict):
             raise Mistake("models", 'start each model with [[models]], and give its name as name = "..."')
+        if entries == []:
+            raise Mistake("models", "the list is empty; name a model, or leave the key out")
         models = {}
         for number, entry in enumerate(as_list(entries), 1):
             place = f"models[{number}]."
@@ -153,7 +168,7 @@ class Reader:
 
     def _model_path(self, name: str) -> Path | None:
         beside = self._folder / name
-        return beside if name.startswith(("./", "../")) or os.path.lexists(beside) else None
+        return beside if name.startswith(RELATIVE) or os.path.lexists(beside) else None
 
     def _sampling(self, table: Any, place: str) -> dict[str, Any]:
         sampling: dict[str, Any] = {}

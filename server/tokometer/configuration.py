@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import fields, replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
@@ -11,6 +12,7 @@ from .config_file import ConfigFile, read_config_file
 from .settings import OLLAMA_TAG, AccessSettings, EngineSettings, ModelSettings, Settings
 
 T = TypeVar("T")
+ONE_MODEL_OPTIONS = ("alias", "chat_template")
 
 
 def server_settings(context: click.Context) -> Settings:
@@ -29,15 +31,13 @@ def server_settings(context: click.Context) -> Settings:
 
     names = [name.strip() for name in options["models"] if name.strip()]
     models = tuple(dict.fromkeys(names or file.models)) or Settings.models
-    per_model = {name: overruled(file.models[name], given) for name in models if name in file.models}
-    if options["alias"] or options["chat_template"]:
+    entries = {name: file.entry_for(name) for name in models} if names else file.models
+    per_model = {name: overruled(entry, given) for name, entry in entries.items() if entry}
+    if keys := [key for key in ONE_MODEL_OPTIONS if options[key]]:
         if len(models) > 1:
-            raise click.ClickException(
-                "--alias and --chat-template are for one model; with several, set them under each "
-                "model's [[models]] in a --config file"
-            )
+            raise not_for_several(keys[0], None if keys[0] in given else path)
         per_model[models[0]] = with_own_options(per_model.get(models[0], ModelSettings()), options)
-    check_names(models, per_model)
+    check_names(models, per_model, path)
 
     replicas = options["replicas"]
     if options["ray_address"] and not replicas:
@@ -50,6 +50,16 @@ def server_settings(context: click.Context) -> Settings:
         "access": build(AccessSettings, options),
     }
     return build(Settings, options | parts)
+
+
+def not_for_several(option: str, file: Path | None) -> click.ClickException:
+    if file:
+        key = option.replace("_", "-")
+        return click.ClickException(f"{file}: {key}: with several models, set it under each [[models]]")
+    return click.ClickException(
+        "--alias and --chat-template are for one model; with several, set them under each "
+        "model's [[models]] in a --config file"
+    )
 
 
 def overruled(model: ModelSettings, given: Mapping[str, Any]) -> ModelSettings:
@@ -70,13 +80,13 @@ def with_own_options(model: ModelSettings, options: Mapping[str, Any]) -> ModelS
     )
 
 
-def check_names(models: tuple[str, ...], per_model: Mapping[str, ModelSettings]) -> None:
+def check_names(models: tuple[str, ...], per_model: Mapping[str, ModelSettings], file: Path | None) -> None:
     """No alias may mean two models."""
     meanings = {model.removesuffix(OLLAMA_TAG): model for model in models}
     for model, own in per_model.items():
         for alias in own.aliases:
             if (other := meanings.setdefault(alias.removesuffix(OLLAMA_TAG), model)) != model:
-                raise click.ClickException(f"the alias {alias} of {model} already means {other}")
+                raise click.ClickException(f"{file}: aliases: {alias} of {model} already means {other}")
 
 
 def build(owner: type[T], options: dict[str, Any]) -> T:

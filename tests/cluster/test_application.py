@@ -118,12 +118,22 @@ def test_the_kuberay_example_holds_a_valid_serve_config():
     assert (settings.replicas, settings.engine.threads, settings.engine.quantize) == ((2, 8), 4, "int8")
 
 
+def test_the_builders_arguments_overrule_its_config_file(tmp_path):
+    path = tmp_path / "tokometer.toml"
+    path.write_text('max-batch = 3\n[[models]]\nname = "a/b"\ncontext = 9\naliases = ["old"]')
+    settings = read_settings({"config": str(path), "context": 20, "alias": "new"})
+    engine = settings.engine_of("a/b")
+    assert (engine.max_batch, engine.context, settings.of("a/b").aliases) == (3, 20, ("new",))
+
+
 @pytest.mark.parametrize(
     ("arguments", "said"),
     [
         ({"quantise": "int8"}, "quantise is not"),
         ({"port": 1}, "port is not"),
         ({"max-batch": 0}, "max-batch"),
+        ({"models": [{"name": "a/b"}]}, "models takes no mapping"),
+        ({"config": 5}, "config should be a path"),
     ],
 )
 def test_the_builder_checks_its_arguments(arguments, said):

@@ -169,9 +169,13 @@ def test_a_stop_unloads_the_model_on_every_replica_and_requests_bring_it_back(se
     assert server.post("/api/generate", keep_alive=0).json()["done_reason"] == "unload"
     wait_for(lambda: not engines(server.process.pid))
     assert server.http.get("/health").status_code == 200
-    while len(engines(server.process.pid)) < 2:
+
+    def requests_have_reached_both():
         responses = spread(lambda number: server.complete(f"Tale {number}", max_tokens=1))
         assert {response.status_code for response in responses} == {200}
+        return len(engines(server.process.pid)) == 2
+
+    wait_for(requests_have_reached_both)
 
 
 def test_killing_one_fails_only_its_requests_and_brings_another(server, prometheus):

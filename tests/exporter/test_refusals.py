@@ -15,7 +15,7 @@ from tokometer_exporter.refusals import REASONS, SERVER_REASONS
 # These end a request that was queued, or belong to a route that generates nothing.
 NEVER_A_REFUSAL = {
     *("engine_failed", "generation_failed", "load_failed", "replica_failed", "replies_full"),
-    *("invalid_token", "not_found"),
+    *("invalid_token", "not_found", "not_implemented"),
 }
 
 

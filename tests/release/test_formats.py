@@ -8,6 +8,12 @@ from tokometer.settings import AccessSettings, EngineSettings, ModelSettings, Se
 FORMATS = Path(__file__).parent / "formats"
 
 
+def test_the_short_forms_of_version_1():
+    own = ModelSettings(aliases=("chat",), chat_template=FORMATS / "chat.jinja")
+    settings = settings_of("--config", FORMATS / "config-1-short.toml")
+    assert (settings.models, settings.per_model) == (("owner/repo",), {"owner/repo": own})
+
+
 def test_a_config_file_of_version_1():
     first = ModelSettings(
         aliases=("chat", "gpt-4o"),

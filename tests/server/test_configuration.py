@@ -63,6 +63,15 @@ def test_models_on_the_command_line_replace_the_list_and_keep_their_settings(con
     assert engine_values(settings, "context") == [100, 200]
 
 
+def test_a_path_on_the_command_line_starts_from_the_current_folder(config, tmp_path, monkeypatch):
+    path = config('[[models]]\nname = "./a.gguf"\ncontext = 9')
+    (tmp_path / "work").mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+    settings = settings_of("--config", path, "./a.gguf", "../a.gguf")
+    assert [settings.of(name).path for name in settings.models] == [None, None]
+    assert engine_values(settings, "context") == [None, 9]
+
+
 def test_a_file_may_hold_nothing_or_only_names(config):
     assert settings_of("--config", config("")) == settings_of()
     assert settings_of("--config", config('models = ["a/one", "a/two"]')).models == ("a/one", "a/two")
@@ -84,12 +93,18 @@ def test_a_file_from_a_windows_editor(config):
         ("port = 1\nhost = localhost", "not valid TOML: Invalid value (at line 2, column 8)"),
         ("port = 1\nport = 2\n", "(at line 2"),
         ("port = 1".encode("utf-16"), "not UTF-8 text (at line 1)"),
-        ("# café\n# ol\xe9".encode("latin-1"), "not UTF-8 text (at line 1)"),
+        ("# cafe\n# ol\xe9".encode("latin-1"), "not UTF-8 text (at line 2)"),
         ("#" * 2**20 + "\n", "larger than 1 MiB"),
         ("a = " + "[" * 5000, "not valid TOML"),
         ("version = 2\nnew-key = 1", "version: this release reads version 1, and the file has 2"),
         ("quantise = 'int4'", "quantise: there is no such key; did you mean quantize?"),
-        ("temperature = 1", "a model's keys go under [[models]]"),
+        ("aliases = 'a'", "aliases: there is no such key"),
+        ("sampling.top-k = 1", "a model's keys go under [[models]]"),
+        ("temperature = 1", "write sampling.temperature under a model's [[models]]"),
+        ("[[models]]\nname = 'a'\ntop-p = 1", "write sampling.top-p under a model's [[models]]"),
+        ("models = []", "models: the list is empty"),
+        ("models = ['a', 'b']\nalias = 'c'", "tokometer.toml: alias: with several models, set it under"),
+        ("idle-unload = '10m'", "idle-unload: '10m' is not a valid number of seconds"),
         ("[server]\nport = 1", "server: there is no such key"),
         ("config = 'other.toml'", "config: there is no such key"),
         ("max-batch = 1\nmax_batch = 2", "max_batch: it is there twice"),
@@ -111,7 +126,10 @@ def test_a_file_from_a_windows_editor(config):
         ("[[models]]\nname = 'a'\nsampling = 1", "models[1].sampling: should be a table"),
         ("[[models]]\nname = 'a'\nsampling.top_p = 2", "models[1].sampling.top_p: "),
         ("[[models]]\nname = 'a'\nsampling.temp = 1", "models[1].sampling.temp: there is no such key"),
-        ("models = ['a', {name = 'b', aliases = 'a:latest'}]", "the alias a:latest of b already means a"),
+        (
+            "models = ['a', {name = 'b', aliases = 'a:latest'}]",
+            "toml: aliases: a:latest of b already means a",
+        ),
     ],
     ids=lambda value: repr(value[:30]),
 )

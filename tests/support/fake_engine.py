@@ -54,6 +54,8 @@ class FakeEngine:
         self.name = None
         self.orders = {}
         self.status = None
+        self.exit_seconds = 0.0001  # a process takes a moment to go
+        self.gone = False  # and with it its memory
         self.computing = True
         self.bytes_read = 0
         self._hangs = hangs  # halfway through its load
@@ -91,7 +93,8 @@ class FakeEngine:
 
     async def stop(self):
         self.exit(KILLED)
-        await asyncio.sleep(0.0001)  # a process takes a moment to go
+        await asyncio.sleep(self.exit_seconds)
+        self.gone = True
         return self.status
 
     def exit(self, status):
@@ -133,10 +136,12 @@ class FakeEngines(list):
     refusal = None
     hangs = False
     spawn_error = None
+    most_at_once = 0
 
     async def spawn(self):
         if self.spawn_error:
             raise self.spawn_error
+        self.most_at_once = max(self.most_at_once, 1 + sum(not engine.gone for engine in self))
         self.append(FakeEngine(len(self) + 1, self.nbytes, self.ctx, self.refusal, self.hangs))
         return self[-1]
 

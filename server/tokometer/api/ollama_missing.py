@@ -9,6 +9,7 @@ from starlette.routing import Route
 from ..errors import RequestError
 
 NOT_IMPLEMENTED = 501
+METHODS = ("POST", "DELETE", "HEAD")  # a client asks with HEAD whether a blob is there
 CREATE = "To serve a model with another template, name or defaults, run: tokometer serve --config FILE.toml"
 EMBED = "This server makes no embeddings; keep Ollama or another server for those"
 ADVICE = (
@@ -36,4 +37,4 @@ async def advise(advice: str, request: Request) -> Response:
 
 
 def missing_ollama_routes() -> list[Route]:
-    return [Route(path, partial(advise, advice), methods=["POST", "DELETE"]) for path, advice in ADVICE]
+    return [Route(path, partial(advise, advice), methods=METHODS) for path, advice in ADVICE]

@@ -1,6 +1,7 @@
 """The Serve application. A config file names `tokometer.cluster.application:build`."""
 
 import asyncio
+from os import PathLike
 from typing import Any
 
 import click
@@ -79,6 +80,10 @@ def read_settings(arguments: dict[str, Any]) -> Settings:
     for name, value in given.items():
         if name not in parameters or name in ("host", "port", "ray_address"):
             raise ValueError(f"{name} is not an argument of this application")
+        if any(isinstance(each, dict) for each in (value if isinstance(value, list) else [value])):
+            raise ValueError(f"{name} takes no mapping; a model's own keys go in a config file")
+        if isinstance(parameters[name].type, click.Path) and not isinstance(value, str | PathLike | None):
+            raise ValueError(f"{name} should be a path")
         takes_a_list = parameters[name].multiple or parameters[name].nargs < 0
         if takes_a_list and not isinstance(value, list):
             given[name] = [value]

@@ -7,6 +7,7 @@ from dataclasses import asdict
 import click
 
 from ..models.inventory import Entry, inventory
+from ..models.stores.ollama import closed_stores
 from ..models.stores.text import printable, size_text
 
 HEADINGS = ("NAME", "SIZE", "FORMAT", "PLACE", "")
@@ -14,6 +15,8 @@ GAP = "  "
 
 
 def show_models(everything: bool, as_json: bool) -> None:
+    for store in closed_stores():
+        click.echo(printable(f"This user may not read Ollama's store, {store}"), err=True)
     entries = inventory()
     shown = [entry for entry in entries if everything or not entry.refusal]
     if as_json:

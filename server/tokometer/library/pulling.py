@@ -27,7 +27,7 @@ def pull_all(names: Sequence[str]) -> bool:
     """Whether all are now on this machine. One that fails does not stop the others."""
     succeeded = True
     with plain_log():
-        for name in dict.fromkeys(name.strip() for name in names):
+        for name in dict.fromkeys(name.strip() for name in names if name.strip()):
             try:
                 pull_one(name)
             except StartupError as error:

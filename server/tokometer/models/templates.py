@@ -43,14 +43,18 @@ def working_templates(
     return sources
 
 
-def chosen_template(tokenizer: Any, path: Path) -> str:
-    """The template that the operator gave in place of the model's. Raises StartupError."""
+def read_template(path: Path) -> str:
     try:
-        source = path.read_text(encoding="utf-8-sig")
+        return path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise StartupError(f"cannot read the chat template {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise StartupError(f"the chat template {path} is not UTF-8 text; save it as that") from error
+
+
+def chosen_template(tokenizer: Any, path: Path) -> str:
+    """The template that the operator gave in place of the model's. Raises StartupError."""
+    source = read_template(path)
     advice = "Give a Jinja template, such as the model's chat_template.jinja"
     if PROBE not in simplest_prompts(tokenizer, Template(source, str(path)), advice):
         raise StartupError(f"{path} leaves the user's text out of the prompt. {advice}")

@@ -11,6 +11,8 @@ from ..engine.sizing import wanted_context
 from ..engine.startup import EngineConfig
 from ..models.checkpoint import read_checkpoint
 from ..models.hub import locate
+from ..models.stamp import Stamp
+from ..models.templates import read_template
 from ..settings import Settings
 from .constrainer import Constrainer
 from .prepare import Preparer
@@ -25,6 +27,7 @@ class Model:
     engine_config: EngineConfig
     facts: ModelFacts  # the few that are known before a load
     ctx: int  # the model's own limit; a load may find memory for less
+    stamp: Stamp  # of the files that all this came from
 
     @property
     def file_format(self) -> str:
@@ -38,11 +41,15 @@ class ModelReader:
         self._settings = settings
 
     def download(self, name: str, on_progress: Callable[[float], None]) -> Path:
-        return locate(str(self._settings.of(name).path or name), on_progress)
+        own = self._settings.of(name)
+        if own.chat_template:
+            read_template(own.chat_template)  # a mistyped path must not cost a download
+        return locate(str(own.path or name), on_progress)
 
     def read(self, name: str, path: Path) -> Model:
         own = self._settings.of(name)
         engine = self._settings.engine_of(name)
+        stamp = Stamp.of(path)
         checkpoint = read_checkpoint(path, own.chat_template)
         checkpoint = replace(checkpoint, sampling=replace(checkpoint.sampling, **own.sampling))
         config = checkpoint.config
@@ -56,4 +63,5 @@ class ModelReader:
             EngineConfig(path, config, grammars, engine),
             ModelFacts(architecture=config.architecture, moe=config.moe),
             ctx=wanted_context(config, engine),
+            stamp=stamp,
         )

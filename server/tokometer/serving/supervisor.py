@@ -6,6 +6,7 @@ import math
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from tokometer_exporter.ledger import Ledger
@@ -62,9 +63,13 @@ class Supervisor:
 
     A model that has been idle for its keep-alive is unloaded. That time is --idle-unload, unless a request
     has given another since the model was last asked to load.
+
+    Weights are only ever loaded from the files that `model` was read from. If those have changed, the model
+    is read again, and the jobs that hold the old tokenizer's tokens fail.
     """
 
     model: "Model"  # once it has been read
+    _reader: "ModelReader"
 
     def __init__(
         self, name: str, settings: Settings, ledger: Ledger, memory: Memory, turns: Turns, spawn: Spawn
@@ -163,14 +168,11 @@ class Supervisor:
 
     async def read(self, reader: "ModelReader") -> None:
         """Raises StartupError."""
+        self._reader = reader
         self._enter(State.DOWNLOADING)
-        path = await asyncio.to_thread(reader.download, self.name, self._set_progress)
+        path = await self._locate()
         self._enter(State.READING)
-        self.model = await asyncio.to_thread(reader.read, self.name, path)
-        self.facts = self.model.facts
-        self.ctx = self.model.ctx
-        self.file_format = self.model.file_format
-        self._publish()
+        await self._read(path)
 
     async def start(self) -> None:
         """Load the model before any request is accepted. Raises StartupError."""
@@ -206,8 +208,24 @@ class Supervisor:
         if self._engine:
             await self._stop_engine()
 
+    async def _locate(self) -> Path:
+        return await asyncio.to_thread(self._reader.download, self.name, self._set_progress)
+
+    async def _read(self, path: Path) -> None:
+        self.model = await asyncio.to_thread(self._reader.read, self.name, path)
+        self.facts = self.model.facts
+        self.ctx = self.model.ctx
+        self.file_format = self.model.file_format
+        self._publish()
+
+    async def _files_have_changed(self) -> bool:
+        return await asyncio.to_thread(self.model.stamp.is_stale)
+
     async def _load(self) -> None:
         self._load_began_at = self._clock()
+        if await self._files_have_changed():
+            log.warning("The files of %s have changed, so it is read again", self.name)
+            await self._read(await self._locate())
         await self._memory.load(self.name, self._start_engine)
 
     async def _load_or_back_off(self) -> None:
@@ -235,6 +253,9 @@ class Supervisor:
         except StartupError:
             self._engine = None
             raise
+        if await self._files_have_changed():
+            await self._stop_engine()
+            raise StartupError("its files changed while it loaded")
         self._loaded_at = self._clock()
         self.facts = replace(facts, load_seconds=self._loaded_at - self._load_began_at)
         self.ctx = facts.ctx
@@ -348,6 +369,10 @@ class Supervisor:
         return held
 
     def _start_job(self, job: Job) -> None:
+        if job.prepared.vocabulary is not self.model.preparer.vocabulary:
+            message = f"The files of {self.name} have changed, and it was read again; repeat the request"
+            job.fail(RequestError(message, None, "load_failed", 500))
+            return
         # The job may have been prepared before a load showed how much of the context fits in memory.
         try:
             self.model.preparer.check_length(job.prepared, self.ctx)

@@ -130,3 +130,16 @@ def test_odd_file_names_stay_text(machine):
     shown = [line.split()[0].removeprefix(f"{folder}/") for line in run_list().stdout.splitlines()[1:]]
     assert shown == ["[red]模型.gguf", r"a\x1b]0;title\x07.gguf", r"b\nc.gguf", r"caf\udce9.gguf"]
     assert [locate(entry["name"]) for entry in entries()] == [folder / name for name in names]
+
+
+def test_a_store_that_this_user_may_not_read_is_named(machine, monkeypatch):
+    machine.add_to_ollama("tiny/latest", gguf_bytes())
+    iterdir = Path.iterdir
+
+    def closed(folder):  # no mode keeps root out
+        if folder.is_relative_to(machine.ollama):
+            raise PermissionError
+        return iterdir(folder)
+
+    monkeypatch.setattr(Path, "iterdir", closed)
+    assert f"may not read Ollama's store, {machine.ollama}" in run_list().stderr

@@ -5,12 +5,19 @@ import pty
 import re
 from contextlib import suppress
 
-from tests.server.models.stores.machine import fingerprint, gguf_bytes, gguf_files, write_files
+from tests.server.models.stores.machine import (
+    checkpoint_files,
+    fingerprint,
+    gguf_bytes,
+    gguf_files,
+    write_files,
+)
+from tokometer.models.hub import locate
 
 
 def test_paths_go_to_standard_output_and_one_failure_stops_no_other(hub, machine):
     commit = hub.publish("o/r", {"a-Q8_0.gguf": gguf_bytes().ljust(2_000_000)})
-    result = machine.run("pull", env={"TOKOMETER_MODEL": "o/unknown, o/r:Q8_0,o/r:Q8_0"})
+    result = machine.run("pull", env={"TOKOMETER_MODEL": "o/unknown, o/r:Q8_0,o/r:Q8_0,"})
     path = machine.cache / f"models--o--r/snapshots/{commit}/a-Q8_0.gguf"
     assert (result.returncode, result.stdout) == (1, f"{path}\n")
     error, *progress = result.stderr.splitlines()
@@ -30,6 +37,18 @@ def test_a_second_pull_fetches_nothing_and_succeeds_with_no_hub(hub, machine):
     offline = machine.run("pull", "o/r")
     assert (offline.returncode, offline.stdout) == (0, f"{path}\n")
     assert re.fullmatch(r"o/r is in the cache, but may be out of date: .*refused\n", offline.stderr)
+
+
+def test_a_tag_from_a_later_commit_leaves_the_safetensors_in_use_until_they_are_pulled(hub, machine):
+    files = checkpoint_files() | gguf_files("a-Q8_0.gguf")
+    hub.publish("o/r", files)
+    old_folder, _ = machine.pull("o/r", "o/r:Q8_0")
+    for edition in (b"second", b"third"):
+        hub.publish("o/r", files | {"model.safetensors": edition, "a-Q8_0.gguf": gguf_bytes(edition)})
+        [new_file] = machine.pull("o/r:Q8_0")
+        assert (locate("o/r"), locate("o/r:Q8_0")) == (old_folder, new_file)
+    assert machine.pull("o/r") == [locate("o/r")] == [new_file.parent]
+    assert [ref.name for ref in (machine.cache / "models--o--r/refs").iterdir()] == ["main"]
 
 
 def test_offline_mode_asks_nothing(hub, machine):

@@ -5,9 +5,12 @@ import math
 
 import pytest
 
+from tests.support.checkpoints import random_model, save
 from tests.support.fake_engine import settle
 from tests.support.rig import instantly, started
 from tokometer.serving.lifecycle import State
+from tokometer.serving.model import ModelReader
+from tokometer.settings import Settings
 
 DAY = 86400
 
@@ -85,7 +88,7 @@ async def test_a_stop_lets_running_requests_finish(reader):
 
 
 @instantly
-async def test_a_request_with_no_keep_alive_is_served_before_its_model_leaves(reader):
+async def test_a_request_with_a_keep_alive_of_0_is_served_before_its_model_leaves(reader):
     async with started(reader, "ab") as rig:
         await rig.use("b", keep_alive=0)
         assert await seconds_loaded(rig, "b") == 0
@@ -114,3 +117,26 @@ async def test_a_request_at_any_moment_of_an_unload_is_served_within_the_memory(
         await rig.use(name)
         assert (rig.jobs[-1].ended.is_set(), rig.jobs[-1].error) == (True, None)
         assert len(rig.engines.alive) <= 1
+
+
+@instantly
+async def test_a_load_waits_until_an_expired_model_is_gone(reader):
+    async with started(reader, "ab", memory=1) as rig:
+        rig.engines.of("a").exit_seconds = 5
+        rig.supervisors["a"].ask_to_unload()
+        await rig.until("a", State.UNLOADING)
+        await rig.use("b")
+        assert rig.engines.most_at_once == 1
+
+
+@instantly
+async def test_files_that_change_during_a_load_are_never_served_under_the_old_config(tmp_path):
+    folder = save(random_model(), tmp_path / "a")
+    async with started(ModelReader(Settings()), [str(folder)], idle_unload=30) as rig:
+        [name] = rig.supervisors
+        await rig.until(name, State.UNLOADED)
+        job = await rig.ask(name)
+        save(random_model(max_position_embeddings=64), folder)
+        await rig.until(name, State.SERVING)
+        assert "its files changed while it loaded" in str(job.error)
+        assert (rig.supervisors[name].model.ctx, len(rig.engines.alive)) == (64, 1)

@@ -7,7 +7,7 @@ from types import MappingProxyType
 
 from ...errors import StartupError
 from ..config import DecoderConfig
-from .header import Header, GgufTensor, refusal
+from .header import GgufTensor, Header, refusal
 
 GGUF_EMBEDDING = "token_embd.weight"
 GGUF_HEAD = "output.weight"

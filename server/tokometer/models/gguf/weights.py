@@ -16,7 +16,7 @@ from ...errors import StartupError
 from ..config import DecoderConfig
 from ..weights import OnProgress, TensorInfo, Weights
 from .data import DTYPES, check_decodable, read_floats, read_rows
-from .header import Header, GgufTensor, damage, read_header, refusal
+from .header import GgufTensor, Header, damage, read_header, refusal
 from .names import Source, misshapen, sources_in, unplaced
 
 WIDENED_FORMAT = "q8_0"  # holds the types that have no kernel

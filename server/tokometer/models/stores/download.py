@@ -51,7 +51,7 @@ def download(name: HubName, report: Report) -> Path:
         raise StartupError(f"{name} is incomplete on the Hub, which has no {missing[0]}")
     fetch(name, commit, needed, report)
     try:
-        cached.set_newest(commit)
+        cached.set_newest(commit, has_safetensors=not model)
     except OSError as error:
         raise StartupError(f"cannot write to {cache_folder()}: {error.strerror}") from error
     return path

@@ -16,6 +16,7 @@ from .tags import gguf_models, tag_of
 
 PREFIX = "models--"
 BRANCH = "main"
+KEPT = "tokometer-safetensors"  # a ref to their commit, once a GGUF file has come from a later one
 TOKENIZER_CONFIG = "tokenizer_config.json"
 # A copy is complete with its shards and those of these that its repository has. transformers fetches no more.
 READ_FILES = (
@@ -75,12 +76,20 @@ class CachedRepo:
     def snapshot(self, commit: str) -> Path:
         return self._folder / "snapshots" / commit
 
-    def set_newest(self, commit: str) -> None:
+    def set_newest(self, commit: str, has_safetensors: bool) -> None:
         """Make it the commit that this and other programs use with no network. Raises OSError."""
-        if self._refs().get(BRANCH) != commit:
-            ref = self._folder / "refs" / BRANCH
+        older = self.find(None)
+        if not has_safetensors and older and older.is_dir() and older.name != commit:
+            self._set_ref(KEPT, older.name)
+        self._set_ref(BRANCH, commit)
+        if has_safetensors and KEPT in self._refs():
+            (self._folder / "refs" / KEPT).unlink(missing_ok=True)
+
+    def _set_ref(self, name: str, commit: str) -> None:
+        if self._refs().get(name) != commit:
+            ref = self._folder / "refs" / name
             ref.parent.mkdir(exist_ok=True)
-            written = self._folder / f"{BRANCH}.{uuid.uuid4().hex}"
+            written = self._folder / f"{name}.{uuid.uuid4().hex}"
             written.write_text(commit)
             written.replace(ref)
 
@@ -92,7 +101,8 @@ class CachedRepo:
             path = snapshot / model.parts[0]
             needed = list(model.parts)
         else:
-            usable = snapshot.name == self._refs().get(BRANCH)  # another may be any stage of its training
+            # Another commit may be any stage of its training.
+            usable = snapshot.name in map(self._refs().get, (BRANCH, KEPT))
             path = snapshot
             known = listed or [*files, TOKENIZER_CONFIG]
             needed = checkpoint_files([each for each in known if each in READ_FILES], snapshot)
@@ -128,4 +138,5 @@ class CachedRepo:
         except OSError:
             return []
         newest = [snapshot for snapshot in snapshots if snapshot.name == refs.get(BRANCH)]
-        return newest + [snapshot for snapshot in snapshots if snapshot.name not in refs.values()]
+        branches = {commit for name, commit in refs.items() if name != KEPT}
+        return newest + [snapshot for snapshot in snapshots if snapshot.name not in branches]

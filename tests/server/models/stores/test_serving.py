@@ -57,3 +57,26 @@ def test_a_model_of_ollamas_is_served_and_its_store_is_only_read(hub, machine, m
     with serving("tiny:1b", *CONTEXT, env=machine.env) as server:
         assert_serves(server, "tiny:1b")
     assert (fingerprint(machine.ollama), hub.requests) == (before, 0)
+
+
+def test_a_model_that_ollama_has_updated_is_read_again_at_its_next_load(machine, model_file, tmp_path):
+    old = machine.add_to_ollama("tiny/1b", model_file.save(tmp_path / "old").read_bytes())
+    with serving("tiny:1b", env=machine.env) as server:
+        server.post("/api/generate", keep_alive=0).raise_for_status()
+        wait_for(lambda: not server.http.get("/api/ps").json()["models"])
+        model_file.keys |= {
+            "llama.context_length": 64,
+            "tokenizer.chat_template": "{{ messages[0].content }}",
+        }
+        machine.add_to_ollama("tiny/1b", model_file.save(tmp_path / "new").read_bytes())
+        old.unlink()
+        first = server.chat("Hi", max_tokens=2)
+        assert (first.status_code, "repeat the request" in first.text) == (500, True)
+        assert server.chat("Hi", max_tokens=2).json()["usage"]["prompt_tokens"] == len("Hi")
+        assert server.http.get("/v1/models").json()["data"][0]["max_model_len"] == 64
+
+
+def test_a_mistyped_chat_template_costs_no_download(hub, machine):
+    hub.publish("o/r", gguf_files("a-Q8_0.gguf"))
+    result = machine.run("serve", "o/r", "--port", 0, "--chat-template", "none.jinja")
+    assert ("cannot read the chat template" in result.stderr, hub.requests) == (True, 0)
