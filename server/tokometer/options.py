@@ -32,6 +32,9 @@ class Aliases(Names):
 class Seconds(click.FloatRange):
     name = "number of seconds"
 
+    def get_metavar(self, param: click.Parameter, ctx: click.Context) -> str:
+        return "SECONDS"
+
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
         seconds: float = super().convert(value, param, ctx)
         if math.isnan(seconds):  # it is within every range

@@ -1,7 +1,5 @@
 """Tells whether a model's files are still the ones that were read."""
 
-from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from .gguf.header import split_parts
@@ -9,22 +7,21 @@ from .gguf.header import split_parts
 READ_SUFFIXES = (".json", ".jinja", ".model", ".safetensors")
 
 
-@dataclass(frozen=True)
+def size_and_date(file: Path) -> tuple[int, int] | None:
+    try:
+        status = file.stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns
+
+
 class Stamp:
-    """The size and date of each file of a folder or a GGUF model. A file that is missing has none."""
+    """The size and date of each file of a folder or a GGUF model, as they were when it was made."""
 
-    path: Path
-    files: frozenset[tuple[str, int, int]]
-
-    @classmethod
-    def of(cls, path: Path) -> "Stamp":
+    def __init__(self, path: Path) -> None:
         in_folder = [file for suffix in READ_SUFFIXES for file in path.glob(f"*{suffix}")]
-        files = set()
-        for file in in_folder or split_parts(path):
-            with suppress(OSError):
-                status = file.stat()
-                files.add((file.name, status.st_size, status.st_mtime_ns))
-        return cls(path, frozenset(files))
+        self._files = {file: size_and_date(file) for file in in_folder or split_parts(path)}
 
     def is_stale(self) -> bool:
-        return self != Stamp.of(self.path)
+        """It opens nothing, so it works without a free descriptor."""
+        return any(size_and_date(file) != stamped for file, stamped in self._files.items())

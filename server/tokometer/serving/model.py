@@ -49,7 +49,7 @@ class ModelReader:
     def read(self, name: str, path: Path) -> Model:
         own = self._settings.of(name)
         engine = self._settings.engine_of(name)
-        stamp = Stamp.of(path)
+        stamp = Stamp(path)
         checkpoint = read_checkpoint(path, own.chat_template)
         checkpoint = replace(checkpoint, sampling=replace(checkpoint.sampling, **own.sampling))
         config = checkpoint.config

@@ -218,14 +218,20 @@ class Supervisor:
         self.file_format = self.model.file_format
         self._publish()
 
+    async def _read_again(self) -> None:
+        log.warning("The files of %s have changed, so it is read again", self.name)
+        try:
+            await self._read(await self._locate())
+        except OSError as error:  # which must not end a server that has other models
+            raise StartupError(f"its files could not be read again: {error}") from error
+
     async def _files_have_changed(self) -> bool:
         return await asyncio.to_thread(self.model.stamp.is_stale)
 
     async def _load(self) -> None:
         self._load_began_at = self._clock()
         if await self._files_have_changed():
-            log.warning("The files of %s have changed, so it is read again", self.name)
-            await self._read(await self._locate())
+            await self._read_again()
         await self._memory.load(self.name, self._start_engine)
 
     async def _load_or_back_off(self) -> None:
