@@ -9,7 +9,7 @@ from .client.local import local_server
 from .client.stats import stats
 from .configuration import server_settings
 from .library.commands import list_models, pull
-from .options import COUNT, engine_options, serve_parameters
+from .options import COUNT, engine_options, json_option, serve_parameters
 from .settings import DEFAULT_MODEL
 
 
@@ -79,14 +79,7 @@ def chat(url: str, model: str | None, system: str | None, api_key: str | None) -
     show_default=True,
     help="Runs of each case.",
 )
-@click.option(
-    "--json",
-    "as_json",
-    is_flag=True,
-    envvar="TOKOMETER_JSON",
-    show_envvar=True,
-    help="Print JSON, not a table.",
-)
+@json_option
 def bench(
     model: str | None, url: str | None, api_key: str | None, rounds: int, as_json: bool, **engine: Any
 ) -> None:

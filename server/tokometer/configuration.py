@@ -9,6 +9,7 @@ import click
 from click.core import ParameterSource
 
 from .config_file import ConfigFile, read_config_file
+from .options import distinct_names
 from .settings import OLLAMA_TAG, AccessSettings, EngineSettings, ModelSettings, Settings
 
 T = TypeVar("T")
@@ -29,8 +30,8 @@ def server_settings(context: click.Context) -> Settings:
     }
     options = {**context.params, **file.options, **given}
 
-    names = [name.strip() for name in options["models"] if name.strip()]
-    models = tuple(dict.fromkeys(names or file.models)) or Settings.models
+    names = distinct_names(options["models"])
+    models = names or tuple(file.models) or Settings.models
     entries = {name: file.entry_for(name) for name in models} if names else file.models
     per_model = {name: overruled(entry, given) for name, entry in entries.items() if entry}
     if keys := [key for key in ONE_MODEL_OPTIONS if options[key]]:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +58,11 @@ class Models(click.types.StringParamType):
     envvar_list_splitter = ","  # a folder's name may hold a space
 
 
+def distinct_names(models: Iterable[str]) -> tuple[str, ...]:
+    """A list between commas may hold spaces, repeats and empty names."""
+    return tuple(dict.fromkeys(name.strip() for name in models if name.strip()))
+
+
 class Size(click.ParamType[int]):
     name = "size"
 
@@ -83,6 +89,16 @@ class Replicas(click.ParamType[tuple[int, int]]):
         if not 1 <= least <= most:
             self.fail(f"{value!r} is neither a count such as 2 nor a range such as 1:4", param, ctx)
         return least, most
+
+
+json_option = click.option(
+    "--json",
+    "as_json",
+    is_flag=True,
+    envvar="TOKOMETER_JSON",
+    show_envvar=True,
+    help="Print JSON, not a table.",
+)
 
 
 def variable(flag: str) -> str:

@@ -11,6 +11,7 @@ from ray.serve.handle import DeploymentHandle
 from starlette.applications import Starlette
 
 from ..api.access import Access
+from ..config_file import as_list
 from ..configuration import server_settings
 from ..options import serve_parameters
 from ..process import prepare_process
@@ -80,13 +81,13 @@ def read_settings(arguments: dict[str, Any]) -> Settings:
     for name, value in given.items():
         if name not in parameters or name in ("host", "port", "ray_address"):
             raise ValueError(f"{name} is not an argument of this application")
-        if any(isinstance(each, dict) for each in (value if isinstance(value, list) else [value])):
+        if any(isinstance(each, dict) for each in as_list(value)):
             raise ValueError(f"{name} takes no mapping; a model's own keys go in a config file")
         if isinstance(parameters[name].type, click.Path) and not isinstance(value, str | PathLike | None):
             raise ValueError(f"{name} should be a path")
         takes_a_list = parameters[name].multiple or parameters[name].nargs < 0
-        if takes_a_list and not isinstance(value, list):
-            given[name] = [value]
+        if takes_a_list:
+            given[name] = as_list(value)
     try:
         return server_settings(command.make_context("serve", [], default_map=given))
     except click.ClickException as error:

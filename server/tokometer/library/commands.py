@@ -2,7 +2,7 @@
 
 import click
 
-from ..options import Models
+from ..options import Models, json_option
 
 
 @click.command()
@@ -30,14 +30,7 @@ def pull(models: tuple[str, ...]) -> None:
     show_envvar=True,
     help="Also those that cannot be served, each with the cause.",
 )
-@click.option(
-    "--json",
-    "as_json",
-    is_flag=True,
-    envvar="TOKOMETER_JSON",
-    show_envvar=True,
-    help="Print JSON, not a table.",
-)
+@json_option
 def list_models(everything: bool, as_json: bool) -> None:
     """List the models in the Hub cache, Ollama's store and LM Studio's folder, by the names to serve."""
     from .listing import show_models  # puts off huggingface_hub

@@ -21,13 +21,14 @@ from ..errors import StartupError
 from ..models.hub import Place, pull
 from ..models.stores.progress import DownloadLog, Report
 from ..models.stores.text import printable
+from ..options import distinct_names
 
 
 def pull_all(names: Sequence[str]) -> bool:
     """Whether all are now on this machine. One that fails does not stop the others."""
     succeeded = True
     with plain_log():
-        for name in dict.fromkeys(name.strip() for name in names if name.strip()):
+        for name in distinct_names(names):
             try:
                 pull_one(name)
             except StartupError as error:

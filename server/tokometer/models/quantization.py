@@ -76,13 +76,15 @@ def read_scheme(values: Values, path: Path) -> Scheme | None:
 def folder_scheme(folder: Path) -> Scheme | None:
     """`read_scheme` of a folder's config.json. With no such file, nothing is quantised."""
     path = folder / "config.json"
-    if not path.exists():
-        return None
+    return read_scheme(config_values(path), path) if path.exists() else None
+
+
+def config_values(path: Path) -> Values:
+    """Raises StartupError."""
     try:
-        values = dict(json.loads(path.read_bytes()))
+        return dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError, RecursionError) as error:
         raise StartupError(f"{path} is damaged ({error!r}); download it again") from error
-    return read_scheme(values, path)
 
 
 def scheme_of(values: Values) -> Scheme | None:

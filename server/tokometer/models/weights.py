@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from types import MappingProxyType
 
 import torch
 
@@ -19,6 +20,7 @@ NOT_TEXT = re.compile(r"(model\.)?(visual|vision_tower|multi_modal_projector|mtp
 # Older checkpoints store these, though they follow from config.json.
 DERIVED = re.compile(r"\.(inv_freq|attn\.bias|attention\.bias|masked_bias)$")
 
+DTYPES = MappingProxyType({format: dtype for dtype, format in FLOAT_FORMATS.items()})
 LEAST_QUANTIZED_SHARE = 0.25  # a small model's embedding, often left in floats, can be most of it
 
 OnProgress = Callable[[float], None]
@@ -81,8 +83,7 @@ class Weights(ABC):
     @property
     def dtype(self) -> torch.dtype:
         """The floats that most of the weights are, or bf16, which has the range for any quantised ones."""
-        dtypes = {name: dtype for dtype, name in FLOAT_FORMATS.items()}
-        return dtypes.get(self.format, torch.bfloat16)
+        return DTYPES.get(self.format, torch.bfloat16)
 
     def __contains__(self, name: str) -> bool:
         return name in self.tensors

@@ -1,16 +1,13 @@
 """Reads the bytes of a GGUF file's tensors. Nothing is mapped, so the file adds nothing to the memory."""
 
-from types import MappingProxyType
-
 import torch
 from torch import Tensor
 
-from tokometer_kernels.blocks import FLOAT_FORMATS, Blocks, Weight, block_size
+from tokometer_kernels.blocks import Blocks, Weight, block_size
 
 from ...errors import StartupError
+from ..weights import DTYPES
 from .header import GgufTensor, damage, refusal
-
-DTYPES = MappingProxyType({format: dtype for dtype, format in FLOAT_FORMATS.items()})
 
 
 def check_decodable(name: str, tensor: GgufTensor) -> None:

@@ -14,8 +14,8 @@ from tokometer_kernels.blocks import BLOCK_FORMATS, Blocks, Weight, block_size, 
 
 from ...errors import StartupError
 from ..config import DecoderConfig
-from ..weights import OnProgress, TensorInfo, Weights
-from .data import DTYPES, check_decodable, read_floats, read_rows
+from ..weights import DTYPES, OnProgress, TensorInfo, Weights
+from .data import check_decodable, read_floats, read_rows
 from .header import GgufTensor, Header, damage, read_header, refusal
 from .names import Source, misshapen, sources_in, unplaced
 

@@ -3,13 +3,12 @@
 One that passes may still be refused by `serve`, which reads all of it.
 """
 
-import json
 from pathlib import Path
 from typing import Any
 
 from ...errors import StartupError
 from ..gguf.header import MAX_KEYS, Cursor, check_start, refusal
-from ..quantization import folder_scheme
+from ..quantization import config_values, read_scheme
 from ..shards import CONFIG
 
 CAUSAL_CLASSES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")  # how their names end
@@ -17,8 +16,8 @@ CAUSAL_CLASSES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")  # h
 
 def checkpoint_recipe(folder: Path) -> str | None:
     """How its weights are stored, such as fp8 or bfloat16, if its config says. Raises StartupError."""
-    scheme = folder_scheme(folder)
-    values = dict(json.loads((folder / CONFIG).read_bytes()))
+    values = config_values(folder / CONFIG)
+    scheme = read_scheme(values, folder / CONFIG)
     classes = values.get("architectures")
     causal = not isinstance(classes, list) or any(str(each).endswith(CAUSAL_CLASSES) for each in classes)
     if not causal or values.get("is_encoder_decoder"):
