@@ -107,7 +107,7 @@ class Account:
         if previous is None:
             self._book(completion_tokens=tokens)
         else:
-            self._book(completion_tokens=tokens, decode_tokens=tokens, decode_seconds=at - previous)
+            self._book_decode(tokens, at - previous)
             self.decode_seconds_by_choice[choice] += at - previous
             histograms.token_gap.observe((at - previous) / tokens, self.exemplar, at, times=tokens)
         if self.time_to_first_token is None:
@@ -133,3 +133,10 @@ class Account:
     def _book(self, **amounts: float) -> None:
         for work in (self.work, self.books.work, self._user.work):
             work.add(amounts)
+
+    def _book_decode(self, tokens: int, seconds: float) -> None:
+        """This runs for every token, and `_book` takes several times as long."""
+        for work in (self.work, self.books.work, self._user.work):
+            work.completion_tokens += tokens
+            work.decode_tokens += tokens
+            work.decode_seconds += seconds

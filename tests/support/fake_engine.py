@@ -26,6 +26,10 @@ class InstantLoop(asyncio.SelectorEventLoop):
     def time(self):
         return self._skipping.now
 
+    def suspend(self, seconds):
+        """Time passes, and no timer runs."""
+        self._skipping.now += seconds
+
     def run_in_executor(self, executor, function, *arguments):
         """Time would pass beside a real thread."""
 

@@ -17,7 +17,7 @@ def scores_in(event: Event) -> int:
 
 
 def weight(event: Event) -> int:
-    if isinstance(event, Text | Reasoning):
+    if isinstance(event, (Text, Reasoning)):
         return 1 + len(event.text) // CHARACTERS_PER_VALUE
     return scores_in(event) or 1
 
@@ -39,10 +39,11 @@ class Backlog:
     def refill(self) -> None:
         events = self._job.take_events()
         self._events += events
-        added = sum(weight(event) for _, event in events)
-        self.weight += added
-        self.total_weight += added
-        if scores := sum(scores_in(event) for _, event in events):
+        for _, event in events:
+            added = weight(event)
+            self.weight += added
+            self.total_weight += added
+        if self._scored and (scores := sum(scores_in(event) for _, event in events)):
             if not self._claim.has_room(scores):
                 self._job.fail(self._replies_full())
             self._claim.add(scores)
@@ -55,6 +56,8 @@ class Backlog:
 
     def take_batch(self) -> Events:
         """The oldest events. A token's score is never parted from the events before it."""
+        if self.weight <= BATCH_WEIGHT:
+            return self.take_all()
         batch: Events = []
         left = self.weight - BATCH_WEIGHT
         while self._events:

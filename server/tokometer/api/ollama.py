@@ -19,7 +19,17 @@ from pydantic import (
 from tokometer_exporter.timings import timings
 
 from ..errors import RequestError
-from ..generation import Chat, Generation, Infill, Message, Prompt, Reply, ends_with_partial_reply
+from ..generation import (
+    Chat,
+    Generation,
+    Infill,
+    Message,
+    Prompt,
+    Reasoning,
+    Reply,
+    Text,
+    ends_with_partial_reply,
+)
 from .adapter import Adapter, Events, Json, Pieces, collect, logprob_entry
 from .content import Parts, join_parts, leave_out
 from .effort import Effort, effort_options
@@ -27,6 +37,7 @@ from .fields import MAX_MESSAGES, Alternatives, Many, SamplingFields, Schema, St
 from .json_pieces import json_text, mapped
 from .keep_alive import KeepAlive
 from .openai_messages import ChatMessage, ChatTools, tool_options
+from .stencil import BLANK, Stencil, are_plain
 
 
 def timestamp(seconds: float | None = None) -> str:
@@ -173,6 +184,10 @@ class OllamaAdapter(Adapter):
     stream_type = "application/x-ndjson"
     empty = False  # such a request asks Ollama to load the model, or with a keep_alive of 0 to unload it
 
+    def __init__(self, body: Json, request_id: str) -> None:
+        super().__init__(body, request_id)
+        self._stencils: dict[type[Text | Reasoning], Stencil] = {}
+
     @staticmethod
     def error_body(error: RequestError) -> Json:
         return {"error": error.message}
@@ -195,6 +210,9 @@ class OllamaAdapter(Adapter):
         return self._line(reply) | (self._totals(reply.end.finish) if reply.end else {})
 
     def stream(self, events: Events, last: bool) -> Pieces:
+        if not last and len(events) == 1 and are_plain(events):
+            [(_, event)] = events
+            return [self._plain_line(event)]
         # Clients take the last line for its totals alone, so it carries no text.
         parts = [events[:-1], events[-1:]] if last else [events]
         return [json_line(self.whole(part)) for part in parts if part]
@@ -204,6 +222,13 @@ class OllamaAdapter(Adapter):
 
     def failure(self, error: RequestError) -> Pieces:
         return [json_line(self.error_body(error))]
+
+    def _plain_line(self, event: Text | Reasoning) -> str:
+        kind = type(event)
+        if kind not in self._stencils:
+            line = self.whole([(0, kind(BLANK))]) | {"created_at": BLANK}
+            self._stencils[kind] = Stencil([json_line(line)])
+        return self._stencils[kind].fill(timestamp(), event.text)
 
     def _line(self, reply: Reply) -> Json:
         logprobs = {"logprobs": mapped(logprob_entry, reply.scores)} if reply.scores else {}

@@ -8,11 +8,12 @@ from pydantic import BeforeValidator, Field
 from tokometer_exporter.timings import timings
 
 from ..errors import RequestError
-from ..generation import Chat, Generation, Prompt, Reply, ScoredToken
+from ..generation import Chat, Generation, Prompt, Reasoning, Reply, ScoredToken, Text
 from .adapter import Adapter, Events, Json, Pieces, collect
 from .body import parse_json
 from .fields import MAX_CHOICES, Many, SamplingFields, Schema, Stops, at_most
 from .json_pieces import json_text
+from .stencil import BLANK, Stencil, are_plain
 
 MAX_BIASED_TOKENS = 4096
 MAX_STOP_TOKENS = 256
@@ -196,6 +197,10 @@ class OpenAiAdapter(Adapter):
     chunk_object: ClassVar[str]
     include_usage = False
 
+    def __init__(self, body: Json, request_id: str) -> None:
+        super().__init__(body, request_id)
+        self._stencils: dict[tuple[int, type[Text | Reasoning]], Stencil] = {}  # by choice and kind of text
+
     @abstractmethod
     def choice(self, index: int, reply: Reply, streaming: bool) -> Json:
         """The fields that carry a reply, or the piece of one that a chunk holds."""
@@ -211,9 +216,9 @@ class OpenAiAdapter(Adapter):
         }
 
     def stream(self, events: Events, last: bool) -> Pieces:
-        chunks = [
-            self.chunk([self._choice(index, piece, streaming=True)]) for index, piece in chunk_pieces(events)
-        ]
+        if not last and are_plain(events):
+            return [self._plain_chunk(index, event) for index, event in events]
+        chunks = self._chunks(events)
         if not last:
             return [data(chunk) for chunk in chunks]
         if self.include_usage:
@@ -230,6 +235,17 @@ class OpenAiAdapter(Adapter):
 
     def chunk(self, choices: list[Json]) -> Json:
         return self._envelope(self.chunk_object, choices)
+
+    def _chunks(self, events: Events) -> list[Json]:
+        return [
+            self.chunk([self._choice(index, piece, streaming=True)]) for index, piece in chunk_pieces(events)
+        ]
+
+    def _plain_chunk(self, index: int, event: Text | Reasoning) -> str:
+        kind = type(event)
+        if (index, kind) not in self._stencils:
+            self._stencils[index, kind] = Stencil(map(data, self._chunks([(index, kind(BLANK))])))
+        return self._stencils[index, kind].fill(event.text)
 
     def _choice(self, index: int, reply: Reply, streaming: bool) -> Json:
         finish = reply.end.finish if reply.end else None

@@ -1,6 +1,5 @@
 """Sends JSON, errors and a job's events to a client."""
 
-import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -14,10 +13,11 @@ from tokometer_exporter.responses import RETRY_AFTER_SECONDS, json_response
 
 from ..errors import CLIENT_LEFT, RequestError
 from ..json_size import VALUE_COST
+from ..waiting import Countdown
 from .adapter import Adapter, Events, Json, Pieces
 from .backlog import Backlog
 from .caller import Caller
-from .sending import CHUNK_BYTES, Sender
+from .sending import CHUNK_BYTES, Sender, sending
 
 SKIPPED_HEADER = "X-Schema-Skipped"
 SKIPPED_BYTES = 2048  # nginx allows a response 4 KB of headers
@@ -65,16 +65,20 @@ class JobResponse(Response):
         self._job = adapter.job
         self._caller = caller
         self._backlog = Backlog(adapter.job, caller.scores)
+        # A stream that wakes to no events sends a heartbeat.
+        self._silence = Countdown(caller.settings.heartbeat, adapter.job.news.set)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._caller.gone.add_done_callback(lambda _: self._job.abort())
         try:
             with suppress(OSError):  # TimeoutError among them: a client that stopped reading
                 if self._adapter.generation.stream:
-                    await self._stream(Sender(self._caller, send))
+                    async with sending(self._caller, scope, send) as sender:
+                        await self._stream(sender)
                 else:
                     await self._whole(scope, receive, send)
         finally:
+            self._silence.stop()
             self._job.abort()
             self._job.take_events()  # a job and its choices form a cycle, which is freed only later
 
@@ -98,7 +102,8 @@ class JobResponse(Response):
             cost = backlog.weight * VALUE_COST
             value = await self._caller.write(cost, partial(adapter.whole, backlog.take_all()))
             await self._store()
-            await Sender(self._caller, send).send_json(value, self._job_headers())
+            async with sending(self._caller, scope, send) as sender:
+                await sender.send_json(value, self._job_headers())
 
     async def _stream(self, sender: Sender) -> None:
         adapter, job, backlog = self._adapter, self._job, self._backlog
@@ -111,9 +116,9 @@ class JobResponse(Response):
         await sender.write_text(adapter.opening())
         while True:
             if not backlog:
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(self._caller.settings.heartbeat):
-                        await job.news.wait()
+                self._silence.start()
+                await job.news.wait()
+                self._silence.pause()
             backlog.refill()
             if job.aborted:
                 return None

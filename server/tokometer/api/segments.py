@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from ..generation import End, Reasoning, ScoredToken, Text, ToolCall
 from .adapter import Adapter, Events, Json, Pieces, named_events
+from .stencil import BLANK, Stencil, are_plain
 
 
 @dataclass
@@ -14,6 +15,7 @@ class Segment:
     index: int
     first: Text | Reasoning | ToolCall  # the event that opened it, whose type is the segment's kind
     pieces: list[str] = field(default_factory=list)  # of a call's arguments too
+    stencil: Stencil | None = None  # of the event that makes it grow
 
     @property
     def text(self) -> str:
@@ -59,11 +61,19 @@ class SegmentAdapter(Adapter):
         """The payloads must not change afterwards."""
         return named_events(payloads)
 
+    def write_growth(self, segment: Segment, piece: str) -> str:
+        """What `write` makes of `segment_grew`, for a plain piece."""
+        if not segment.stencil:
+            segment.stencil = Stencil(self.write(self.segment_grew(segment, BLANK)))
+        return segment.stencil.fill(piece)
+
     def whole(self, events: Events) -> Json:
         self.advance(events)
         return self.response()
 
     def stream(self, events: Events, last: bool) -> Pieces:
+        if not last and are_plain(events) and all(self._continues_last(event) for _, event in events):
+            return [self.write_growth(self.segments[-1], self._keep(event)) for _, event in events]
         payloads = self.advance(events)
         return self.write(payloads + self.closing() if last else payloads)
 
@@ -79,7 +89,7 @@ class SegmentAdapter(Adapter):
                 if not self._continues_last(event):
                     payloads += self._close_last()
                     payloads += self._open(event)
-                payloads += self._grow_last(event)
+                payloads += self.segment_grew(self.segments[-1], self._keep(event))
         return payloads
 
     def _continues_last(self, event: Text | Reasoning | ToolCall) -> bool:
@@ -92,13 +102,13 @@ class SegmentAdapter(Adapter):
         self.segments.append(segment)
         return self.segment_opened(segment)
 
-    def _grow_last(self, event: Text | Reasoning | ToolCall) -> list[Json]:
+    def _keep(self, event: Text | Reasoning | ToolCall) -> str:
+        """Add the event's piece to the last segment, and return it."""
         piece = event.arguments if isinstance(event, ToolCall) else event.text
         if isinstance(event, Reasoning) and not self.shows_reasoning:
             piece = ""
-        segment = self.segments[-1]
-        segment.pieces.append(piece)
-        return self.segment_grew(segment, piece)
+        self.segments[-1].pieces.append(piece)
+        return piece
 
     def _close_last(self) -> list[Json]:
         return self.segment_closed(self.segments[-1]) if self.segments else []

@@ -1,14 +1,15 @@
 """Sends a response's body in chunks, so that neither its size nor its reader holds anything up."""
 
 import asyncio
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from ..waiting import awake_timeout
+from ..connections.connection import WRITE_NOW
+from ..waiting import Countdown, awake_timeout
 from .caller import Caller
 from .json_pieces import json_pieces
 
@@ -30,22 +31,28 @@ def next_chunk(pieces: Iterator[str]) -> bytes:
 
 
 class Sender:
-    """Sends one response. Each method raises an OSError once the client has left or has stopped reading.
+    """Sends one response. Get it from `sending`.
 
     A text's first chunk is made on the event loop. Any others are made on a thread, each when the
     client has taken the one before, so large responses take turns and none is ever in memory whole.
     """
 
-    def __init__(self, caller: Caller, send: Send) -> None:
+    def __init__(self, caller: Caller, scope: Scope, send: Send, deadline: Countdown) -> None:
         self._caller = caller
         self._send = send
+        # A replica has no connection, and so no shortcut.
+        self._write_now: Callable[[bytes], bool] = scope.get("state", {}).get(WRITE_NOW, lambda _: False)
+        self._deadline = deadline  # runs only while a send waits for the client
 
     async def start(self, headers: dict[str, str], unfinished: bool = False) -> None:
         raw = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
         await self._pass_on({"type": START, "status": 200, "headers": raw}, unfinished)
 
     async def write(self, chunk: bytes, last: bool = False, unfinished: bool = False) -> None:
-        await self._pass_on({"type": BODY, "body": chunk, "more_body": not last}, unfinished)
+        if self._caller.gone.done():
+            raise ConnectionResetError
+        if last or not self._write_now(chunk):
+            await self._pass_on({"type": BODY, "body": chunk, "more_body": not last}, unfinished)
 
     async def write_text(self, text: Iterable[str], last: bool = False) -> None:
         pieces = iter(text)
@@ -66,10 +73,17 @@ class Sender:
         await self.write(chunk, last)
 
     async def _pass_on(self, message: Message, unfinished: bool) -> None:
-        if message["type"] == BODY and self._caller.gone.done():
-            raise ConnectionResetError
-        async with awake_timeout(self._caller.settings.client_timeout):
-            await self._send({**message, UNFINISHED: True} if unfinished else message)
+        self._deadline.start()
+        await self._send({**message, UNFINISHED: True} if unfinished else message)
+        self._deadline.pause()
+
+
+@asynccontextmanager
+async def sending(caller: Caller, scope: Scope, send: Send) -> AsyncIterator[Sender]:
+    """The block ends with an OSError once the client has left or has stopped reading."""
+    async with awake_timeout(caller.settings.client_timeout) as deadline:
+        deadline.pause()
+        yield Sender(caller, scope, send, deadline)
 
 
 class LargeJsonResponse(Response):
@@ -81,12 +95,12 @@ class LargeJsonResponse(Response):
         self._value = value
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        sender = Sender(self._caller, send)
         with suppress(OSError):
-            if isinstance(self._value, bytes):
-                await self._send_bytes(sender, self._value)
-            else:
-                await sender.send_json(self._value, {})
+            async with sending(self._caller, scope, send) as sender:
+                if isinstance(self._value, bytes):
+                    await self._send_bytes(sender, self._value)
+                else:
+                    await sender.send_json(self._value, {})
 
     async def _send_bytes(self, sender: Sender, body: bytes) -> None:
         await sender.start({"Content-Length": str(len(body)), "Content-Type": "application/json"})

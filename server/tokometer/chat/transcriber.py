@@ -60,8 +60,9 @@ class Transcriber:
             piece = piece.removeprefix(b" ")
             self._drop_first_space = False
         text = self._characters.decode(piece)
-        self._enable_stops(self._tokens_owed == 0)
-        self._tokens_owed = max(0, self._tokens_owed - 1)
+        if self._tokens_owed or not self._stops.enabled:
+            self._enable_stops(self._tokens_owed == 0)
+            self._tokens_owed = max(0, self._tokens_owed - 1)
         was_in_reasoning = self._in_reasoning
         events = self._parse(self._stops.feed(text))
         if was_in_reasoning and self._in_reasoning:

@@ -35,6 +35,8 @@ USED_SPARE_SECONDS = 6
 HALF_CLOSED_SECONDS = 0.25  # a client such as netcat ends its own side, and still reads a quick answer
 LINGER_SECONDS = 30
 LINGER_POLL_SECONDS = 0.25  # nothing tells us when the client has acknowledged the last byte
+WRITE_NOW = "tokometer.write_now"  # in the state of a request's scope; see `Connection._write_now`
+WRITE_NOW_BYTES = 4 << 10  # what is held of it adds to what a slow client must read within its next timeout
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,7 @@ class Connection:
         self._until_spare = Countdown(UNUSED_SPARE_SECONDS, lambda: self._set_spare(True))
         self._until_spare_again = Countdown(USED_SPARE_SECONDS, lambda: self._set_spare(True))
         self._protocol: Http1 | Http2 = Http1(*self._protocol_arguments(), turnstile=site.turnstile)
-        # A `send` then returns only when the kernel has its data, so `close` has nothing to wait for.
+        # A `send` then returns only when the kernel has all data so far, so `close` has nothing to wait for.
         writer.transport.set_write_buffer_limits(0)
 
     async def run(self) -> None:
@@ -161,7 +163,8 @@ class Connection:
         client, server = (self._writer.get_extra_info(name) for name in ("peername", "sockname"))
         addresses = (client and client[:2], server[:2])
         uses_tls = False
-        return (site.app, site.config, site.context, self._handlers, {}, uses_tls, *addresses, self._send)
+        state = {WRITE_NOW: self._write_now}
+        return (site.app, site.config, site.context, self._handlers, state, uses_tls, *addresses, self._send)
 
     async def _read(self) -> None:
         try:
@@ -205,6 +208,23 @@ class Connection:
         elif isinstance(event, Closed):
             self.close()
             await self._protocol.handle(Closed())
+
+    def _write_now(self, body: bytes) -> bool:
+        """A shortcut for a small piece of a streamed body, past the middleware, Hypercorn and h11.
+
+        It never waits. If it returns False, it has written nothing, and the piece must go through `send`.
+        That is so whenever the kernel has yet to take an earlier piece, so at most one is held here.
+        """
+        protocol = self._protocol
+        transport = self._writer.transport
+        if not 0 < len(body) <= WRITE_NOW_BYTES:  # an empty chunk would end the body
+            return False
+        if not (isinstance(protocol, Http1) and protocol.connection.sends_chunks):
+            return False
+        if self.closed or transport.is_closing() or transport.get_write_buffer_size():
+            return False
+        transport.write(b"%x\r\n%b\r\n" % (len(body), body))
+        return True
 
     async def _hang_up(self) -> None:
         """Until we write to it, a client that has left looks like one that has only ended its own side."""

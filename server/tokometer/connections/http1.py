@@ -4,6 +4,7 @@ from typing import Any
 
 import h11
 from h11._receivebuffer import ReceiveBuffer
+from h11._writers import ChunkedWriter
 from hypercorn.events import Closed, Event, RawData
 from hypercorn.protocol.h11 import H11Protocol
 
@@ -35,6 +36,11 @@ class OneRequest(h11.Connection):
         super().__init__(h11.SERVER, max_incomplete_event_size=HEAD_BYTES)
         self._receive_buffer = FewLines()
 
+    @property
+    def sends_chunks(self) -> bool:
+        """Whether a response's body is under way, in chunked encoding. A chunk changes no state here."""
+        return type(self._writer) is ChunkedWriter
+
     def next_event(self) -> h11.Event | type[h11.NEED_DATA] | type[h11.PAUSED]:
         return super().next_event() if self.their_state in SENDING_A_REQUEST else h11.NEED_DATA
 
@@ -45,6 +51,8 @@ class Http1(H11Protocol):
     Past that they are discarded, and the connection closes after the current response. A client that
     pipelines must then send them again (RFC 9112, 9.3.2).
     """
+
+    connection: OneRequest
 
     def __init__(self, *arguments: Any, turnstile: Turnstile) -> None:
         super().__init__(*arguments)

@@ -184,6 +184,8 @@ class Http2(H2Protocol):
 
     async def _wait_for_window(self, stream_id: int) -> int:
         """How many bytes may be sent, or 0 if the stream has ended."""
+        if stream_id in self.streams and (window := self.connection.local_flow_control_window(stream_id)) > 0:
+            return window  # with no timer to set and cancel for each token
         try:
             async with awake_timeout(self._client_timeout):
                 while stream_id in self.streams:

@@ -2,7 +2,8 @@
 
 import pickle
 import struct
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
 from tokometer_exporter.records import ModelFacts, Step
@@ -62,6 +63,13 @@ class Progress:
     def accepted_tokens(self) -> int:
         """Each token after the step's first came from the row of a draft token that was right."""
         return max(0, len(self.tokens) - 1)
+
+    def __reduce__(self) -> tuple[type["Progress"], tuple[Any, ...]]:
+        """One travels for every token. Without the fields' names, it takes half the time at either end."""
+        return Progress, PROGRESS_VALUES(self)
+
+
+PROGRESS_VALUES = attrgetter(*(each.name for each in fields(Progress)))
 
 
 @dataclass(slots=True)

@@ -36,15 +36,16 @@ class Choice:
     running: bool = False  # admitted, and not preempted
     tokens: int = 0
     finish: Finish | None = None
-
-    @property
-    def stopped(self) -> bool:
-        """Its text has ended the reply, which the engine cannot know."""
-        return self.transcriber.stopped or self.cut
+    stopped: bool = False  # its text has ended the reply, which the engine cannot know
 
     @property
     def cut(self) -> bool:
         return bool(self.cutter and self.cutter.cut)
+
+    def feed(self, token: int, at: float) -> list[Event]:
+        events = self.within_limits(self.transcriber.feed(token), at)
+        self.stopped = self.transcriber.stopped or self.cut
+        return events
 
     def within_limits(self, events: list[Event], at: float) -> list[Event]:
         return self.cutter.feed(events, at) if self.cutter else events
@@ -151,7 +152,8 @@ class Job:
         self._note_waiting(at)
 
     def advance(self, choice: Choice, at: float, progress: Progress) -> None:
-        self._book_prompt(choice, at, progress)
+        if progress.prompt_tokens or progress.recomputed_tokens:
+            self._book_prompt(choice, at, progress)
         if progress.drafted_tokens:
             self.account.speculate(progress.drafted_tokens, progress.accepted_tokens)
         if progress.finish == "failed":
@@ -223,14 +225,17 @@ class Job:
 
     def _transcribe(self, choice: Choice, at: float, progress: Progress) -> int:
         """Returns how many of the tokens belong to the reply: those after a stop string do not."""
-        events: list[Event] = [self._scored(score) for score in progress.prompt_scores]
+        for score in progress.prompt_scores:
+            self._events.append((choice.index, self._scored(score)))
         used = 0
-        while used < len(progress.tokens) and not choice.stopped:
-            events += choice.within_limits(choice.transcriber.feed(progress.tokens[used]), at)
+        for token in progress.tokens:
+            for event in choice.feed(token, at):
+                self._events.append((choice.index, event))
             if progress.scores:
-                events.append(self._scored(progress.scores[used]))
+                self._events.append((choice.index, self._scored(progress.scores[used])))
             used += 1
-        self._events += [(choice.index, event) for event in events]
+            if choice.stopped:
+                break
         return used
 
     def _scored(self, score: TokenScore) -> ScoredToken:

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from tests.server.faults.sockets import closed_by
-from tests.support.server import engine_paused, serving, wait_for
+from tests.support.server import engine_paused, serving, stream_payloads, wait_for
 
 ENDLESS = {"prompt": [1, 2, 3], "max_tokens": 65000, "ignore_eos": True, "logit_bias": {"299": -100}}
 SHORT = ENDLESS | {"max_tokens": 2}
@@ -115,6 +115,51 @@ def test_a_hang_up_aborts_the_request_whatever_came_after_it(server, headers, af
             assert not readable(client)
         wait_for(lambda: open_files(server) <= before, 30)  # this does not wait for the engine
     assert server.idle()["requests"]["aborted"] == aborted + 1
+
+
+def streamed_tokens(client):
+    """Reads one whole stream of a completion with log-probabilities. The choices follow each other."""
+    with http.client.HTTPResponse(client) as response:
+        response.begin()
+        chunks = stream_payloads(response.read().decode())
+    return tokens_of([choice for chunk in chunks for choice in chunk["choices"]])
+
+
+def tokens_of(choices):
+    in_order = sorted(choices, key=lambda choice: choice["index"])
+    return [token for choice in in_order if choice["logprobs"] for token in choice["logprobs"]["tokens"]]
+
+
+def test_a_stream_that_backs_up_loses_nothing_and_its_connection_is_used_again(server):
+    # Small pieces, and more of them than the kernel's buffers hold.
+    body = ENDLESS | {"max_tokens": 2000, "n": 4, "logprobs": 20, "temperature": 1, "seed": 1}
+    expected = tokens_of(server.post("/v1/completions", **body).json()["choices"])
+    completed = server.idle()["requests"]["completed"]
+    with server.connection("/v1/completions", body | {"stream": True}) as client:
+        wait_for(lambda: server.requests("completed") > completed)
+        assert streamed_tokens(client) == expected
+        client.sendall(HEALTH)
+        assert status(client) == 200
+
+
+def test_a_stream_to_an_http_1_0_client_is_not_chunked(server):
+    sent = completion(SHORT | {"max_tokens": 200, "stream": True}).replace(b"HTTP/1.1", b"HTTP/1.0")
+    with connect(server, sent) as client:
+        _, body = read_to_end(client).split(b"\r\n\r\n", 1)
+    assert all(line.startswith(b"data: ") for line in body.splitlines() if line)
+    assert body.endswith(b"data: [DONE]\n\n")
+
+
+def test_a_stream_that_waits_for_the_engine_uses_up_none_of_the_clients_time(impatient):
+    with ExitStack() as clients:
+        with engine_paused(impatient):
+            sent = completion(SHORT | {"stream": True, "logprobs": 0})
+            client = clients.enter_context(connect(impatient, sent))
+            assert readable(client, 60)
+            for _ in range(2):  # each is closed after a --client-timeout
+                with connect(impatient) as silent:
+                    read_to_end(silent)
+        assert len(streamed_tokens(client)) == SHORT["max_tokens"]
 
 
 def test_empty_lines_between_requests_are_ignored(server):

@@ -10,8 +10,9 @@ from tokometer_exporter.timings import timings
 from ...errors import RequestError
 from ...generation import Generation, ScoredToken
 from ...sampling import SamplingParams
-from ..adapter import Events, Json, JsonReader, Offload, Pieces
+from ..adapter import Events, Json, JsonReader, Offload, Pieces, named_events
 from ..segments import Segment, SegmentAdapter
+from ..stencil import BLANK, Stencil
 from ..store import Records
 from .echo import request_fields, sampling_fields
 from .output import OutputItem, output_item
@@ -107,6 +108,14 @@ class OpenAiResponse(SegmentAdapter):
         ]
         self._events_sent += len(payloads)
         return super().write(numbered)
+
+    def write_growth(self, segment: Segment, piece: str) -> str:
+        if not segment.stencil:
+            [payload] = self._output[-1].grew(BLANK, [])
+            segment.stencil = Stencil(named_events([payload | {"sequence_number": BLANK}]))
+        number = self._events_sent
+        self._events_sent += 1
+        return segment.stencil.fill(piece, number)
 
     def opening(self) -> Pieces:
         return chain(
