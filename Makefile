@@ -10,7 +10,7 @@ PIP := $(VENV)/bin/python -m pip install --constraint constraints.txt
 EDITABLE := $(PIP) --no-build-isolation --config-settings build-dir=build/kernels --editable
 CPP_SOURCES := $(shell find kernels tests -name '*.cpp' -o -name '*.h')
 
-.PHONY: serve test test-monitoring test-cluster test-cross sanitize lint format clean
+.PHONY: serve test test-monitoring test-cluster test-cross test-threads sanitize lint format clean
 
 serve: $(VENV)/.installed  ## make serve ARGS="--quantize int8"
 	$(VENV)/bin/tokometer serve $(ARGS)
@@ -27,18 +27,24 @@ test-cluster: $(VENV)/.dev  ## needs prometheus
 test-cross: $(VENV)/.tools  ## on x86-64; needs qemu-user and g++-aarch64-linux-gnu
 	cmake -S kernels -B build/arm -G Ninja -DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux \
 	  -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_EXE_LINKER_FLAGS=-static
-	cmake --build build/arm
+	cmake --build build/arm --target cross_check
 	qemu-aarch64 -cpu neoverse-n1 build/arm/cross_check neon
 	qemu-aarch64 -cpu cortex-a53 build/arm/cross_check portable
-	cmake -S kernels -B build/x86 -G Ninja -DCMAKE_BUILD_TYPE=Release
-	cmake --build build/x86
+	cmake -S kernels -B build/x86 -G Ninja -DCMAKE_BUILD_TYPE=Release -DINSTRUCTION_SETS=avx2
+	cmake --build build/x86 --target cross_check
 	qemu-x86_64 -cpu Nehalem,+avx,+avx2,+fma,+f16c,+xsave build/x86/cross_check avx2
 	qemu-x86_64 -cpu Nehalem build/x86/cross_check portable
+
+# ThreadSanitizer cannot map its shadow memory under the widest address randomisation.
+test-threads: $(VENV)/.tools
+	cmake -S kernels -B build/threads -G Ninja -DSANITIZE=thread -DINSTRUCTION_SETS=portable
+	cmake --build build/threads --target race_check
+	$(shell setarch -R true 2>/dev/null && echo setarch -R) build/threads/race_check
 
 # -S keeps the editable install from shadowing the sanitised one. Python itself leaks by design.
 sanitize: $(VENV)/.dev
 	$(PIP) --quiet --no-build-isolation --no-deps --upgrade --target build/sanitized \
-	  --config-settings build-dir=build/sanitize --config-settings cmake.define.SANITIZE=ON .
+	  --config-settings build-dir=build/sanitize --config-settings cmake.define.SANITIZE=address,undefined .
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=build/sanitized:$$(echo $(VENV)/lib/*/site-packages) \
 	  $(VENV)/bin/python -S -m pytest --quiet --capture=sys tests/kernels

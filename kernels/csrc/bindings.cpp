@@ -48,6 +48,11 @@ NB_MODULE(_native, module) {
       .value("silu", Gate::silu)
       .value("gelu_tanh", Gate::gelu_tanh);
 
+  nb::enum_<CacheFormat>(module, "CacheFormat")
+      .value("int16", CacheFormat::int16)
+      .value("int8", CacheFormat::int8);
+  module.def("page_bytes", &page_bytes);
+
   nb::class_<PackedMatrix>(module, "PackedMatrix").def_prop_ro("nbytes", &PackedMatrix::bytes);
 
   nb::class_<ExpertSet>(module, "ExpertSet")
@@ -68,8 +73,9 @@ NB_MODULE(_native, module) {
            "starts"_a.noconvert(), "load_slots"_a.noconvert(), "save_slots"_a.noconvert(),
            "out"_a.noconvert())
       .def("attention", &Program::attention, "qkv"_a.noconvert(), "gated"_a, "heads"_a, "rope"_a,
-           "query_norm"_a.none(), "key_norm"_a.none(), "eps"_a, "scale"_a, "window"_a, "cache"_a.noconvert(),
-           "starts"_a.noconvert(), "lengths"_a.noconvert(), "page_table"_a.noconvert(), "out"_a.noconvert());
+           "query_norm"_a.none(), "key_norm"_a.none(), "eps"_a, "scale"_a, "window"_a, "cache_format"_a,
+           "cache"_a.noconvert(), "starts"_a.noconvert(), "lengths"_a.noconvert(), "page_table"_a.noconvert(),
+           "out"_a.noconvert());
 
   nb::class_<Runtime>(module, "Runtime")
       .def(nb::init<const std::string&, int>())
@@ -100,6 +106,18 @@ NB_MODULE(_native, module) {
             for (const auto& operation : program.operations) operation(runtime);
           },
           Unlocked())
+      .def("census",
+           [](Runtime& runtime, const nb::callable& work) {
+             runtime.pool().begin_census();
+             try {
+               work();
+             } catch (...) {
+               runtime.pool().end_census();
+               throw;
+             }
+             const Census census = runtime.pool().end_census();
+             return std::tuple(census.items, census.seconds);
+           })
       .def("sample", &sample, Unlocked())
       .def(
           "read_memory",

@@ -59,6 +59,22 @@ struct RowTile {
   uint8_t* staged;
 };
 
+// A row's products with a slice of inputs are summed on their own, and the slices' sums are then added in
+// order. So the result is the same whether one thread takes all of a panel's slices or several share them.
+constexpr int kSlice = 512;
+
+using PanelRow = float[kPanel];
+
+// The part of a product that stays in the nearest cache while some consecutive tiles pass over it.
+struct SliceProduct {
+  const Matrix& matrix;
+  int panel;
+  int slice;
+  const RowTile* tiles;
+  int tile_count;
+  PanelRow* totals;  // added to, one for each row of the tiles
+};
+
 struct FormatKernels {
   int block_inputs;
   int block_bytes;
@@ -68,14 +84,28 @@ struct FormatKernels {
   void (*pack_blocks)(const Matrix&, int panel, const uint8_t* rows, int outputs);
   void (*unpack_row)(const Matrix&, int output, float scale, float* out);
   void (*stage_row)(const Linear&, const RowTile&, int row);
-  // `scratch` is the thread's own, and holds a panel in plain bf16.
-  void (*multiply_panel)(const Linear&, int panel, const RowTile* tiles, int count, uint8_t* scratch);
+  void (*multiply_slice)(const SliceProduct&);
 };
 
-// For each page and KV head the cache holds keys as [width][kPage], so that a vector spans tokens,
-// and then values as [kPage][width], all in f16. The width is the head's, rounded up to kPage.
+// For each page and KV head, the cache holds integers and the float step that each key or value is counted
+// in:
+//   keys     [width / 2][kPage][2]   so that a vector spans tokens, with two dimensions in each lane
+//   values   [kPage / 2][width][2]   so that a vector spans dimensions, with two tokens in each lane
+//   steps    [2][kPage]              the keys', then the values'
+// The width is the head's, rounded up to kPage.
 constexpr int kPage = 16;
 constexpr int kMaxHeadWidth = 256;
+// Each block of keys has a softmax of its own, and the blocks are merged in order. So the result is the same
+// however a sequence's tokens come in steps, and whether or not threads share its context.
+constexpr int kBlockPages = 16;
+constexpr int kBlockKeys = kBlockPages * kPage;
+constexpr int kMostTaskQueries = 48;  // they take turns with each block while it is in cache
+
+enum class CacheFormat { int16, int8 };
+
+constexpr size_t page_bytes(CacheFormat format, int width) {
+  return 2 * kPage * (width * (format == CacheFormat::int8 ? 1 : 2) + sizeof(float));
+}
 
 struct Attention {
   float* qkv;  // [tokens][heads + 2 * kv_heads][head_dim], and as many heads again if gated
@@ -91,7 +121,8 @@ struct Attention {
   float eps;
   float scale;
   int window;  // how many keys a query sees, itself included
-  uint16_t* cache;
+  CacheFormat cache_format;
+  uint8_t* cache;
   float* out;  // [tokens][heads][head_dim]
 };
 
@@ -107,17 +138,17 @@ struct TokenRun {
 // The softmax of one query head over some keys, not yet divided by its total.
 struct Partial {
   alignas(64) float values[kMaxHeadWidth];
-  float peak;
+  float peak;  // the largest score, as a power of two
   float total;
 };
 
-// Some of a run's queries, numbered token-major over its group of heads, against a span of pages.
+// Some of a run's queries, numbered token-major over its group of heads, against some blocks of keys.
 struct AttentionTask {
   TokenRun run;
   int first_query;
   int queries;
-  int first_page;
-  int end_page;
+  int first_block;
+  int end_block;
   int parts;    // how many consecutive tasks share these queries
   int partial;  // where this one leaves its results, if there are several
 };
@@ -125,6 +156,7 @@ struct AttentionTask {
 // A slot holds one sequence's recurrent state in one layer: the convolution's last inputs, as
 // [taps - 1][channels], and then each value head's matrix.
 constexpr int kMaxTaps = 8;
+constexpr int kStrip = 16;          // columns of a head's matrix that lie together
 constexpr int kConvChannels = 256;  // convolved as one item
 
 struct Delta {
@@ -167,15 +199,21 @@ struct Sampling {
   double draw;  // uniform in [0, 1)
 };
 
+constexpr int kMostTileRows = 12;
+
 struct Kernels {
   const char* name;
   int tile_rows;
   FormatKernels formats[kFormatCount];
+  // Applies the bias, the gate and the scale to a panel's totals, and writes them to `out`.
+  void (*finish_panel)(Linear, int panel, int first_row, int rows, const PanelRow* totals);
   void (*rotate_and_cache)(const Attention&, const TokenRun&);
   void (*attend)(const Attention&, const AttentionTask&, Partial* partials);
-  void (*merge)(const Attention&, const AttentionTask& first, Partial* partials);
+  void (*merge)(const Attention&, const AttentionTask& first, const Partial* partials);
   void (*convolve)(const Delta&, const StateRun&, int first_channel);
-  void (*delta_rule)(const Delta&, const StateRun&, int head);
+  // Leaves what the queries read from these columns of a head in `out`, for finish_delta.
+  void (*delta_rule)(const Delta&, const StateRun&, int head, int first_column, int end_column);
+  void (*finish_delta)(const Delta&, int row);
   void (*add_scaled)(const float* x, int width, float scale, float* out);
   void (*add_normed)(const float* x, int width, const float* norm, float eps, float* out);
   // Returns -1 if the logits hold NaN, +infinity or nothing finite.

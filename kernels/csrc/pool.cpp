@@ -2,6 +2,9 @@
 
 #include <chrono>
 #include <stdexcept>
+#include <utility>
+
+#include "indices.h"
 
 namespace tokometer {
 namespace {
@@ -42,6 +45,7 @@ Pool::~Pool() {
 }
 
 void Pool::dispatch(int items, const void* body, Call call) {
+  if (census_) return count_shares(items, body, call);
   if (items <= 1 || workers_.empty()) {
     for (int item = 0; item < items; ++item) call(body, item, 0);
     return;
@@ -49,36 +53,60 @@ void Pool::dispatch(int items, const void* body, Call call) {
   body_ = body;
   call_ = call;
   unfinished_.store(items, std::memory_order_relaxed);
-  const uint64_t total = items, count = shares_.size();
-  for (uint64_t i = 0; i < count; ++i) {
-    const uint64_t begin = total * i / count, end = total * (i + 1) / count;
-    shares_[i].range.store(end << 32 | begin, std::memory_order_release);
+  for (int share = 0; share < threads(); ++share) {
+    const uint64_t begin = cut(items, threads(), share), end = cut(items, threads(), share + 1);
+    shares_[share].range.store(end << 32 | begin, std::memory_order_release);
   }
   ++epoch_;
   epoch_.notify_all();
-  drain(0);
+  int finished = 0;
+  for (int share = 0; share < threads(); ++share) finished += drain(share, 0);
+  report(finished);
   for (int left = unfinished_.load(); left != 0;) left = await_change(unfinished_, left);
 }
 
-void Pool::drain(int thread) {
+// Runs items of a share until it has none left, and says how many.
+int Pool::drain(int share, int thread) {
+  auto& range = shares_[share].range;
   int finished = 0;
-  for (int offset = 0; offset < threads(); ++offset) {
-    auto& range = shares_[(thread + offset) % threads()].range;
-    uint64_t seen = range.load();
-    while (static_cast<uint32_t>(seen) < seen >> 32) {
-      if (!range.compare_exchange_weak(seen, seen + 1)) continue;
-      // A claimed item keeps its loop alive, so only now are body_ and call_ safe to read.
-      call_(body_, static_cast<uint32_t>(seen++), thread);
-      ++finished;
-    }
+  for (uint64_t seen = range.load(); static_cast<uint32_t>(seen) < seen >> 32;) {
+    if (!range.compare_exchange_weak(seen, seen + 1)) continue;
+    // A claimed item keeps its loop alive, so only now are body_ and call_ safe to read.
+    call_(body_, static_cast<uint32_t>(seen++), thread);
+    ++finished;
   }
+  return finished;
+}
+
+void Pool::report(int finished) {
   if (finished && unfinished_.fetch_sub(finished) == finished) unfinished_.notify_one();
 }
 
 void Pool::serve(int thread) {
   for (int seen = 0; !stopping_;) {
     seen = await_change(epoch_, seen);
-    drain(thread);
+    int finished = drain(thread, thread);
+    for (int distance = 1; distance < threads(); distance *= 2) {
+      finished += drain((thread + distance) % threads(), thread);
+    }
+    report(finished);
+  }
+}
+
+void Pool::begin_census() { census_ = {std::vector<int64_t>(threads()), {}}; }
+
+Census Pool::end_census() { return std::exchange(census_, std::nullopt).value(); }
+
+void Pool::count_shares(int items, const void* body, Call call) {
+  if (items == 0) return;
+  std::vector<double>& seconds = census_->seconds.emplace_back(threads());
+  for (int share = 0; share < threads(); ++share) {
+    const int begin = cut(items, threads(), share), end = cut(items, threads(), share + 1);
+    if (begin == end) continue;
+    const auto started = std::chrono::steady_clock::now();
+    for (int item = begin; item < end; ++item) call(body, item, share);
+    seconds[share] = std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count();
+    census_->items[share] += end - begin;
   }
 }
 

@@ -190,7 +190,7 @@ struct Program {
         .states = states.data(),
         .slot_floats = states.shape(1),
         .history_floats = size_t(taps - 1) * channels,
-        .head_floats = size_t(key_dim) * ((value_dim + kPage - 1) / kPage * kPage),
+        .head_floats = size_t(key_dim) * ((value_dim + kStrip - 1) / kStrip * kStrip),
         .save_slots = save_slots.data(),
         .mixed = nullptr,
         .out = out.data(),
@@ -203,14 +203,16 @@ struct Program {
   }
 
   void attention(Rows qkv, bool gated, int heads, Rows rope, OptionalVector query_norm,
-                 OptionalVector key_norm, float eps, float scale, int window, Array<int16_t, 4> cache,
-                 Indices starts, Indices lengths, Array<int32_t, 2> page_table, Rows out) {
-    require(heads > 0 && window > 0, "heads and window must be positive");
+                 OptionalVector key_norm, float eps, float scale, int window, CacheFormat cache_format,
+                 Array<float, 3> cache, Indices starts, Indices lengths, Array<int32_t, 2> page_table,
+                 Rows out) {
+    require(heads > 0 && window > 0 && scale >= 0, "heads, window or scale is out of range");
     const int kv_heads = cache.shape(1), head_dim = out.shape(1) / heads;
     const int width = (head_dim + kPage - 1) / kPage * kPage;
     require(kv_heads > 0 && heads % kv_heads == 0, "heads must be a multiple of KV heads");
     require(width <= kMaxHeadWidth, "heads wider than 256 are not supported");
-    require(cache.shape(2) == 2 && int(cache.shape(3)) == kPage * width, "the cache has the wrong shape");
+    require(cache.shape(2) * sizeof(float) == page_bytes(cache_format, width),
+            "the cache has the wrong shape");
     require(int(qkv.shape(1)) == ((1 + gated) * heads + 2 * kv_heads) * head_dim, "qkv has the wrong width");
     require(out.shape(0) == qkv.shape(0) && out.shape(1) % heads == 0, "out has the wrong shape");
     require(int(rope.shape(1)) <= head_dim && rope.shape(1) % 2 == 0, "rope has the wrong width");
@@ -230,7 +232,8 @@ struct Program {
         .eps = eps,
         .scale = scale,
         .window = window,
-        .cache = reinterpret_cast<uint16_t*>(cache.data()),
+        .cache_format = cache_format,
+        .cache = reinterpret_cast<uint8_t*>(cache.data()),
         .out = out.data(),
     };
     const Sequences sequences{int(lengths.size()), starts.data(), lengths.data(), page_table.data(),

@@ -84,37 +84,69 @@ class Runtime {
   void attention(const Attention& op, const Sequences& sequences, const Bounds& bounds);
   std::vector<int> sample(const float* logits, int vocabulary, const std::vector<Sampling>& rows);
   void read_memory(const uint8_t* from, size_t bytes);
+  Pool& pool() { return pool_; }
 
  private:
   struct alignas(64) CacheLine {
     uint8_t bytes[64];
   };
 
-  // To stage: `count` rows of a tile, from row `first`. To multiply: `count` tiles, by panel `first`.
+  // Some rows of a tile, to be staged.
+  struct Staging {
+    const Linear* op;
+    int tile;
+    int first_row;
+    int rows;
+  };
+
+  // Some consecutive tiles, to be multiplied with a panel.
   struct Piece {
     const Linear* op;
     int tile;
-    int first;
+    int panel;
+    int tiles;
+  };
+
+  // One slice of one of a list of pieces, whose slices' sums begin at `first_row` of `slice_sums_`.
+  struct PieceSlice {
+    int piece;
+    int slice;
+    int first_row;
+  };
+
+  struct alignas(64) Countdown {
     int count;
   };
 
   void products(std::span<const Linear> ops);
+  void plan_products(std::span<const Linear> ops);
+  int row_count(const Piece& piece) const;
+  void multiply_slices(const Piece& piece, int first, int end, PanelRow* totals) const;
+  void finish_panel(const Piece& piece, const PanelRow* totals) const;
+  void multiply_panel(const Piece& piece) const;
+  void multiply_by_slices(const std::vector<Piece>& pieces);
   const FormatKernels& of(Format format) const { return kernels_.formats[static_cast<int>(format)]; }
   uint8_t* scratch(size_t bytes);
   void pack_compact_panel(const Matrix& matrix, int panel, const float* weights, int outputs, Spill& spill);
-  void plan_attention(const Attention& op, const TokenRun& run);
+  void find_runs(const Attention& op, const Sequences& sequences, const Bounds& bounds);
+  void share_out_queries(const Attention& op);
+  void plan_attention(const Attention& op, int task_queries, bool by_blocks);
 
   const Kernels& kernels_;
   Pool pool_;
   // Kept between calls, so that a step allocates nothing.
   std::vector<CacheLine> scratch_;
   std::vector<RowTile> tiles_;
-  std::vector<Piece> stagings_, multiplications_, gatings_;
+  std::vector<Staging> stagings_;
+  std::vector<Piece> multiplications_, gatings_;
+  std::vector<PieceSlice> slices_;
+  std::vector<Countdown> slices_left_;
+  std::vector<CacheLine> slice_sums_;
   std::vector<Pick> picks_;
   std::vector<int32_t> expert_ends_, expert_rows_;
   std::vector<float> expert_values_;
   std::vector<Linear> ups_, downs_;
-  std::vector<TokenRun> runs_;
+  std::vector<TokenRun> runs_, writes_;
   std::vector<AttentionTask> tasks_;
   std::vector<AttentionTask> merges_;
   int partials_ = 0;

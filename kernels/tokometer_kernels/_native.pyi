@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum
 
 from torch import Tensor
@@ -32,6 +32,12 @@ class Gate(Enum):
     none = 0
     silu = 1
     gelu_tanh = 2
+
+class CacheFormat(Enum):
+    int16 = 0
+    int8 = 1
+
+def page_bytes(format: CacheFormat, width: int, /) -> int: ...
 
 class PackedMatrix:
     @property
@@ -101,6 +107,7 @@ class Program:
         eps: float,
         scale: float,
         window: int,
+        cache_format: CacheFormat,
         cache: Tensor,
         starts: Tensor,
         lengths: Tensor,
@@ -115,6 +122,7 @@ class Runtime:
     def pack(self, matrix: PackedMatrix, first_output: int, weights: Tensor, /) -> None: ...
     def pack_blocks(self, matrix: PackedMatrix, first_output: int, rows: Tensor, /) -> None: ...
     def run(self, program: Program, /) -> None: ...
+    def census(self, work: Callable[[], object], /) -> tuple[list[int], list[list[float]]]: ...
     def sample(
         self, logits: Tensor, settings: Sequence[tuple[float, int, float, float, float]], /
     ) -> list[int]: ...

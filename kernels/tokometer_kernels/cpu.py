@@ -28,6 +28,7 @@ from .interface import (
 from .memory import Arena, map_bytes, round_up
 
 PACK_ROWS = 1024  # widened to f32 at a time, which bounds the memory that loading needs
+LAYOUT_VERSION = 2  # of int8 and int4, so that the bytes of an earlier one are never restored
 
 
 def instruction_sets() -> list[str]:
@@ -88,17 +89,31 @@ def weight_of(norm: Norm | None) -> Tensor | None:
     return norm.weight if norm else None
 
 
+def cache_format_of(attention: Attention) -> _native.CacheFormat:
+    return _native.CacheFormat.int8 if attention.cache_format == "int8" else _native.CacheFormat.int16
+
+
+class Census(NamedTuple):
+    """Each thread's share of some operations, before any thread helps another."""
+
+    items: list[int]
+    seconds: list[list[float]]  # for each parallel loop
+
+
 class CpuKernels(Kernels):
     """Runs each operation on its own pool of threads, and returns when it is done. Activations are f32.
 
     A wrong shape or an index out of range raises ValueError. Inside `capture`, operations are only recorded.
     """
 
+    cache_formats = ("16-bit", "int8")
+    cache_step_bytes = torch.float32.itemsize
+
     def __init__(self, threads: int, instruction_set: str | None = None) -> None:
         self.threads = threads
         self.instruction_set = instruction_set or instruction_sets()[0]
         self._runtime = _native.Runtime(self.instruction_set, threads)
-        self.layout = self.instruction_set
+        self.layout = f"{self.instruction_set}-{LAYOUT_VERSION}"
         self._arena = Arena()
         self._expert_sets = WeakKeyDictionary[Experts, _native.ExpertSet]()
         self._recording: _native.Program | None = None
@@ -165,8 +180,11 @@ class CpuKernels(Kernels):
 
     def new_cache(self, attention: Attention, pages: int) -> Tensor:
         width = round_up(attention.head_dim, PAGE_SIZE)
-        shape = torch.Size((pages, attention.kv_heads, 2, PAGE_SIZE * width))
-        return map_bytes(shape.numel() * torch.float16.itemsize).view(torch.float16).view(shape)
+        page_bytes = _native.page_bytes(cache_format_of(attention), width)
+        memory = map_bytes(pages * attention.kv_heads * page_bytes)
+        return memory.view(torch.float32).view(
+            pages, attention.kv_heads, page_bytes // torch.float32.itemsize
+        )
 
     def new_states(self, rule: DeltaRule, slots: int) -> Tensor:
         head = rule.key_dim * round_up(rule.value_dim, PAGE_SIZE)
@@ -214,7 +232,8 @@ class CpuKernels(Kernels):
                 eps=attention.query_norm.eps if attention.query_norm else 0.0,
                 scale=attention.scale,
                 window=attention.window or len(attention.rope),
-                cache=cache.view(torch.int16),
+                cache_format=cache_format_of(attention),
+                cache=cache,
                 starts=batch.starts,
                 lengths=batch.lengths,
                 page_table=batch.page_table,
@@ -272,6 +291,10 @@ class CpuKernels(Kernels):
 
     def read_memory(self, memory: Tensor) -> None:
         self._runtime.read_memory(memory)
+
+    def census(self, work: Callable[[], object]) -> Census:
+        """Run `work` one share at a time, which shows the balance of more threads than there are cores."""
+        return Census(*self._runtime.census(work))
 
     def capture(self, forward: Callable[[], None]) -> Callable[[], None]:
         program = _native.Program()

@@ -19,8 +19,10 @@ PAGE_SIZE = 16
 
 Gate = Literal["silu", "gelu_tanh"]
 Quantization = Literal["int8", "int4"]
+CacheFormat = Literal["16-bit", "int8"]
 
-QUANTIZED_BITS = MappingProxyType({"int8": 8.25, "int4": 4.25})  # with each group's 16-bit scale
+# With a 16-bit scale for each 64 weights. A back end with other groups overrides `bits_per_weight`.
+QUANTIZED_BITS = MappingProxyType({"int8": 8.25, "int4": 4.25})
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class Attention:
     query_norm: Norm | None = None
     key_norm: Norm | None = None
     gated: bool = False  # qkv ends with one more head for each query's, whose sigmoid scales the output
+    cache_format: CacheFormat = "16-bit"  # one of the back end's `cache_formats`
 
 
 @dataclass(frozen=True)
@@ -135,6 +138,8 @@ class Kernels(ABC):
     asynchronous = False  # calls return before their work is done; only `sample` and `synchronize` wait
     instruction_set: str
     threads: int
+    cache_formats: tuple[CacheFormat, ...] = ("16-bit",)
+    cache_step_bytes = 0  # what the cache keeps beside the numbers of each head's key, and of its value
     layout: str | None = None  # names the bytes that `export` gives; None if it gives none
 
     @abstractmethod
@@ -177,7 +182,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def new_cache(self, attention: Attention, pages: int) -> Tensor:
-        """Make one layer's 16-bit KV cache, pages first."""
+        """Make one layer's KV cache, pages first."""
 
     @abstractmethod
     def new_states(self, rule: DeltaRule, slots: int) -> Tensor:

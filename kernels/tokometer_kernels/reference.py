@@ -124,7 +124,9 @@ class ReferenceKernels(Kernels):
             where = batch.page_table[index, seen // PAGE_SIZE] * PAGE_SIZE + seen % PAGE_SIZE
             query = rotate(rms_norm(queries[rows], attention.query_norm), attention.rope[new])
             key = rotate(rms_norm(keys[rows], attention.key_norm), attention.rope[new])
-            slots[where[new]] = torch.stack((key, values[rows]), dim=1).clamp(-largest, largest).half()
+            slots[where[new]] = (
+                torch.stack((key, values[rows]), dim=1).clamp(-largest, largest).to(cache.dtype)
+            )
             key, value = slots[where].float().permute(1, 2, 0, 3)
             age = new[:, None] - seen
             visible = (age >= 0) & (age < (attention.window or length))

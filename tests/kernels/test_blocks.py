@@ -51,11 +51,22 @@ def test_products_match_the_reference_on_odd_shapes(kernels, format):
 def test_the_largest_levels_and_activations_do_not_saturate(kernels, format, byte):
     blocks = random_blocks(format, 8, 256, fill=byte)
     x = torch.ones(4, 256) * torch.tensor([[1.0], [-1.0], [3.0], [-3.0]])
-    for rows in (x[:2], x):
+    for rows in (x[:2], x, x.repeat(4, 1)):  # few rows stream the blocks, and many unpack them
         expected = rows @ blocks.float().T
         torch.testing.assert_close(
             product(kernels, rows, kernels.pack(blocks)), expected, atol=1e-3, rtol=1e-3
         )
+
+
+@pytest.mark.parametrize("format", BLOCK_FORMATS)
+@pytest.mark.parametrize("byte", [0x7F, 0xFF])
+def test_activations_of_any_mix_of_signs_do_not_saturate(kernels, format, byte):
+    """A 16-bit sum that overflowed would be off by far more than rounding can explain."""
+    blocks = random_blocks(format, 8, 256, fill=byte)
+    positive_shares = torch.linspace(0, 1, 200)[:, None]
+    x = (1 - torch.rand(200, 256) ** 4) * torch.where(torch.rand(200, 256) < positive_shares, 1, -1)
+    errors = product(kernels, x, kernels.pack(blocks)) - x @ blocks.float().T
+    assert (errors.abs() <= 3e-2 * blocks.float().norm(dim=1)).all()
 
 
 @pytest.mark.parametrize("format", BLOCK_FORMATS)
@@ -64,7 +75,7 @@ def test_a_row_does_not_depend_on_the_rest_of_the_batch(kernels, format):
     x = torch.randn(29, 512)
     x[5, 9] = torch.nan
     together = product(kernels, x, matrix)
-    for count in (1, 2, 3):
+    for count in range(1, 14):
         assert torch.equal(together[11 : 11 + count], product(kernels, x[11 : 11 + count], matrix))
     assert together.isnan().all(dim=1).nonzero().tolist() == [[5]]
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from tests.kernels.test_attention import int32
+from tokometer_kernels.cpu import CpuKernels
 from tokometer_kernels.interface import Batch, DeltaRule, Norm
 from tokometer_kernels.reference import ReferenceKernels
 
@@ -53,6 +54,22 @@ def test_the_delta_rule_matches_the_reference(kernels, shape, tiled):
     rule = replace(make_rule(*shape), tiled=tiled)
     torch.testing.assert_close(
         run_steps(kernels, rule), run_steps(ReferenceKernels(), rule), atol=2e-4, rtol=1e-3
+    )
+
+
+@pytest.mark.parametrize("shape", [(1, 2, 128, 128, 4), (1, 3, 7, 21, 2)])
+def test_a_prompt_of_several_chunks_gives_what_decode_would(kernels, shape):
+    rule = make_rule(*shape)
+    saves = [-1] * 70 + [3] + [-1] * 33 + [0]
+    resumed = [(3, [4]), (0, [5])]
+    prefilled = run_steps(kernels, rule, [[(-1, saves)], resumed])
+    token_by_token = [[(-1, [max(slot, 0) for slot in saves])], resumed]
+    assert torch.equal(prefilled, run_steps(kernels, rule, token_by_token))
+    assert torch.equal(
+        prefilled, run_steps(CpuKernels(64, kernels.instruction_set), rule, [[(-1, saves)], resumed])
+    )
+    torch.testing.assert_close(
+        prefilled, run_steps(ReferenceKernels(), rule, token_by_token), atol=2e-4, rtol=1e-3
     )
 
 

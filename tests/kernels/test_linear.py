@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from tokometer_kernels.cpu import CpuKernels
 from tokometer_kernels.interface import Norm
 from tokometer_kernels.reference import ReferenceKernels
 
@@ -43,7 +44,7 @@ def compare(kernels, name, shape, bias=None, gate=None, **options):
 @pytest.mark.parametrize("name", FORMATS)
 def test_product_matches_the_reference_on_odd_shapes(kernels, name):
     for rows in [*range(1, 18), 25, 211]:
-        for outputs, inputs in [(7, 3), (33, 65), (95, 200), (1056, 128)]:
+        for outputs, inputs in [(7, 3), (33, 65), (95, 200), (1056, 128), (40, 1100)]:
             compare(kernels, name, (rows, outputs, inputs))
 
 
@@ -68,7 +69,7 @@ def test_bf16_weights_are_compacted_without_loss(kernels):
     assert matrix.nbytes * 8 / weight.numel() == (16 if kernels.instruction_set == "portable" else 12.25)
 
 
-@pytest.mark.parametrize(("quantize", "bits", "error"), [("int8", 8.25, 0.007), ("int4", 4.25, 0.085)])
+@pytest.mark.parametrize(("quantize", "bits", "error"), [("int8", 8.25, 0.007), ("int4", 4.5, 0.08)])
 def test_quantised_weights_stay_close(kernels, quantize, bits, error):
     weight = torch.randn(64, 256) * 0.05
     weight[3] = 0
@@ -84,8 +85,32 @@ def test_a_row_does_not_depend_on_the_rest_of_the_batch(kernels, name):
     matrix, x = kernels.pack(torch.randn(70, 130).to(dtype), quantize=quantize), torch.randn(29, 130)
     x[5, 9] = torch.nan
     together = product(kernels, x, matrix)
-    assert torch.equal(together[11:12], product(kernels, x[11:12], matrix))
+    for count in range(1, 14):
+        assert torch.equal(together[11 : 11 + count], product(kernels, x[11 : 11 + count], matrix))
     assert together.isnan().all(dim=1).nonzero().tolist() == [[5]]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("gate", [None, "silu"])
+def test_a_product_does_not_depend_on_how_many_threads_share_its_inputs(kernels, name, gate):
+    dtype, quantize, _ = FORMATS[name]
+    matrix = kernels.pack(torch.randn(70, 1700).to(dtype), torch.randn(70), gate, quantize)
+    one, many = (CpuKernels(threads, kernels.instruction_set) for threads in (1, 64))
+    for rows in (1, 13, 200):
+        x = torch.randn(rows, 1700)
+        assert torch.equal(product(many, x, matrix, add=True), product(one, x, matrix, add=True))
+
+
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+def test_sums_of_like_signs_do_not_saturate(kernels, quantize):
+    """int8 rotates both sides, and so makes a whole group of like signs out of one weight."""
+    signs = torch.tensor([[1.0], [-1.0]])
+    weight = torch.cat((signs * torch.ones(64), signs * torch.eye(64)[0], 1 - 2.2 * torch.eye(64)[:1]))
+    matrix = kernels.pack(weight, quantize=quantize)
+    for x in (weight[:4], weight[:4].repeat(4, 1)):
+        torch.testing.assert_close(
+            product(kernels, x, matrix), x @ unpack(kernels, matrix).T, atol=1e-2, rtol=1e-3
+        )
 
 
 def test_a_captured_pass_reads_its_tensors_anew(kernels):

@@ -1,226 +1,306 @@
-// Causal grouped-query attention over pages, with an online softmax.
+// Causal grouped-query attention over pages, with both products in 16-bit integers.
 //
-// A tile of queries, all of one KV head, walks its pages once. In prefill the tile spans tokens; in
-// decode it is one token's group of heads, and the driver splits the walk along the context.
+// A task's queries are all of one KV head: in prefill they span tokens, and in decode they are one token's
+// group of heads. Each block of keys is read from memory once, and then the tiles of queries pass over it.
 #pragma once
 
+#include "kv_cache.h"
 #include "linear.h"
 
 namespace tokometer::TOKOMETER_ISA {
 
-constexpr int kBlockPages = 8;  // scored together, between two updates of the running softmax
-constexpr int kBlockKeys = kBlockPages * kPage;
-constexpr float kLargestF16 = 65504;
+constexpr float kLog2E = 1.44269504f;
+constexpr float kNoScore = -1e30f;  // the peak of a query that sees no key yet; finite, to keep NaN out
 
-inline uint16_t* page_keys(const Attention& op, const TokenRun& run, int page) {
-  return op.cache + (size_t(run.pages[page]) * op.kv_heads + run.kv_head) * 2 * kPage * op.width;
+// 2 to the power of x, which is at most 0. Good to 4e-6. It keeps NaN, and never comes near the subnormals.
+inline Floats exp2_of_negative(Floats x) {
+  constexpr float kLeastPower = -80, kExponentBias = 127;
+  const Floats bounded = max(splat(kLeastPower), x);
+  const Floats biased = bounded + (kRounder + kExponentBias);
+  const Floats rest = bounded - (biased - (kRounder + kExponentBias));
+  Floats series = fma(splat(0.00958285f), rest, splat(0.0559064f));
+  series = fma(series, rest, splat(0.240241f));
+  series = fma(series, rest, splat(0.693124f));
+  return fma(series, rest, splat(1)) * Floats(Words(biased) << 23);
 }
 
-inline float* head_at(const Attention& op, int row, int head) {
-  return op.qkv + (size_t(row) * ((1 + op.gated) * op.heads + 2 * op.kv_heads) + head) * op.head_dim;
+// Folds the softmax of a later block into that of the earlier ones.
+inline void fold(const Partial& block, int width, Partial& merged) {
+  if (block.total == 0) return;
+  const float peak = max(merged.peak, block.peak);
+  Floats differences{};
+  differences[0] = merged.peak - peak;
+  differences[1] = block.peak - peak;
+  const Floats factors = exp2_of_negative(differences);
+  for (int i = 0; i < width; i += kLanes) {
+    store(merged.values + i,
+          fma(load(block.values + i), splat(factors[1]), load(merged.values + i) * factors[0]));
+  }
+  merged.total = fma(splat(block.total), splat(factors[1]), splat(merged.total * factors[0]))[0];
+  merged.peak = peak;
 }
 
-inline void rotate_head(const Attention& op, float* head, const float* norm, int position) {
-  if (norm) {
-    const float normaliser = inverse_rms(head, op.head_dim, op.eps);
-    for (int i = 0; i < op.head_dim; ++i) head[i] *= normaliser * norm[i];
-  }
-  const int half = op.rotary_dim / 2;
-  const float* angles = op.rope + size_t(position) * op.rotary_dim;
-  for (int i = 0; i < half; i += kLanes) {
-    const int left = half - i;
-    const Floats cos = load_first(angles + i, left), sin = load_first(angles + half + i, left);
-    const Floats a = load_first(head + i, left), b = load_first(head + half + i, left);
-    store_first(head + i, a * cos - b * sin, left);
-    store_first(head + half + i, b * cos + a * sin, left);
-  }
-}
-
-inline void narrow_head(const Attention& op, const float* head, uint16_t* out) {
-  for (int i = 0; i < op.width; i += kLanes) {
-    store_f16(out + i, clamp(load_first(head + i, op.head_dim - i), kLargestF16));
-  }
-}
-
-// Normalises and rotates the run's queries and keys in place, and writes keys and values to pages.
-inline void rotate_and_cache(const Attention& op, const TokenRun& run) {
-  const int group = op.heads / op.kv_heads;
-  for (int token = 0; token < run.tokens; ++token) {
-    const int row = run.row + token, position = run.position + token, slot = position % kPage;
-    for (int head = run.kv_head * group; head < (run.kv_head + 1) * group; ++head) {
-      rotate_head(op, head_at(op, row, head), op.query_norm, position);
-    }
-    float* key = head_at(op, row, op.heads + run.kv_head);
-    rotate_head(op, key, op.key_norm, position);
-    uint16_t narrow[kMaxHeadWidth];
-    narrow_head(op, key, narrow);
-    uint16_t* keys = page_keys(op, run, position / kPage);
-    for (int i = 0; i < op.width; ++i) keys[i * kPage + slot] = narrow[i];
-    narrow_head(op, key + op.kv_heads * op.head_dim, keys + (kPage + slot) * op.width);
-  }
+inline void clear(Partial& result, int width) {
+  __builtin_memset(result.values, 0, width * sizeof(float));
+  result.peak = kNoScore;
+  result.total = 0;
 }
 
 // Where a task's query lives.
-struct Query {
+struct QueryPlace {
   int row, head, position;
 
-  Query(const Attention& op, const AttentionTask& task, int index) {
+  QueryPlace(const Attention& op, const AttentionTask& task, int index) {
     const int group = op.heads / op.kv_heads, number = task.first_query + index;
     row = task.run.row + number / group;
     head = task.run.kv_head * group + number % group;
     position = task.run.position + number / group;
   }
 
-  void write(const Attention& op, const Partial& result) const {
+  void write(const Attention& op, Partial& result) const {
+    with_level(op, [&]<class Level>() {
+      if (Page<Level>::kRotated) hadamard(result.values, op.width);
+    });
     float* out = op.out + (size_t(row) * op.heads + head) * op.head_dim;
+    const float* gates = op.gated ? head_at(op, row, op.heads + 2 * op.kv_heads + head) : nullptr;
     const float inverse = 1 / result.total;
     for (int i = 0; i < op.head_dim; i += kLanes) {
       Floats value = load(result.values + i) * inverse;
-      if (op.gated)
-        value /=
-            1 + exp(-load_first(head_at(op, row, op.heads + 2 * op.kv_heads + head) + i, op.head_dim - i));
+      if (gates) value /= 1 + exp(-load_first(gates + i, op.head_dim - i));
       store_first(out + i, value, op.head_dim - i);
     }
   }
 };
 
-template <int Rows>
-class QueryTile {
- public:
-  QueryTile(const Attention& op, const AttentionTask& task, Partial* results)
-      : op_(op), task_(task), results_(results) {
-    for (int row = 0; row < Rows; ++row) {
-      const Query query(op, task, row);
-      const float* head = head_at(op, query.row, query.head);
-      for (int i = 0; i < op.width; i += kLanes) {
-        store(queries_[row] + i, load_first(head + i, op.head_dim - i) * op.scale);
-        store(results[row].values + i, Floats{});
-      }
-      positions_[row] = query.position;
-      results[row].peak = -__FLT_MAX__;
-      results[row].total = 0;
+struct Query {
+  int16_t levels[kMaxHeadWidth];
+  float step;  // with the attention's scale, for scores in powers of two
+  int position;
+};
+
+// The pages of one block of keys, and their steps side by side.
+template <class Level>
+struct KeyBlock {
+  int first_position;
+  Level* pages[2 * kBlockPages];  // then the next block's, which are fetched ahead
+  alignas(64) float key_steps[kBlockKeys];
+  alignas(64) float value_steps[kBlockKeys];
+
+  KeyBlock(const Attention& op, const TokenRun& run, int block) : first_position(block * kBlockKeys) {
+    // Past the end the last page stands in, and its scores are masked.
+    const int first_page = block * kBlockPages, last_page = (run.position + run.tokens - 1) / kPage;
+    for (int i = 0; i < 2 * kBlockPages; ++i) {
+      pages[i] = Page<Level>::keys(op, run, min(first_page + i, last_page));
+    }
+    for (int i = 0; i < kBlockPages; ++i) {
+      __builtin_memcpy(key_steps + i * kPage, Page<Level>::key_steps(pages[i], op.width),
+                       kPage * sizeof(float));
+      __builtin_memcpy(value_steps + i * kPage, Page<Level>::value_steps(pages[i], op.width),
+                       kPage * sizeof(float));
+      __builtin_prefetch(Page<Level>::key_steps(pages[kBlockPages + i], op.width), 0, 2);
+      __builtin_prefetch(Page<Level>::value_steps(pages[kBlockPages + i], op.width), 0, 2);
     }
   }
+};
 
-  void walk() {
-    for (int first = task_.first_page; first < task_.end_page; first += kBlockPages) {
-      const int pages = min(kBlockPages, task_.end_page - first);
-      // Past the end the last page stands in, and its scores are masked.
-      for (int i = 0; i < 2 * kBlockPages; ++i) {
-        keys_[i] = page_keys(op_, task_.run, min(first + i, task_.end_page - 1));
-      }
-      // Slots past the last query hold leftovers, which may be NaN, so they must not be summed.
-      const int keys = min(pages * kPage, positions_[Rows - 1] + 1 - first * kPage);
-      for (int key = 0; key < keys; key += kVectors * kLanes) score(key);
-      for (int row = 0; row < Rows; ++row) weigh(row, first * kPage, keys);
-      int column = 0;
-      for (; column + kVectors * kLanes <= op_.width; column += kVectors * kLanes) {
-        add_values<kVectors>(column, keys);
-      }
-      for (; column < op_.width; column += kLanes) add_values<1>(column, keys);
-    }
+inline Shorts load_as_shorts(const int16_t* from) { return load<Shorts>(from); }
+
+inline Shorts splat_pair(const int16_t* pair) { return Shorts(Words{} + load<uint32_t>(pair)); }
+
+// The softmax of `Rows` queries over one block of keys.
+template <class Level, int Rows>
+class QueryTile {
+ public:
+  QueryTile(const Attention& op, const KeyBlock<Level>& block, const Query* queries, Partial* results)
+      : width_(op.width), window_(op.window), block_(block), queries_(queries), results_(results) {
+    constexpr int kScored = max(kPage, kVectors * kLanes);  // together
+    begin_ = max(0, newest(0) + 1 - window_) / kScored * kScored;
+    end_ = min(kBlockKeys, (newest(Rows - 1) / kPage + 1) * kPage);
+  }
+
+  void attend() {
+    for (int key = begin_; key < end_; key += kVectors * kLanes) score(key);
+    // Each stage takes all rows before the next begins, so that their chains of latency overlap.
+    const bool sees_all = newest(0) >= end_ - 1 && newest(Rows - 1) < window_;
+    for (int row = 0; row < Rows; ++row) sees_all ? find_peak<false>(row) : find_peak<true>(row);
+    for (int row = 0; row < Rows; ++row) sees_all ? weigh<false>(row) : weigh<true>(row);
+    for (int row = 0; row < Rows; ++row) round_weights(row);
+    int column = 0;
+    for (; column + kVectors * kLanes <= width_; column += kVectors * kLanes) sum_values<kVectors>(column);
+    for (; column < width_; column += kLanes) sum_values<1>(column);
   }
 
  private:
   static constexpr int kVectors = tile_vectors(Rows, 4);
+  static constexpr int kLineLevels = kCacheLine / sizeof(Level);
+  static constexpr int kPageVectors = kPage / kLanes;
 
-  void score(int first_key) {
-    const int width = op_.width;
-    const uint16_t* columns[kVectors];
-    for (int v = 0; v < kVectors; ++v) {
-      const int key = first_key + v * kLanes;
-      columns[v] = keys_[key / kPage] + key % kPage;
-    }
-    Floats sums[Rows][kVectors] = {};
-    for (int i = 0; i < width; ++i) {
-      const auto keys = [&](int v) {
-        if (v * kLanes % kPage == 0) __builtin_prefetch(columns[v] + (width + i) * kPage, 0, 2);  // values
-        return load_f16(columns[v] + i * kPage);
-      };
-      outer_product(sums, keys, [&](int row) { return queries_[row][i]; }, multiply_add);
-    }
-    for_tile<Rows, kVectors>(
-        [&](int row, int v) { store(scores_[row] + first_key + v * kLanes, sums[row][v]); });
+  int newest(int row) const { return queries_[row].position - block_.first_position; }
+
+  // Slots past a query hold leftovers, whose steps may be NaN, so they are replaced and not multiplied by 0.
+  Floats if_visible(int row, int key, Floats x, float otherwise) const {
+    const Ints age = newest(row) - key - lane_numbers();
+    return Words(age) < uint32_t(window_) ? x : splat(otherwise);
   }
 
-  // Turns a row's scores into weights, and brings what it has summed so far to the new peak.
-  void weigh(int row, int first_position, int keys) {
-    Partial& result = results_[row];
-    float* scores = scores_[row];
-    const int newest = positions_[row] - first_position, too_old = newest - op_.window;
-    Floats peaks = splat(result.peak);
-    for (int key = 0; key < keys; key += kLanes) {
-      if (key + kLanes - 1 > newest || key <= too_old) {
-        const Ints numbers = lane_numbers() + key;
-        const Floats causal = numbers > newest ? splat(-kInfinity) : load(scores + key);
-        store(scores + key, numbers > too_old ? causal : splat(-kInfinity));
+  void score(int first_key) {
+    const int width = width_;
+    const Level* columns[kVectors];
+    TOKOMETER_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      columns[v] = block_.pages[first_key / kPage + v / kPageVectors] + v % kPageVectors * 2 * kLanes;
+    }
+    const Query* queries = queries_;
+    Ints sums[Rows][kVectors] = {};
+    for (int first = 0; first < width; first += 4) {
+      TOKOMETER_UNROLL
+      for (int i = 0; i < 4; i += 2) {
+        const auto keys = [&](int v) {
+          const Level* pairs = columns[v] + (first + i) * kPage;
+          if (v % kPageVectors == 0 && i * kPage % kLineLevels == 0) {
+            __builtin_prefetch(pairs + kPage * width, 0, 2);  // the same page's values
+          }
+          return load_as_shorts(pairs);
+        };
+        outer_product(
+            sums, keys, [&](int row) { return splat_pair(queries[row].levels + first + i); }, dot_int16);
       }
-      peaks = max(peaks, load(scores + key));
     }
-    const float peak = max_lanes(peaks);
-    Floats totals{};
-    for (int key = 0; key < keys; key += kLanes) {
-      const Floats weights = exp(load(scores + key) - peak);
-      store(scores + key, weights);
+    for_tile<Rows, kVectors>([&](int row, int v) {
+      const int key = first_key + v * kLanes;
+      store(scores_[row] + key, to_floats(sums[row][v]) * load(block_.key_steps + key));
+    });
+  }
+
+  template <bool Masked>
+  void find_peak(int row) {
+    Floats peaks[kPageVectors];
+    for (Floats& peak : peaks) peak = splat(kNoScore);
+    for (int first = begin_; first < end_; first += kPage) {
+      TOKOMETER_UNROLL
+      for (int v = 0; v < kPageVectors; ++v) {
+        const int key = first + v * kLanes;
+        const Floats scores = load(scores_[row] + key);
+        peaks[v] = max(Masked ? if_visible(row, key, scores, kNoScore) : scores, peaks[v]);
+      }
+    }
+    for (int v = 1; v < kPageVectors; ++v) peaks[0] = max(peaks[0], peaks[v]);
+    peaks_[row] = max_lanes(peaks[0]);
+  }
+
+  // Turns a row's scores into weights, each times the step of its value.
+  template <bool Masked>
+  void weigh(int row) {
+    const float step = queries_[row].step, peak = peaks_[row];
+    float* scores = scores_[row];
+    Floats totals{}, stepped_totals{}, largest{};
+    for (int key = begin_, end = end_; key < end; key += kLanes) {
+      Floats weights = exp2_of_negative((load(scores + key) - peak) * step);
+      Floats value_steps = load(block_.value_steps + key);
+      if (Masked) weights = if_visible(row, key, weights, 0);
+      if (Masked) value_steps = if_visible(row, key, value_steps, 0);
       totals += weights;
+      stepped_totals = fma(weights, value_steps, stepped_totals);
+      largest = max(weights * value_steps, largest);
+      store(scores + key, weights * value_steps);
     }
-    rescales_[row] = exp(result.peak - peak);
-    result.total = result.total * rescales_[row] + sum_lanes(totals);
-    result.peak = peak;
+    results_[row].peak = peak * step;
+    results_[row].total = sum_lanes(totals);
+    // Each rounded weight fits 16 bits, and their products with any values add up within 32. NaN is kept.
+    constexpr float kLargestTotal = 2 * kLargestInt16 - kBlockKeys;
+    weight_steps_[row] =
+        max(max_lanes(largest) * (1.f / kLargestInt16), sum_lanes(stepped_totals) * (1 / kLargestTotal));
+  }
+
+  void round_weights(int row) {
+    const float inverse = inverse_step(weight_steps_[row]);
+    for (int key = begin_, end = end_; key < end; key += kLanes) {
+      store_narrow(weights_[row] + key, round_to_ints(load(scores_[row] + key) * inverse));
+    }
   }
 
   template <int Vectors>
-  void add_values(int column, int keys) {
-    const int width = op_.width;
-    const auto summed = [&](int row, int v) { return results_[row].values + column + v * kLanes; };
-    Floats sums[Rows][Vectors];
-    for_tile<Rows, Vectors>([&](int row, int v) { sums[row][v] = load(summed(row, v)) * rescales_[row]; });
-    for (int first = 0; first < keys; first += kPage) {
-      const uint16_t* values = keys_[first / kPage] + kPage * width + column;
-      const uint16_t* next_keys = keys_[first / kPage + kBlockPages] + column;
-      for (int key = first; key < min(first + kPage, keys); ++key, values += width, next_keys += width) {
-        const auto parts = [&](int v) {
-          if (v * kLanes % 32 == 0) __builtin_prefetch(next_keys + v * kLanes, 0, 2);
-          return load_f16(values + v * kLanes);
+  void sum_values(int column) {
+    const int width = width_;
+    Ints sums[Rows][Vectors] = {};
+    for (int page = begin_ / kPage, end = end_ / kPage; page < end; ++page) {
+      const Level* values = Page<Level>::values(block_.pages[page], width) + 2 * column;
+      const Level* next_keys = block_.pages[page + kBlockPages] + 2 * column;
+      TOKOMETER_UNROLL
+      for (int key = 0; key < kPage; key += 2, values += 2 * width, next_keys += 2 * width) {
+        const auto pairs = [&](int v) {
+          if (2 * v * kLanes % kLineLevels == 0) __builtin_prefetch(next_keys + 2 * v * kLanes, 0, 2);
+          return load_as_shorts(values + 2 * v * kLanes);
         };
-        outer_product(sums, parts, [&](int row) { return scores_[row][key]; }, multiply_add);
+        outer_product(
+            sums, pairs, [&](int row) { return splat_pair(weights_[row] + page * kPage + key); }, dot_int16);
       }
     }
-    for_tile<Rows, Vectors>([&](int row, int v) { store(summed(row, v), sums[row][v]); });
+    for_tile<Rows, Vectors>([&](int row, int v) {
+      store(results_[row].values + column + v * kLanes, to_floats(sums[row][v]) * weight_steps_[row]);
+    });
   }
 
-  const Attention& op_;
-  const AttentionTask& task_;
+  const int width_;
+  const int window_;
+  const KeyBlock<Level>& block_;
+  const Query* queries_;
   Partial* results_;
-  alignas(64) float queries_[Rows][kMaxHeadWidth];
+  int begin_, end_;  // of the keys that any of the queries sees, in whole pages
   alignas(64) float scores_[Rows][kBlockKeys];
-  const uint16_t* keys_[2 * kBlockPages];  // this block's pages, then the next block's
-  float rescales_[Rows];
-  int positions_[Rows];
+  alignas(64) int16_t weights_[Rows][kBlockKeys];
+  float peaks_[Rows];
+  float weight_steps_[Rows];
 };
 
-inline void attend(const Attention& op, const AttentionTask& task, Partial* partials) {
-  Partial whole[kTileRows];
-  Partial* results = task.parts > 1 ? partials + task.partial : whole;
-  with_constant<kTileRows>(task.queries, [&]<int Rows>() { QueryTile<Rows>(op, task, results).walk(); });
-  if (task.parts > 1) return;
-  for (int index = 0; index < task.queries; ++index) Query(op, task, index).write(op, whole[index]);
+// Folds the block into each query's result.
+template <class Level>
+void attend_block(const Attention& op, const KeyBlock<Level>& block, const Query* queries, int count,
+                  Partial* merged) {
+  const int tiles = (count + kTileRows - 1) / kTileRows;
+  for (int tile = 0; tile < tiles; ++tile) {
+    const int first = count * tile / tiles, rows = count * (tile + 1) / tiles - first;
+    if (queries[first + rows - 1].position < block.first_position) continue;
+    Partial results[kTileRows];
+    with_constant<kTileRows>(
+        rows, [&]<int Rows>() { QueryTile<Level, Rows>(op, block, queries + first, results).attend(); });
+    for (int row = 0; row < rows; ++row) fold(results[row], op.width, merged[first + row]);
+  }
 }
 
-inline void merge(const Attention& op, const AttentionTask& first, Partial* partials) {
+template <class Level>
+void attend_task(const Attention& op, const AttentionTask& task, Partial* partials) {
+  Query queries[kMostTaskQueries];
+  Partial whole[kMostTaskQueries];
+  const bool is_part = task.parts > 1;
+  Partial* results = is_part ? partials + task.partial : whole;
+  for (int index = 0; index < task.queries; ++index) {
+    const QueryPlace place(op, task, index);
+    const float step =
+        round_head(op, head_at(op, place.row, place.head), Page<Level>::kRotated, queries[index].levels);
+    queries[index].step = step * op.scale * kLog2E;
+    queries[index].position = place.position;
+    clear(results[index], op.width);
+  }
+  for (int number = task.first_block; number < task.end_block; ++number) {
+    attend_block(op, KeyBlock<Level>(op, task.run, number), queries, task.queries, results);
+  }
+  if (is_part) return;
+  for (int index = 0; index < task.queries; ++index) QueryPlace(op, task, index).write(op, whole[index]);
+}
+
+inline void attend(const Attention& op, const AttentionTask& task, Partial* partials) {
+  with_level(op, [&]<class Level>() { attend_task<Level>(op, task, partials); });
+}
+
+inline void merge(const Attention& op, const AttentionTask& first, const Partial* partials) {
   for (int index = 0; index < first.queries; ++index) {
-    Partial& merged = partials[first.partial + index];
-    for (int part = 1; part < first.parts; ++part) {
-      const Partial& other = (&merged)[part * first.queries];
-      const float peak = max(merged.peak, other.peak);
-      const float ours = exp(merged.peak - peak), theirs = exp(other.peak - peak);
-      for (int i = 0; i < op.width; i += kLanes) {
-        store(merged.values + i, load(merged.values + i) * ours + load(other.values + i) * theirs);
-      }
-      merged.total = merged.total * ours + other.total * theirs;
-      merged.peak = peak;
+    Partial merged;
+    clear(merged, op.width);
+    for (int part = 0; part < first.parts; ++part) {
+      fold(partials[first.partial + part * first.queries + index], op.width, merged);
     }
-    Query(op, first, index).write(op, merged);
+    QueryPlace(op, first, index).write(op, merged);
   }
 }
 

@@ -48,18 +48,17 @@ inline void unpack_compact_row(const Matrix& matrix, int output, float scale, fl
                     scale, out);
 }
 
-inline void multiply_compact_panel(const Linear& op, int panel, const RowTile* tiles, int count,
-                                   uint8_t* scratch) {
-  const CompactBlock* blocks = panel_blocks<CompactBlock>(op.matrix, panel);
-  const int groups = group_count(op.matrix);
-  auto* plain = reinterpret_cast<BF16::Block*>(scratch);
-  const int step = (sizeof(CompactBlock) / 64 + count - 1) / count;
-  if (pass_count(tiles, count) == 1) {
-    const Prefetcher ahead{reinterpret_cast<uintptr_t>(blocks + 1) + kPrefetchBytes, step};
-    return multiply_tiles<BF16>(op, panel, Expanding{blocks, plain}, tiles, count, ahead);
+inline void multiply_compact_slice(const SliceProduct& product) {
+  const Slice<CompactBlock> slice(product);
+  alignas(64) BF16::Block plain[kSlice / kGroup];
+  const int step = (sizeof(CompactBlock) / kCacheLine + product.tile_count - 1) / product.tile_count;
+  if (pass_count(product) == 1) {
+    const Prefetcher ahead(slice.blocks + 1, kPrefetchBytes, step, /*streams=*/true);
+    return multiply_floats<BF16>(product, Expanding{slice.blocks, plain}, slice.count, ahead);
   }
-  for (int group = 0; group < groups; ++group) expand(blocks[group], plain[group]);
-  multiply_tiles<BF16>(op, panel, plain, tiles, count, {reinterpret_cast<uintptr_t>(blocks + groups), step});
+  for (int group = 0; group < slice.count; ++group) expand(slice.blocks[group], plain[group]);
+  const Prefetcher next_slice(slice.blocks, slice.bytes(), step, /*streams=*/false);
+  multiply_floats<BF16>(product, +plain, slice.count, next_slice);
 }
 
 constexpr FormatKernels kCompactKernels = {
@@ -70,7 +69,7 @@ constexpr FormatKernels kCompactKernels = {
     .pack_blocks = nullptr,
     .unpack_row = unpack_compact_row,
     .stage_row = stage_row<BF16>,
-    .multiply_panel = multiply_compact_panel,
+    .multiply_slice = multiply_compact_slice,
 };
 
 }  // namespace tokometer::TOKOMETER_ISA

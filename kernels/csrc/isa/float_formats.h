@@ -8,25 +8,9 @@
 #pragma once
 
 #include "../ops.h"
-#include "../simd/vector.h"
+#include "prefetch.h"
 
 namespace tokometer::TOKOMETER_ISA {
-
-// Runs ahead of the weights being read. Hardware prefetchers stop at each 4 KB boundary, and cannot
-// know that the next panel is wanted while this one is still being reused.
-struct Prefetcher {
-  uintptr_t address;
-  int step;  // bytes to advance for each cache line consumed
-
-  template <int Bytes>
-  void consumed() {
-    TOKOMETER_UNROLL
-    for (int done = 0; done < Bytes; done += 64) {
-      __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
-      address += step * min(Bytes - done, 64) / 64;
-    }
-  }
-};
 
 template <int Rows, int Vectors, class Body>
 [[gnu::always_inline]] inline void for_tile(const Body& body) {

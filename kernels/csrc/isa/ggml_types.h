@@ -2,18 +2,11 @@
 //
 // Each struct here is kPanel of GGML's blocks, one for each output of a panel, interleaved field by field and
 // word by word. So it takes the file's bytes and no more, and a vector holds the same word of kLanes outputs,
-// on which GGML's own bit layout applies. Every type is read as
-//   weight = scale * (level - kZero) + offset
-// where kSpan consecutive weights share a scale and an offset. A type gives:
-//   pack     moves one of GGML's blocks into a column
-//   levels   the four levels of one quad of one chunk, for the outputs from `column` on
-//   scale    of one span of the block, for the same outputs; and `offset`, if kHasOffset
+// on which GGML's own bit layout applies, unless a field has one that is quicker to read. Each is a type as
+// integer_product.h describes them, and has a `pack` that moves one of GGML's blocks into a column.
 #pragma once
 
-#include "../ops.h"
-#include "../simd/vector.h"
-
-#define TOKOMETER_INLINE [[gnu::always_inline]] inline
+#include "integer_product.h"
 
 namespace tokometer::TOKOMETER_ISA::ggml {
 
@@ -76,34 +69,6 @@ void take_fields(const uint8_t* from, int column, Fields&... fields) {
   (fields.take(from, column), ...);
 }
 
-// How levels are multiplied. Types that agree in it share the kernel for unpacked panels.
-template <int Span, bool HasOffset, bool WholeBytes = false>
-struct Arithmetic {
-  static constexpr int kSpan = Span;
-  static constexpr bool kHasOffset = HasOffset;
-  static constexpr bool kWholeBytes = WholeBytes;  // levels are as dot_int8 takes them, not from 0 to 63
-  using Shared = Arithmetic;
-};
-
-template <int Weights, int Zero, class Arithmetic>
-struct Type : Arithmetic {
-  static constexpr int kWeights = Weights;
-  static constexpr int kZero = Zero;
-};
-
-// The types whose nibbles pick one of 16 levels.
-struct Table {
-  uint8_t bytes[sizeof(Bytes)];
-
-  constexpr Table(const int8_t (&levels)[16], int zero) : bytes{} {
-    for (size_t i = 0; i < sizeof bytes; ++i) bytes[i] = levels[i % 16] + zero;
-  }
-
-  TOKOMETER_INLINE Words operator[](Words indices) const {
-    return Words(lookup(load<Bytes>(bytes), Bytes(indices)));
-  }
-};
-
 // A chunk's fifth bits. GGML has weight i's at bit i. Here each byte has its own weight's, from each quad.
 struct FifthBits : ByteArray<4> {
   void take(const uint8_t*& from, int column) {
@@ -121,20 +86,64 @@ struct FifthBits : ByteArray<4> {
   TOKOMETER_INLINE Words of(int quad_index, int column) const { return quad(0, column, quad_index, 1, 4); }
 };
 
-// The 6-bit scales and minimums of Q4_K and Q5_K. The last four have their top bits with the first four.
-struct SixBitPairs : ByteArray<12> {
-  TOKOMETER_INLINE Floats scale(int span, int column) const {
-    if (span < 4) return to_floats(byte(span, column, 0, 6));
-    return to_floats(byte(span + 4, column, 0, 4) | byte(span - 4, column, 6, 2, 4));
-  }
-
-  TOKOMETER_INLINE Floats minimum(int span, int column) const {
-    if (span < 4) return to_floats(byte(span + 4, column, 0, 6));
-    return to_floats(byte(span + 4, column, 4, 4) | byte(span, column, 6, 2, 4));
+// Takes a half with its sign changed.
+struct NegatedHalf : Half {
+  void take(const uint8_t*& from, int column) {
+    Half::take(from, column);
+    columns[column] ^= 0x8000;
   }
 };
 
-struct Q8_0 : Type<kChunk, kInt8Offset, Arithmetic<32, false, true>> {
+// Four words of 6-bit bytes in three. The first three keep their places, so one mask frees each, and the
+// fourth is spread over their top bits.
+struct SixBitQuads {
+  Word words[3];
+
+  void put(const uint32_t (&quads)[4], int column) {
+    for (int i = 0; i < 3; ++i) words[i].columns[column] = quads[i] | (quads[3] << (6 - 2 * i) & 0xc0c0c0c0);
+  }
+
+  TOKOMETER_INLINE Words quad(int index, int column) const {
+    if (index < 3) return words[index].at(column) & 0x3f3f3f3f;
+    const auto top = [&](int i) { return (words[i].at(column) & 0xc0c0c0c0) >> (6 - 2 * i); };
+    return top(0) | top(1) | top(2);
+  }
+};
+
+// The eight 6-bit scales and eight minimums of Q4_K and Q5_K. GGML splits half of them between two bytes.
+// Here five lie whole in each word, and only the last is spread over the words' top bits.
+struct SixBitPairs {
+  static constexpr int kInWord = 5, kLast = 15;
+  Word words[3];
+
+  void take(const uint8_t*& from, int column) {
+    uint32_t numbers[kLast + 1];  // the scales, then the minimums
+    for (int i = 0; i < 4; ++i) {
+      numbers[i] = from[i] & 63;
+      numbers[4 + i] = (from[8 + i] & 15) | from[i] >> 6 << 4;
+      numbers[8 + i] = from[4 + i] & 63;
+      numbers[12 + i] = from[8 + i] >> 4 | from[4 + i] >> 6 << 4;
+    }
+    from += sizeof words / kPanel;
+    for (int word = 0; word < 3; ++word) {
+      uint32_t bits = numbers[kLast] >> 2 * word << 30;
+      for (int i = 0; i < kInWord; ++i) bits |= numbers[word * kInWord + i] << 6 * i;
+      words[word].columns[column] = bits;
+    }
+  }
+
+  TOKOMETER_INLINE Floats number(int index, int column) const {
+    if (index < kLast) return to_floats(Ints(words[index / kInWord].at(column) >> index % kInWord * 6 & 63));
+    const auto top = [&](int word) { return words[word].at(column) >> 30 << 2 * word; };
+    return to_floats(Ints(top(0) | top(1) | top(2)));
+  }
+  TOKOMETER_INLINE Floats scale(int span, int column) const { return number(span, column); }
+  TOKOMETER_INLINE Floats minimum(int span, int column) const { return number(8 + span, column); }
+};
+
+struct Q8_0 : IntegerType<kChunk, Levels{.span = 32, .largest_level = kAnyByte, .zero = kInt8Offset}> {
+  static constexpr bool kPlain = true;
+
   Half d;
   ByteArray<32> qs;
 
@@ -146,7 +155,7 @@ struct Q8_0 : Type<kChunk, kInt8Offset, Arithmetic<32, false, true>> {
   TOKOMETER_INLINE Floats scale(int, int column) const { return d.value(column); }
 };
 
-struct Q4_0 : Type<kChunk, 8, Arithmetic<32, false>> {
+struct Q4_0 : IntegerType<kChunk, Levels{.span = 32, .largest_level = 15, .zero = 8}> {
   Half d;
   ByteArray<16> qs;
 
@@ -155,7 +164,7 @@ struct Q4_0 : Type<kChunk, 8, Arithmetic<32, false>> {
   TOKOMETER_INLINE Floats scale(int, int column) const { return d.value(column); }
 };
 
-struct Q4_1 : Type<kChunk, 0, Arithmetic<32, true>> {
+struct Q4_1 : IntegerType<kChunk, Levels{.span = 32, .largest_level = 15, .has_offset = true}> {
   Half d, m;
   ByteArray<16> qs;
 
@@ -165,7 +174,7 @@ struct Q4_1 : Type<kChunk, 0, Arithmetic<32, true>> {
   TOKOMETER_INLINE Floats offset(int, int column) const { return m.value(column); }
 };
 
-struct Q5_0 : Type<kChunk, 16, Arithmetic<32, false>> {
+struct Q5_0 : IntegerType<kChunk, Levels{.span = 32, .largest_level = 31, .zero = 16}> {
   Half d;
   FifthBits qh;
   ByteArray<16> qs;
@@ -177,7 +186,7 @@ struct Q5_0 : Type<kChunk, 16, Arithmetic<32, false>> {
   TOKOMETER_INLINE Floats scale(int, int column) const { return d.value(column); }
 };
 
-struct Q5_1 : Type<kChunk, 0, Arithmetic<32, true>> {
+struct Q5_1 : IntegerType<kChunk, Levels{.span = 32, .largest_level = 31, .has_offset = true}> {
   Half d, m;
   FifthBits qh;
   ByteArray<16> qs;
@@ -197,10 +206,11 @@ TOKOMETER_INLINE Words plane(const ByteArray<Size>& bytes, int chunk, int quad, 
   return bytes.quad(chunk / kChunks * kChunk + quad * 4, column, chunk % kChunks * Width, Width, to);
 }
 
-struct Q2_K : Type<kSuperBlock, 0, Arithmetic<16, true>> {
+struct Q2_K : IntegerType<kSuperBlock, Levels{.span = 16, .largest_level = 3, .has_offset = true}> {
   ByteArray<16> scales;
   ByteArray<64> qs;
-  Half d, dmin;
+  Half d;
+  NegatedHalf dmin;
 
   void pack(const uint8_t* from, int column) { take_fields(from, column, scales, qs, d, dmin); }
   TOKOMETER_INLINE Words levels(int chunk, int quad, int column) const {
@@ -210,11 +220,11 @@ struct Q2_K : Type<kSuperBlock, 0, Arithmetic<16, true>> {
     return d.value(column) * to_floats(scales.byte(span, column, 0, 4));
   }
   TOKOMETER_INLINE Floats offset(int span, int column) const {
-    return -dmin.value(column) * to_floats(scales.byte(span, column, 4, 4));
+    return dmin.value(column) * to_floats(scales.byte(span, column, 4, 4));
   }
 };
 
-struct Q3_K : Type<kSuperBlock, 4, Arithmetic<16, false>> {
+struct Q3_K : IntegerType<kSuperBlock, Levels{.span = 16, .largest_level = 7, .zero = 4}> {
   ByteArray<32> hmask;
   ByteArray<64> qs;
   ByteArray<12> scales;
@@ -231,8 +241,9 @@ struct Q3_K : Type<kSuperBlock, 4, Arithmetic<16, false>> {
   }
 };
 
-struct Q4_K : Type<kSuperBlock, 0, Arithmetic<32, true>> {
-  Half d, dmin;
+struct Q4_K : IntegerType<kSuperBlock, Levels{.span = 32, .largest_level = 15, .has_offset = true}> {
+  Half d;
+  NegatedHalf dmin;
   SixBitPairs scales;
   ByteArray<128> qs;
 
@@ -244,12 +255,13 @@ struct Q4_K : Type<kSuperBlock, 0, Arithmetic<32, true>> {
     return d.value(column) * scales.scale(span, column);
   }
   TOKOMETER_INLINE Floats offset(int span, int column) const {
-    return -dmin.value(column) * scales.minimum(span, column);
+    return dmin.value(column) * scales.minimum(span, column);
   }
 };
 
-struct Q5_K : Type<kSuperBlock, 0, Arithmetic<32, true>> {
-  Half d, dmin;
+struct Q5_K : IntegerType<kSuperBlock, Levels{.span = 32, .largest_level = 31, .has_offset = true}> {
+  Half d;
+  NegatedHalf dmin;
   SixBitPairs scales;
   ByteArray<32> qh;
   ByteArray<128> qs;
@@ -262,21 +274,34 @@ struct Q5_K : Type<kSuperBlock, 0, Arithmetic<32, true>> {
     return d.value(column) * scales.scale(span, column);
   }
   TOKOMETER_INLINE Floats offset(int span, int column) const {
-    return -dmin.value(column) * scales.minimum(span, column);
+    return dmin.value(column) * scales.minimum(span, column);
   }
 };
 
-struct Q6_K : Type<kSuperBlock, 32, Arithmetic<16, false>> {
-  ByteArray<128> ql;
-  ByteArray<64> qh;
+struct Q6_K : IntegerType<kSuperBlock, Levels{.span = 16, .largest_level = 63, .zero = 32}> {
+  SixBitQuads spans[kSuperBlock / kLevels.span];
   ByteArray<16> scales;
   Half d;
 
-  void pack(const uint8_t* from, int column) { take_fields(from, column, ql, qh, scales, d); }
+  // GGML has 128 bytes of low nibbles, where 64 hold two chunks and then two more, and a plane of high bits.
+  void pack(const uint8_t* from, int column) {
+    constexpr int kLowBytes = 128, kHighBytes = 64;
+    for (int span = 0; span < kSuperBlock / kLevels.span; ++span) {
+      const int chunk = span / 2;
+      const uint8_t* lows = from + chunk / 4 * 64 + span % 4 * 16;
+      const uint8_t* highs = from + kLowBytes + chunk / 4 * kChunk + span % 2 * 16;
+      uint32_t quads[4];
+      for (int i = 0; i < 4; ++i) {
+        const uint32_t low = load<uint32_t>(lows + 4 * i) >> chunk / 2 % 2 * 4 & 0x0f0f0f0f;
+        const uint32_t high = load<uint32_t>(highs + 4 * i) >> chunk % 4 * 2 & 0x03030303;
+        quads[i] = low | high << 4;
+      }
+      spans[span].put(quads, column);
+    }
+    take_fields(from + kLowBytes + kHighBytes, column, scales, d);
+  }
   TOKOMETER_INLINE Words levels(int chunk, int quad, int column) const {
-    // 64 bytes hold two chunks in their low nibbles, and the next two in the high ones.
-    const Words low = ql.quad(chunk / 4 * 64 + chunk % 2 * kChunk + quad * 4, column, chunk / 2 % 2 * 4, 4);
-    return low | plane<2>(qh, chunk, quad, column, 4);
+    return spans[2 * chunk + quad / 4].quad(quad % 4, column);
   }
   TOKOMETER_INLINE Floats scale(int span, int column) const {
     const Ints on_top = Ints(scales.words[span / 4].at(column) << (24 - span % 4 * 8));
@@ -284,10 +309,10 @@ struct Q6_K : Type<kSuperBlock, 32, Arithmetic<16, false>> {
   }
 };
 
-constexpr Table kIq4Levels({-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113},
-                           kInt8Offset);
+constexpr LevelTable kIq4Levels({-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113},
+                                kInt8Offset);
 
-struct IQ4_NL : Type<kChunk, kInt8Offset, Arithmetic<32, false, true>> {
+struct IQ4_NL : IntegerType<kChunk, Levels{.span = 32, .largest_level = kAnyByte, .zero = kInt8Offset}> {
   Half d;
   ByteArray<16> qs;
 
@@ -298,7 +323,7 @@ struct IQ4_NL : Type<kChunk, kInt8Offset, Arithmetic<32, false, true>> {
   TOKOMETER_INLINE Floats scale(int, int column) const { return d.value(column); }
 };
 
-struct IQ4_XS : Type<kSuperBlock, kInt8Offset, Arithmetic<32, false, true>> {
+struct IQ4_XS : IntegerType<kSuperBlock, Levels{.span = 32, .largest_level = kAnyByte, .zero = kInt8Offset}> {
   Half d;
   Field<uint16_t> scales_high;
   ByteArray<4> scales_low;
@@ -315,16 +340,16 @@ struct IQ4_XS : Type<kSuperBlock, kInt8Offset, Arithmetic<32, false, true>> {
   }
 };
 
-struct MXFP4 : Type<kChunk, 12, Arithmetic<32, false>> {
+struct MXFP4 : IntegerType<kChunk, Levels{.span = 32, .largest_level = 24, .zero = 12}> {
   // The four-bit floats, doubled so that they are integers. The scale is halved for it.
-  static constexpr Table kLevels{{0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12}, kZero};
+  static constexpr LevelTable kTable{{0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12}, kZero};
 
   ByteArray<16> qs;  // first, so that its vectors stay within cache lines
   Field<uint8_t> exponent;
 
   void pack(const uint8_t* from, int column) { take_fields(from, column, exponent, qs); }
   TOKOMETER_INLINE Words levels(int, int quad, int column) const {
-    return kLevels[qs.nibbles(0, quad, column)];
+    return kTable[qs.nibbles(0, quad, column)];
   }
   TOKOMETER_INLINE Floats scale(int, int column) const {
     const Words biased = exponent.at(column);  // the scale is 2^(biased - 128), a subnormal under 2

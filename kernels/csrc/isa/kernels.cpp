@@ -15,7 +15,8 @@ namespace tokometer::TOKOMETER_ISA {
 
 // Reads whole cache lines the way decode reads weights, to measure the memory's bandwidth.
 static uint32_t read_memory(const uint8_t* from, size_t bytes) {
-  Prefetcher ahead{reinterpret_cast<uintptr_t>(from) + kPrefetchBytes, 64};
+  constexpr size_t kLead = kSlice * kPanel;  // a slice of 8-bit weights
+  Prefetcher ahead(from, kLead, kCacheLine, /*streams=*/true);
   Words seen{};
   for (size_t line = 0; line + 64 <= bytes; line += 64) {
     ahead.consumed<64>();
@@ -28,17 +29,19 @@ extern const Kernels kKernels = {
     .name = TOKOMETER_NAME(TOKOMETER_ISA),
     .tile_rows = kTileRows,
     .formats = {kFormatKernels<F32>, kFormatKernels<F16>, kFormatKernels<BF16>, kCompactKernels,
-                kFormatKernels<Int8>, kFormatKernels<Int4>, ggml::kKernelsOf<ggml::Q8_0>,
+                kQuantisedKernels<Int8>, kQuantisedKernels<Int4>, ggml::kKernelsOf<ggml::Q8_0>,
                 ggml::kKernelsOf<ggml::Q4_0>, ggml::kKernelsOf<ggml::Q4_1>, ggml::kKernelsOf<ggml::Q5_0>,
                 ggml::kKernelsOf<ggml::Q5_1>, ggml::kKernelsOf<ggml::Q2_K>, ggml::kKernelsOf<ggml::Q3_K>,
                 ggml::kKernelsOf<ggml::Q4_K>, ggml::kKernelsOf<ggml::Q5_K>, ggml::kKernelsOf<ggml::Q6_K>,
                 ggml::kKernelsOf<ggml::IQ4_NL>, ggml::kKernelsOf<ggml::IQ4_XS>,
                 ggml::kKernelsOf<ggml::MXFP4>},
+    .finish_panel = finish_panel,
     .rotate_and_cache = rotate_and_cache,
     .attend = attend,
     .merge = merge,
     .convolve = convolve,
     .delta_rule = delta_rule,
+    .finish_delta = finish_delta,
     .add_scaled = add_scaled,
     .add_normed = add_normed,
     .sample = sample,

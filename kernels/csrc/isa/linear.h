@@ -1,7 +1,7 @@
 // The matrix product, for any weight format.
 //
-// Decode and prefill share the register tile. With few rows a panel streams from memory through one
-// tile; with many it stays in cache while the tiles pass over it. Either way each weight is read from
+// Decode and prefill share the register tile. With few rows a slice of a panel streams from memory through
+// one tile; with many it stays in cache while the tiles pass over it. Either way each weight is read from
 // memory once, and a row's sums are added in the same order whatever else is in the batch.
 #pragma once
 
@@ -10,6 +10,7 @@
 namespace tokometer::TOKOMETER_ISA {
 
 constexpr int kTileRows = kAccumulators / (kLanes == 4 ? 4 : 2);
+static_assert(kTileRows <= kMostTileRows);
 constexpr int kPrefetchBytes = 4096;
 
 // The widest tile, as a power of two up to `most`, that leaves its sums in registers.
@@ -58,7 +59,8 @@ void stage_row(const Linear& op, const RowTile& tile, int row) {
   const float* x = op.x + size_t(op.row_index ? op.row_index[index] : index) * inputs;
   const float normaliser = op.norm ? inverse_rms(x, inputs, op.eps) : 1;
   auto* staged = reinterpret_cast<typename F::Staged*>(tile.staged) + row;
-  for (int first = 0; first < inputs; first += F::kInputs, staged += tile.rows) {
+  const int padded = group_count(op.matrix) * kGroup;  // a block may be longer than what is staged at a time
+  for (int first = 0; first < padded; first += F::kInputs, staged += tile.rows) {
     float group[F::kInputs];
     for (int i = first; i < first + F::kInputs; i += kLanes) {
       Floats part = load_first(x + i, inputs - i);
@@ -75,18 +77,18 @@ inline Floats activate(Gate gate, Floats x) {
   return x / (1 + exp(-argument));
 }
 
-inline void finish_tile(const Linear op, int panel, const RowTile tile, const float (*sums)[kPanel]) {
+inline void finish_panel(const Linear op, int panel, int first_row, int rows, const PanelRow* totals) {
   const bool alternates = op.gate != Gate::none && !op.gates_out;
   const int columns = alternates ? kPanel / 2 : kPanel;
-  for (int row = 0; row < tile.rows; ++row) {
+  for (int row = 0; row < rows; ++row) {
     const auto biased = [&](int column) {
-      const Floats sum = load(sums[row] + column);
+      const Floats sum = load(totals[row] + column);
       return op.bias ? sum + load(op.bias + panel * kPanel + column) : sum;
     };
     for (int column = 0; column < columns; column += kLanes) {
       const int left = op.out_width - panel * columns - column;
       if (left <= 0) break;
-      float* out = op.out + size_t(tile.first + row) * op.out_stride + panel * columns + column;
+      float* out = op.out + size_t(first_row + row) * op.out_stride + panel * columns + column;
       Floats y = biased(column);
       if (alternates) y = activate(op.gate, y) * biased(columns + column);
       if (op.gates_out) y = activate(op.gate, y) * load_first(out, left);
@@ -95,39 +97,63 @@ inline void finish_tile(const Linear op, int panel, const RowTile tile, const fl
   }
 }
 
-// How often a panel's blocks are walked: once for each tile, and each part of the panel that fits it.
-inline int pass_count(const RowTile* tiles, int count) {
-  return count * kPanel / kLanes / tile_vectors(tiles[0].rows, kPanel / kLanes);
-}
+// The blocks of one slice of one panel.
+template <class Block, int Inputs = kGroup>
+struct Slice {
+  const Block* blocks;
+  int count;
 
-// Spreads the fetch of one panel's worth of bytes over all the passes that this panel gets.
-inline Prefetcher prefetcher_for(const void* panel, size_t bytes, const RowTile* tiles, int count) {
-  const size_t lead = bytes - bytes / pass_count(tiles, count);
-  return {reinterpret_cast<uintptr_t>(panel) + lead + kPrefetchBytes, (64 + count - 1) / count};
-}
+  explicit Slice(const SliceProduct& product) {
+    const int in_panel = (product.matrix.inputs + Inputs - 1) / Inputs;
+    const int first = product.slice * (kSlice / Inputs);
+    blocks = reinterpret_cast<const Block*>(product.matrix.data) + size_t(product.panel) * in_panel + first;
+    count = min(kSlice / Inputs, in_panel - first);
+  }
 
-template <class F, int MostRows = kTileRows, class Blocks>
-void multiply_tiles(const Linear& op, int panel, Blocks blocks, const RowTile* tiles, int count,
-                    Prefetcher ahead) {
-  const int block_count = (op.matrix.inputs + F::kInputs - 1) / F::kInputs;
-  for (const RowTile* tile = tiles; tile < tiles + count; ++tile) {
-    alignas(64) float sums[kTileRows][kPanel];
-    const auto* staged = reinterpret_cast<const typename F::Staged*>(tile->staged);
+  size_t bytes() const { return count * sizeof(Block); }
+};
+
+// Calls multiply<Rows>(staged, sums) for each tile, and adds the sums that it leaves to the totals.
+// `Staged` is what one row has for `Inputs` inputs.
+template <class Staged, int Inputs, int MostRows = kTileRows, class Multiply>
+TOKOMETER_INLINE void for_tiles(const SliceProduct& product, const Multiply& multiply) {
+  PanelRow* totals = product.totals;
+  for (const RowTile* tile = product.tiles; tile < product.tiles + product.tile_count; ++tile) {
+    alignas(64) PanelRow sums[MostRows];
+    const auto* staged = reinterpret_cast<const Staged*>(tile->staged);
     with_constant<MostRows>(tile->rows, [&]<int Rows>() {
-      constexpr int vectors = tile_vectors(Rows, kPanel / kLanes);
-      for (int column = 0; column < kPanel; column += vectors * kLanes) {
-        F::template multiply<Rows, vectors>(blocks, block_count, column, staged, ahead, sums);
-      }
+      multiply.template operator()<Rows>(staged + product.slice * (kSlice / Inputs) * Rows, sums);
+      for_tile<Rows, kPanel / kLanes>([&](int row, int v) {
+        store(totals[row] + v * kLanes, load(totals[row] + v * kLanes) + load(sums[row] + v * kLanes));
+      });
     });
-    finish_tile(op, panel, *tile, sums);
+    totals += tile->rows;
   }
 }
 
+// How often a slice's blocks are walked: once for each tile, and each part of the panel that fits it.
+inline int pass_count(const SliceProduct& product) {
+  return product.tile_count * kPanel / kLanes / tile_vectors(product.tiles->rows, kPanel / kLanes);
+}
+
+template <class F, class Blocks>
+void multiply_floats(const SliceProduct& product, Blocks blocks, int count, Prefetcher ahead) {
+  using Staged = typename F::Staged;
+  for_tiles<Staged, kGroup>(product, [&]<int Rows>(const Staged* staged, PanelRow* sums) {
+    constexpr int vectors = tile_vectors(Rows, kPanel / kLanes);
+    for (int column = 0; column < kPanel; column += vectors * kLanes) {
+      F::template multiply<Rows, vectors>(blocks, count, column, staged, ahead, sums);
+    }
+  });
+}
+
 template <class F>
-void multiply_panel(const Linear& op, int panel, const RowTile* tiles, int count, uint8_t*) {
-  const auto* blocks = panel_blocks<typename F::Block>(op.matrix, panel);
-  const Prefetcher ahead = prefetcher_for(blocks, group_count(op.matrix) * sizeof *blocks, tiles, count);
-  multiply_tiles<F>(op, panel, blocks, tiles, count, ahead);
+void multiply_float_slice(const SliceProduct& product) {
+  const Slice<typename F::Block> slice(product);
+  // The fetch of one slice's worth of bytes is spread over all the passes that this slice gets.
+  const size_t lead = slice.bytes() - slice.bytes() / pass_count(product) + kPrefetchBytes;
+  const int step = (kCacheLine + product.tile_count - 1) / product.tile_count;
+  multiply_floats<F>(product, slice.blocks, slice.count, {slice.blocks, lead, step, product.tile_count == 1});
 }
 
 template <class F>
@@ -139,7 +165,7 @@ constexpr FormatKernels kFormatKernels = {
     .pack_blocks = nullptr,
     .unpack_row = unpack_row<F>,
     .stage_row = stage_row<F>,
-    .multiply_panel = multiply_panel<F>,
+    .multiply_slice = multiply_float_slice<F>,
 };
 
 }  // namespace tokometer::TOKOMETER_ISA

@@ -1,7 +1,9 @@
-// AVX2 with FMA and F16C.
+// AVX2 with FMA and F16C, and with AVX-VNNI where the build enables it.
 #pragma once
 
 #include <immintrin.h>
+
+#include "x86_integers.h"
 
 namespace tokometer::TOKOMETER_ISA {
 
@@ -15,22 +17,20 @@ inline Words widen_bytes(const uint8_t* from) {
   return Words(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
 }
 
+inline Shorts load_as_shorts(const int8_t* from) { return Shorts(_mm256_cvtepi8_epi16(load<__m128i>(from))); }
+
+inline __m128i narrowed(Ints x) {
+  return _mm_packs_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1));
+}
+
+inline void store_narrow(int16_t* to, Ints x) { store(to, narrowed(x)); }
+
+inline void store_narrow(int8_t* to, Ints x) {
+  store(to, _mm_cvtsi128_si64(_mm_packs_epi16(narrowed(x), narrowed(x))));
+}
+
 inline Bytes lookup(Bytes table, Bytes index) {
   return Bytes(_mm256_shuffle_epi8(__m256i(table), __m256i(index)));
-}
-
-// The 16-bit partial sums saturate unless the unsigned side stays under 129.
-constexpr int kInt8Offset = 0, kInt7Offset = 64;
-
-inline Ints dot_int7(Ints sums, Bytes weights, Bytes x) {
-  const __m256i pairs = _mm256_maddubs_epi16(__m256i(weights), __m256i(x));
-  return sums + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
-}
-
-// The sign moves from the weight to x, since a weight may be -128, which has no negative.
-inline Ints dot_int8(Ints sums, Bytes weights, Bytes x) {
-  return dot_int7(sums, Bytes(_mm256_abs_epi8(__m256i(weights))),
-                  Bytes(_mm256_sign_epi8(__m256i(x), __m256i(weights))));
 }
 
 }  // namespace tokometer::TOKOMETER_ISA

@@ -24,6 +24,15 @@ inline void store_f16(uint16_t* to, Floats x) {
 
 inline Words widen_bytes(const uint8_t* from) { return Words{from[0], from[1], from[2], from[3]}; }
 
+inline Shorts load_as_shorts(const int8_t* from) {
+  using Narrow = int8_t __attribute__((vector_size(kLanes * 2)));
+  return __builtin_convertvector(load<Narrow>(from), Shorts);
+}
+
+inline void store_narrow(int16_t* to, Ints x) { store(to, __builtin_convertvector(x, Halves)); }
+
+inline void store_narrow(int8_t* to, Ints x) { store(to, __builtin_convertvector(x, Quarters)); }
+
 // Unrolled at every call, it would take minutes to compile.
 [[gnu::noinline]] inline Bytes lookup(Bytes table, Bytes index) {
   Bytes found;
@@ -31,15 +40,18 @@ inline Words widen_bytes(const uint8_t* from) { return Words{from[0], from[1], f
   return found;
 }
 
-constexpr int kInt8Offset = 0, kInt7Offset = 0;
+constexpr int kInt8Offset = 0;
 
-inline Ints dot_int8(Ints sums, Bytes weights, Bytes x) {
-  using Shorts = int16_t __attribute__((vector_size(kLanes * 4)));
+inline Ints dot_int8(Ints sums, Bytes levels, Bytes x) {
   const auto low = [](Bytes pairs) { return Shorts(Words(pairs) << 8 & 0xff00ff00) >> 8; };
-  const Shorts pairs = low(weights) * low(x) + (Shorts(weights) >> 8) * (Shorts(x) >> 8);
+  const Shorts pairs = low(levels) * low(x) + (Shorts(levels) >> 8) * (Shorts(x) >> 8);
   return sums + (Ints(Words(pairs) << 16) >> 16) + (Ints(pairs) >> 16);
 }
 
-inline Ints dot_int7(Ints sums, Bytes weights, Bytes x) { return dot_int8(sums, weights, x); }
+// It wraps, as the instructions do: attention also scores the leftovers in a page, and then masks them.
+inline Ints dot_int16(Ints sums, Shorts a, Shorts b) {
+  const auto low = [](Shorts pairs) { return Ints(Words(pairs) << 16) >> 16; };
+  return Ints(Words(sums) + Words(low(a) * low(b)) + Words((Ints(a) >> 16) * (Ints(b) >> 16)));
+}
 
 }  // namespace tokometer::TOKOMETER_ISA

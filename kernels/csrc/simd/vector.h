@@ -4,9 +4,13 @@
 //   fma, load_f16, store_f16
 //   widen_bytes(from)             kLanes unsigned bytes, one in each lane
 //   lookup(table, index)          bytes from a table of 16, which is repeated across the vector
-//   dot_int8(sums, weights, x)    adds, in each lane, four products of a weight and a byte in [-127, 127];
-//                                 the weights are passed with kInt8Offset added
-//   dot_int7(sums, weights, x)    the same for weights in [-64, 63], with kInt7Offset
+//   load_as_shorts(from)          2 * kLanes signed bytes, widened
+//   store_narrow(to, x)           each lane as an int8 or an int16, which must be able to hold it
+//   dot_int16(sums, a, b)         adds, in each lane, two products of 16-bit integers
+//   dot_int8(sums, levels, x)     adds, in each lane, four products of a level and a byte in [-127, 127].
+//                                 A level is from 0 to 127, or is a signed byte with kInt8Offset added
+// x86 without VNNI adds two such products in 16 bits first, where they may saturate. It defines
+// TOKOMETER_SHORT_SUMS, and x86_integers.h has more ways to sum there.
 //
 // Code here and in isa/ uses nothing from the standard library that has a body: the linker would
 // keep one copy of it, perhaps the one compiled for instructions that this processor lacks.
@@ -17,6 +21,7 @@
 
 #define TOKOMETER_UNROLL _Pragma("GCC unroll 16")
 #define TOKOMETER_KEEP_LOOP _Pragma("GCC unroll 1")
+#define TOKOMETER_INLINE [[gnu::always_inline]] inline
 
 namespace tokometer::TOKOMETER_ISA {
 
@@ -34,7 +39,7 @@ using Floats = float __attribute__((vector_size(kLanes * 4)));
 using Ints = int32_t __attribute__((vector_size(kLanes * 4)));
 using Words = uint32_t __attribute__((vector_size(kLanes * 4)));
 using Bytes = uint8_t __attribute__((vector_size(kLanes * 4)));
-using SignedBytes = int8_t __attribute__((vector_size(kLanes * 4)));
+using Shorts = int16_t __attribute__((vector_size(kLanes * 4)));
 using Halves = uint16_t __attribute__((vector_size(kLanes * 2)));
 using Quarters = int8_t __attribute__((vector_size(kLanes)));
 
@@ -76,6 +81,9 @@ constexpr T max(T a, T b) {
   return a > b ? a : b;
 }
 
+// Keeps the compiler from moving loads and stores across it, where it would run out of registers.
+TOKOMETER_INLINE void compiler_fence() { asm volatile("" ::: "memory"); }
+
 inline Floats splat(float x) { return x - Floats{}; }
 inline Floats abs(Floats x) { return Floats(Words(x) & 0x7fffffff); }
 inline Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
@@ -103,7 +111,7 @@ inline void store_first(float* to, Floats x, int count) {
 // Exchanges each lane with the one whose number differs in the bit `Distance`.
 template <int Distance, class Vector>
 inline Vector swap_lanes(Vector x) {
-  Vector swapped;
+  Vector swapped{};
   TOKOMETER_UNROLL
   for (int lane = 0; lane < kLanes; ++lane) swapped[lane] = x[lane ^ Distance];
   return swapped;

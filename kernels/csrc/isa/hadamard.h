@@ -1,0 +1,34 @@
+// The Walsh-Hadamard transform. It keeps dot products and is its own inverse, and it spreads an outlier over
+// its group, where it would otherwise set the step of rounding for all of it.
+#pragma once
+
+#include "../simd/vector.h"
+
+namespace tokometer::TOKOMETER_ISA {
+
+template <int Distance = 1>
+inline Floats butterflies(Floats x) {
+  if constexpr (Distance < kLanes) {
+    const Floats sign = (lane_numbers() & Distance) != 0 ? splat(-1) : splat(1);
+    x = butterflies<2 * Distance>(fma(x, sign, swap_lanes<Distance>(x)));
+  }
+  return x;
+}
+
+// Works in place, on groups of the largest power of two that divides `count`, a multiple of kLanes.
+TOKOMETER_INLINE void hadamard(float* x, int count) {
+  const int group = count & -count;
+  const float normaliser = 1 / __builtin_sqrtf(group);
+  for (int i = 0; i < count; i += kLanes) store(x + i, butterflies(load(x + i) * normaliser));
+  for (int distance = kLanes; distance < group; distance *= 2) {
+    for (int first = 0; first < count; first += 2 * distance) {
+      for (int i = first; i < first + distance; i += kLanes) {
+        const Floats a = load(x + i), b = load(x + i + distance);
+        store(x + i, a + b);
+        store(x + i + distance, a - b);
+      }
+    }
+  }
+}
+
+}  // namespace tokometer::TOKOMETER_ISA

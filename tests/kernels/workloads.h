@@ -1,0 +1,117 @@
+// Each kernel on seeded inputs, for the checks that run without Python.
+#pragma once
+
+#include <numeric>
+#include <random>
+
+#include "runtime.h"
+
+using namespace tokometer;
+using Vector = std::vector<float>;
+
+inline Vector random_vector(size_t size, int seed) {
+  std::mt19937 generator(seed);
+  std::normal_distribution<float> normal;
+  Vector values(size);
+  for (float& value : values) value = normal(generator);
+  return values;
+}
+
+// A block's scales may lie at any even place, so each odd byte is kept from making one NaN or huge.
+inline std::vector<uint8_t> random_blocks(Format format, size_t size) {
+  constexpr int kMxfp4Bytes = 17;
+  std::mt19937 generator(1);
+  std::vector<uint8_t> bytes(size);
+  for (size_t i = 0; i < size; ++i) {
+    bytes[i] = generator();
+    if (format != Format::mxfp4 && i % 2) bytes[i] &= 0x9f;
+    if (format == Format::mxfp4 && i % kMxfp4Bytes == 0) bytes[i] = 120 + bytes[i] % 4;
+  }
+  return bytes;
+}
+
+inline Vector products(Runtime& runtime, Format format) {
+  constexpr int kOutputs = 96;
+  const int inputs = format < Format::q8_0 ? 550 : 768;
+  std::vector<PlainBlock> storage(runtime.packed_bytes(format, kOutputs, inputs) / sizeof(PlainBlock) + 1);
+  const Matrix matrix{reinterpret_cast<uint8_t*>(storage.data()), format, kOutputs, inputs};
+  Spill spill;
+  if (format < Format::q8_0) {
+    runtime.pack(matrix, 0, random_vector(kOutputs * inputs, 1).data(), kOutputs, spill);
+  } else {
+    const size_t row_bytes = runtime.packed_bytes(format, kPanel, inputs) / kPanel;
+    runtime.pack_blocks(matrix, 0, random_blocks(format, kOutputs * row_bytes).data(), kOutputs, row_bytes);
+  }
+  const Vector norm = random_vector(inputs, 2), bias = random_vector(kOutputs, 3);
+  Vector results(inputs);
+  const int32_t token = 77;
+  runtime.embed(matrix, &token, 1, 100, results.data());
+  for (int rows = 1; rows < 20; ++rows) {
+    const Gate gate = static_cast<Gate>(rows % 3);
+    const int width = gate == Gate::none ? kOutputs : kOutputs / 2;
+    Vector x = random_vector(rows * inputs, rows), out(rows * width, 1);
+    const Linear op{x.data(), nullptr, rows, norm.data(), 1e-5f, matrix, bias.data(),
+                    gate,     0.5f,    true, out.data(),  width, width};
+    runtime.linear({&op, 1}, rows);
+    results.insert(results.end(), out.begin(), out.end());
+  }
+  return results;
+}
+
+inline Vector attention(Runtime& runtime, CacheFormat format) {
+  constexpr int kHeads = 3, kDim = 24, kWidth = 32, kPages = 36;
+  Vector cache(kPages * page_bytes(format, kWidth) / sizeof(float));
+  std::vector<int32_t> pages(kPages);
+  std::iota(pages.rbegin(), pages.rend(), 0);
+  const Vector rope = random_vector(kPages * kPage * kDim, 4);
+  Vector results;
+  int32_t length = 0;
+  for (const int32_t rows : {5, 540, 1, 2}) {
+    Vector qkv = random_vector(rows * (kHeads + 2) * kDim, rows), out(rows * kHeads * kDim);
+    const int32_t starts[] = {0, rows};
+    length += rows;
+    runtime.attention({qkv.data(), false, kHeads, 1, kDim, kWidth, rope.data(), kDim, nullptr, nullptr, 0,
+                       0.1f, 530, format, reinterpret_cast<uint8_t*>(cache.data()), out.data()},
+                      {1, starts, &length, pages.data(), kPages}, {rows, kPages, kPages * kPage});
+    results.insert(results.end(), out.begin(), out.end());
+  }
+  return results;
+}
+
+inline Vector delta(Runtime& runtime) {
+  constexpr int kRows = 40, kDim = 20, kChannels = 4 * kDim, kWidth = kChannels + 2 * kDim + 4;
+  constexpr size_t kHistory = 3 * kChannels, kHead = kDim * 32;
+  const Vector projected = random_vector(kRows * kWidth, 6), weights = random_vector(4 * kChannels, 7),
+               decay(2, -0.2f);
+  Vector states(kHistory + 2 * kHead), out(kRows * 2 * kDim);
+  const int32_t starts[] = {0, kRows}, load_slot = -1, save_slots[kRows] = {};
+  runtime.delta({projected.data(),
+                 kWidth,
+                 kChannels,
+                 1,
+                 2,
+                 false,
+                 kDim,
+                 kDim,
+                 4,
+                 weights.data(),
+                 decay.data(),
+                 weights.data(),
+                 weights.data(),
+                 1e-5f,
+                 states.data(),
+                 states.size(),
+                 kHistory,
+                 kHead,
+                 save_slots,
+                 nullptr,
+                 out.data()},
+                1, starts, &load_slot, kRows, 1);
+  return out;
+}
+
+inline Vector samples(Runtime& runtime) {
+  const std::vector<Sampling> rows = {{0, 0, 1, 0, 0}, {1, 9, 1, 0, 0.3}, {0.7f, 0, 0.8f, 0.01f, 0.6}};
+  const std::vector<int> tokens = runtime.sample(random_vector(3 * 1001, 5).data(), 1001, rows);
+  return Vector(tokens.begin(), tokens.end());
+}
