@@ -1,5 +1,6 @@
 """Mean KL divergence from transformers in fp32, over 512 tokens of four topics of Python's own help."""
 
+from dataclasses import replace
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -16,7 +17,7 @@ from tokometer.models.formats import open_weights
 from tokometer.models.hub import locate
 from tokometer.models.loader import Loader
 from tokometer.settings import DEFAULT_MODEL
-from tokometer_kernels.interface import Quantization
+from tokometer_kernels.interface import CacheFormat, Quantization
 from tokometer_kernels.select import select_kernels
 
 TOPICS = ("execmodel", "objects", "naming", "import")
@@ -30,11 +31,17 @@ def logprobs(runner: Runner, tokens: list[int]) -> torch.Tensor:
 
 
 def report(
-    name: str, path: Path, quantize: Quantization | None, texts: list[list[int]], expected: torch.Tensor
+    name: str,
+    path: Path,
+    quantize: Quantization | None,
+    texts: list[list[int]],
+    expected: torch.Tensor,
+    kv_cache: CacheFormat = "16-bit",
 ) -> None:
     config = read_checkpoint(path).config
     if not isinstance(config, DecoderConfig):
         raise click.ClickException("this model runs on transformers' own forward pass")
+    config = replace(config, cache_format=kv_cache)
     decoder = Loader(config, open_weights(path, config), select_kernels(usable_cores()), quantize).decoder()
     runner = Runner(decoder, pages_for(TOKENS), state_slots=1, max_rows=TOKENS, max_sequences=1)
     ours = torch.cat([logprobs(runner, text) for text in texts])
@@ -54,7 +61,8 @@ def report(
     help="Default: all, or none with --file.",
 )
 @click.option("--file", "files", multiple=True, help="A quantised copy of MODEL, such as a GGUF file.")
-def main(model: str, formats: tuple[str, ...], files: tuple[str, ...]) -> None:
+@click.option("--kv-cache", type=click.Choice(["16-bit", "int8"]), default="16-bit")
+def main(model: str, formats: tuple[str, ...], files: tuple[str, ...], kv_cache: CacheFormat) -> None:
     checkpoint = read_checkpoint(locate(model))
     texts = [checkpoint.tokenizer.encode(topics[topic], verbose=False)[:TOKENS] for topic in TOPICS]
     with torch.no_grad():
@@ -62,9 +70,9 @@ def main(model: str, formats: tuple[str, ...], files: tuple[str, ...]) -> None:
         expected = torch.cat([reference(torch.tensor([text])).logits[0].log_softmax(-1) for text in texts])
     del reference
     for name in formats if formats or files else FORMATS:
-        report(name, checkpoint.path, FORMATS[name], texts, expected)
+        report(name, checkpoint.path, FORMATS[name], texts, expected, kv_cache)
     for name in files:
-        report(name, locate(name), None, texts, expected)
+        report(name, locate(name), None, texts, expected, kv_cache)
 
 
 if __name__ == "__main__":

@@ -166,6 +166,12 @@ def engine_options() -> list[click.Parameter]:
         ),
         setting(
             EngineSettings,
+            "--kv-cache",
+            "How keys and values are kept. int8 takes about half the memory, and needs the CPU.",
+            type=click.Choice(["16-bit", "int8"]),
+        ),
+        setting(
+            EngineSettings,
             "--kv-cache-tokens",
             "KV cache capacity. Default: from the available memory.",
             type=COUNT,

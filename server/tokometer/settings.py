@@ -22,6 +22,7 @@ class EngineSettings:
     threads: int | None = None
     instruction_set: str | None = None
     context: int | None = None
+    kv_cache: Literal["16-bit", "int8"] = "16-bit"
     kv_cache_tokens: int | None = None
     max_batch: int = 32
     prefill_chunk: int = 512

@@ -9,7 +9,7 @@ from tests.cuda.checks import unpack
 from tests.support.checkpoints import HYBRID_EXPERTS, QWEN_EXPERTS, random_model, save
 from tests.support.engines import Bench
 from tokometer.models.families import model_config
-from tokometer.models.loader import Loader
+from tokometer.models.loader import Loader, quantization_of
 from tokometer.models.safetensors_weights import SafetensorsWeights
 from tokometer_kernels.cuda.backend import CudaKernels
 
@@ -40,7 +40,7 @@ def load(kernels, folder, quantize=None):
 def round_as_stored(kernels, reference, quantize):
     for name, parameter in reference.named_parameters():
         if parameter.ndim > 1 and not name.endswith(NEVER_QUANTISED):
-            format = "int8" if "embed_tokens" in name or "lm_head" in name else quantize
+            format = quantization_of(name, quantize, reference.config.num_hidden_layers)
             stored = unpack(kernels, kernels.pack(parameter.flatten(0, -2), quantize=format))
             parameter.copy_(stored.view_as(parameter))
 

@@ -67,7 +67,7 @@ def weight_bytes(
         is_matrix = len(tensor.shape) > 1 and tensor.format in (*BLOCK_FORMATS, *FLOAT_FORMATS.values())
         format = tensor.format if is_matrix else "f32"
         if is_matrix and format not in BLOCK_FORMATS:
-            format = quantization_of(name, quantize) or format
+            format = quantization_of(name, quantize, len(config.layers)) or format
         bits += tensor.count * kernels.bits_per_weight(format)
     return int(bits / 8)
 

@@ -64,6 +64,20 @@ def ways_to_shrink(engine_config: EngineConfig, weights: Weights) -> str:
     return "--quantize int8 or int4, or a smaller model"
 
 
+def with_cache_format(config: ModelConfig, settings: EngineSettings, kernels: Kernels) -> ModelConfig:
+    format = settings.kv_cache
+    if isinstance(config, FallbackConfig):
+        if format != "16-bit":
+            raise StartupError(f"this model cannot be served with --kv-cache {format}: {config.reason}")
+        return config
+    if format not in kernels.cache_formats:
+        raise StartupError(
+            f"--kv-cache {format} needs the CPU's compiled kernels, and these are {kernels.instruction_set} "
+            f"on {kernels.device}; leave it out, or use --device cpu with no --instruction-set"
+        )
+    return replace(config, cache_format=format, cache_step_bytes=kernels.cache_step_bytes)
+
+
 def load_model(
     path: Path, config: ModelConfig, settings: EngineSettings, weights: Weights, kernels: Kernels
 ) -> Decoder | FallbackModel:
@@ -112,7 +126,7 @@ def build_engine(
     alone: Alone,
 ) -> tuple[Engine, ModelFacts]:
     """Size the caches, measure the machine, load the weights and warm up, in that order."""
-    config = engine_config.config
+    config = with_cache_format(engine_config.config, engine_config.settings, kernels)
     on_gpu = kernels.device == "cuda"
     settings = replace(engine_config.settings, device="cuda" if on_gpu else "cpu")
     if settings.quantize and weights.quantized:
@@ -121,6 +135,12 @@ def build_engine(
     # PyTorch's own threads would spin on the cores that the compiled kernels need.
     fallback = isinstance(config, FallbackConfig)
     torch.set_num_threads(kernels.threads if fallback or kernels.instruction_set == "reference" else 1)
+
+    if settings.kv_cache == "int8" and any(name.endswith("k_proj.bias") for name in weights.tensors):
+        log.warning(
+            "This model's keys have a bias. A large one takes most of the levels of "
+            "--kv-cache int8, so compare its answers with those of the 16-bit cache"
+        )
 
     available = free_memory(kernels.device)
     nbytes = weight_bytes(weights, config, settings.quantize, kernels)

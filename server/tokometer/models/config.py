@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tokometer_kernels.interface import Gate
+from tokometer_kernels.interface import CacheFormat, Gate
 
 BYTES_16_BIT = 2
 BYTES_32_BIT = 4
@@ -81,6 +81,9 @@ class DecoderConfig:
     gated_attention: bool = False
     experts: ExpertsConfig | None = None
     delta: DeltaConfig | None = None
+    # The engine sets these two, from --kv-cache and from its kernels.
+    cache_format: CacheFormat = "16-bit"
+    cache_step_bytes: int = 0
 
     @property
     def recurrent_layers(self) -> int:
@@ -89,7 +92,9 @@ class DecoderConfig:
     @property
     def kv_bytes_per_token(self) -> int:
         layers = len(self.layers) - self.recurrent_layers
-        return layers * 2 * self.kv_heads * self.head_dim * BYTES_16_BIT  # a key and a value
+        number_bytes = 1 if self.cache_format == "int8" else BYTES_16_BIT
+        head_bytes = self.head_dim * number_bytes + self.cache_step_bytes
+        return layers * 2 * self.kv_heads * head_bytes  # a key and a value
 
     @property
     def state_bytes(self) -> int:

@@ -1,5 +1,6 @@
 """Builds a decoder from a checkpoint's tensors."""
 
+import re
 from dataclasses import replace
 
 import torch
@@ -37,14 +38,20 @@ ROUTER_NAMES = tuple(
     for module in ("mlp", "block_sparse_moe")
     for router in ("gate", "router", "router.layer")
 )
+DOWN_PROJECTION = re.compile(r"model\.layers\.(?P<layer>\d+)\..*\.(down_proj|w2|output_linear)(\.weight)?")
+OUTER_LAYERS_SHARE = 0.1  # at each end
 
 
-def quantization_of(name: str, quantize: Quantization | None) -> Quantization | None:
-    """What --quantize makes of a matrix of floats."""
+def quantization_of(name: str, quantize: Quantization | None, layers: int) -> Quantization | None:
+    """What --quantize makes of a matrix of floats, in a model of this many layers."""
     if name.endswith(tuple(router for _, router in ROUTER_NAMES)):
         return None  # a small error here picks other experts
     if quantize and name in (EMBEDDING, HEAD):
         return "int8"  # at four bits, it would cost two thirds as much accuracy as all the layers
+    if quantize and (down := DOWN_PROJECTION.fullmatch(name)):
+        depth = int(down["layer"]) / layers
+        if not OUTER_LAYERS_SHARE <= depth < 1 - OUTER_LAYERS_SHARE:
+            return "int8"  # errors at either end of the model cost most
     return quantize
 
 
@@ -124,6 +131,7 @@ class Loader:
             query_norm=self._norm(f"{name}.q_norm", config.head_dim) if config.qk_norm else None,
             key_norm=self._norm(f"{name}.k_norm", config.head_dim) if config.qk_norm else None,
             gated=config.gated_attention,
+            cache_format=config.cache_format,
         )
         return Block(
             norm=self._norm(f"{prefix}.input_layernorm"),
@@ -216,7 +224,8 @@ class Loader:
         return self._pack(projections(module, outputs, inputs), gate)
 
     def _pack(self, pieces: list[Piece], gate: Gate | None = None) -> Matrix:
-        return self._packer.pack(pieces, gate, quantization_of(pieces[0].name, self._quantize))
+        quantize = quantization_of(pieces[0].name, self._quantize, len(self._config.layers))
+        return self._packer.pack(pieces, gate, quantize)
 
     def _head_is_tied(self) -> bool:
         """As in transformers, a stored head that differs from the embedding overrules the config."""

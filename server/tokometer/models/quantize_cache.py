@@ -25,7 +25,7 @@ from tokometer_kernels.interface import Gate, Kernels, Matrix, Quantization
 
 from .config import DecoderConfig
 
-CACHE_VERSION = 1
+CACHE_VERSION = 2
 TRAILER = struct.Struct("<QI")  # the index's size and its CRC
 SAMPLES = 64  # places in each source file that are hashed, since sizes and times can agree by accident
 SAMPLE_BYTES = 4096
@@ -217,15 +217,16 @@ def quantize_cache(
     if not (folder and quantize and kernels.layout):
         yield QuantizeCache()
         return
-    # A changed checkpoint keeps its name here, so its new file replaces the old one.
-    place = digest(sources[0].absolute(), kernels.layout)[:16]
+    # A changed checkpoint or layout keeps its name here, so its new file replaces the old one.
+    place = digest(sources[0].absolute(), kernels.instruction_set)[:16]
     path = folder / f"{config.architecture}-{quantize}-{place}.weights"
     stamp = digest(
         CACHE_VERSION,
         version("tokometer"),
+        kernels.layout,
         quantiser_identity(kernels),
         [file_identity(source) for source in sources],
-        replace(config, positions=0),  # the context does not touch the weights
+        replace(config, positions=0, cache_format="16-bit"),  # these do not touch the weights
     )
     with ExitStack() as stack:
         cache = open_reader(path, stamp, kernels, stack) or open_writer(path, stamp, kernels, stack)

@@ -1,5 +1,6 @@
 """A real model against transformers in fp32, along each path that a sequence can take."""
 
+from dataclasses import replace
 from pydoc_data.topics import topics
 
 import pytest
@@ -8,8 +9,12 @@ from transformers import AutoModelForCausalLM
 
 from tests.support.checkpoints import SMOL
 from tests.support.engines import Bench, load
+from tokometer.models.checkpoint import read_checkpoint
+from tokometer.models.formats import open_weights
 from tokometer.models.hub import locate
+from tokometer.models.loader import Loader, quantization_of
 from tokometer_kernels.cpu import instruction_sets
+from tokometer_kernels.select import select_kernels
 
 LIMIT = 0.001
 
@@ -52,6 +57,30 @@ def test_after_preemption(loaded, reference, prompts):
 def test_other_instruction_sets(reference, prompts, instruction_set):
     _, model = load(locate(SMOL), instruction_set=instruction_set)
     assert Bench(model).divergence(reference, prompts[1:2], 8) < LIMIT
+
+
+def test_an_int8_cache(reference, prompts):
+    path = locate(SMOL)
+    config = replace(read_checkpoint(path).config, cache_format="int8")
+    model = Loader(config, open_weights(path, config), select_kernels(2), quantize=None).decoder()
+    assert model.blocks[0].mixer.cache_format == "int8"
+    assert Bench(model).divergence(reference, prompts, 16) < LIMIT
+
+
+@pytest.mark.parametrize(
+    "tensor",
+    [
+        "mlp.down_proj.weight",
+        "mlp.experts.down_proj",
+        "block_sparse_moe.experts.3.w2.weight",
+        "shared_mlp.output_linear.weight",
+    ],
+)
+def test_int4_leaves_the_outer_layers_down_projections_at_int8(tensor):
+    formats = [quantization_of(f"model.layers.{layer}.{tensor}", "int4", layers=24) for layer in range(24)]
+    assert formats == ["int8"] * 3 + ["int4"] * 19 + ["int8"] * 2
+    assert quantization_of(f"model.layers.0.{tensor}", None, layers=24) is None
+    assert quantization_of("model.layers.0.mlp.up_proj.weight", "int4", layers=24) == "int4"
 
 
 @pytest.mark.parametrize(("quantize", "limit"), [("int8", 0.004), ("int4", 0.25)])

@@ -5,6 +5,7 @@ import logging
 import os
 import resource
 from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 
@@ -29,9 +30,9 @@ class Counting(CpuKernels):
         return super().restore(*arguments)
 
 
-def start(path, cache, quantize="int4"):
+def start(path, cache, quantize="int4", kv_cache="16-bit"):
     """The model's log-probabilities, and the number of matrices that came from the cache."""
-    config = read_checkpoint(path).config
+    config = replace(read_checkpoint(path).config, cache_format=kv_cache)
     kernels = Counting(threads=1)
     settings = EngineSettings(quantize=quantize, quantize_cache=str(cache))
     model = load_model(path, config, settings, open_weights(path, config), kernels)
@@ -71,6 +72,12 @@ def test_each_quantisation_has_its_own_file(folder, cache):
     assert [start(folder, cache, quantize) for quantize in ("int4", "int8")] == [
         (each, 10) for each in results
     ]
+
+
+def test_another_kv_cache_reads_the_same_file(folder, cache):
+    start(folder, cache)
+    _, restored = start(folder, cache, kv_cache="int8")
+    assert restored == 10
 
 
 def test_other_weights_of_the_same_size_and_date_replace_the_old_ones(folder, cache):
