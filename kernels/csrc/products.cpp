@@ -8,7 +8,8 @@
 namespace tokometer {
 namespace {
 
-constexpr int kTilesPerBlock = 16;  // their activations are reused from cache by every panel
+constexpr int kTilesPerBlock = 16;               // their activations are reused from cache by every panel
+constexpr size_t kMostSliceSumBytes = 32 << 20;  // which the engine's working memory allows for
 
 int slice_count(const Linear& op) { return divide_up(op.matrix.inputs, kSlice); }
 
@@ -55,7 +56,7 @@ void Runtime::products(std::span<const Linear> ops) {
     for (int row = first; row < first + count; ++row) of(op->matrix.format).stage_row(*op, tiles_[tile], row);
   });
   for (const std::vector<Piece>* pieces : {&multiplications_, &gatings_}) {  // gates need what they gate
-    if (int(pieces->size()) < pool_.enough_items()) {
+    if (int(pieces->size()) < pool_.enough_items() && slice_sum_bytes(*pieces) <= kMostSliceSumBytes) {
       multiply_by_slices(*pieces);
     } else {
       pool_.run(pieces->size(), [&](int item, int) { multiply_panel((*pieces)[item]); });
@@ -122,6 +123,12 @@ void Runtime::multiply_panel(const Piece& piece) const {
   finish_panel(piece, totals);
 }
 
+size_t Runtime::slice_sum_bytes(const std::vector<Piece>& pieces) const {
+  size_t bytes = 0;
+  for (const Piece& piece : pieces) bytes += sizeof(PanelRow) * row_count(piece) * slice_count(*piece.op);
+  return bytes;
+}
+
 // For when there are too few panels to go round. The thread that ends a panel's last slice adds them up.
 void Runtime::multiply_by_slices(const std::vector<Piece>& pieces) {
   slices_.clear();
@@ -134,7 +141,7 @@ void Runtime::multiply_by_slices(const std::vector<Piece>& pieces) {
     slices_left_.push_back({slices});
     all_rows += slices * row_count(piece);
   }
-  slice_sums_.resize(std::max(slice_sums_.size(), all_rows * sizeof(PanelRow) / sizeof(CacheLine)));
+  slice_sums_.resize(std::max(slice_sums_.size(), slice_sum_bytes(pieces) / sizeof(CacheLine)));
 
   pool_.run(slices_.size(), [&](int item, int) {
     const auto [index, slice, first_row] = slices_[item];

@@ -124,6 +124,7 @@ class Runtime {
   void multiply_slices(const Piece& piece, int first, int end, PanelRow* totals) const;
   void finish_panel(const Piece& piece, const PanelRow* totals) const;
   void multiply_panel(const Piece& piece) const;
+  size_t slice_sum_bytes(const std::vector<Piece>& pieces) const;
   void multiply_by_slices(const std::vector<Piece>& pieces);
   const FormatKernels& of(Format format) const { return kernels_.formats[static_cast<int>(format)]; }
   uint8_t* scratch(size_t bytes);

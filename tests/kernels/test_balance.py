@@ -28,6 +28,18 @@ def test_thirty_panels_are_shared_by_their_slices(many, inputs, items):
     assert [len([share for share in loop if share]) for loop in census.seconds] == [1, min(items, 64)]
 
 
+def test_a_product_whose_slices_sums_would_take_much_memory_is_not_split(many):
+    panels, slices = 200, 32
+    matrix = many.pack(torch.zeros(panels * 32, slices * 512, dtype=torch.bfloat16))
+
+    def multiplying_items(rows):
+        census = many.census(lambda: product(many, torch.randn(rows, matrix.inputs), matrix))
+        return sum(census.items) - rows  # each row is staged by an item of its own
+
+    assert multiplying_items(1) == panels * slices
+    assert multiplying_items(48) == panels
+
+
 def test_five_kv_heads_are_shared_by_their_queries_and_blocks(many):
     attention = make_attention(15, 5, 64, 64)
     qkv = torch.randn(1001, 25 * 64)
