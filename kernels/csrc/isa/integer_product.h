@@ -121,7 +121,7 @@ struct SpanProduct {
 #endif
     Ints sums[Rows][Vectors];
     for_tile<Rows, Vectors>([&](int row, int v) { sums[row][v] = start(row); });
-    TOKOMETER_UNROLL
+    TOKOMETER_UNROLL_DOTS
     for (int quad = 0; quad < kQuads; ++quad) add_quad(sums, quad, dot_int8);
     add_scaled(totals, [&](int row, int v) { return sums[row][v]; });
   }
@@ -166,7 +166,7 @@ template <class T, int Rows>
   for_tile<Rows, kPanel / kLanes>([&](int row, int v) { store(sums[row] + v * kLanes, Floats{}); });
   PacedFetch fetch = paced;
   for (const T* block = blocks; block < blocks + count; ++block) {
-    TOKOMETER_UNROLL
+    TOKOMETER_UNROLL_DOTS
     for (int chunk = 0; chunk < kChunks; ++chunk, staged += Rows) {
       fetch.next();
       TOKOMETER_KEEP_LOOP

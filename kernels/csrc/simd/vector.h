@@ -23,6 +23,14 @@
 #define TOKOMETER_KEEP_LOOP _Pragma("GCC unroll 1")
 #define TOKOMETER_INLINE [[gnu::always_inline]] inline
 
+// For loops over tiles of dot_int8. Where each takes a dozen instructions, the unrolled code would outgrow
+// the instruction cache, and take minutes to compile.
+#if defined(__AVX2__) || defined(__ARM_FEATURE_DOTPROD)
+#define TOKOMETER_UNROLL_DOTS TOKOMETER_UNROLL
+#else
+#define TOKOMETER_UNROLL_DOTS TOKOMETER_KEEP_LOOP
+#endif
+
 namespace tokometer::TOKOMETER_ISA {
 
 #if defined(__AVX512F__)
