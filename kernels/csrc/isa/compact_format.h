@@ -53,11 +53,11 @@ inline void multiply_compact_slice(const SliceProduct& product) {
   alignas(64) BF16::Block plain[kSlice / kGroup];
   const int step = (sizeof(CompactBlock) / kCacheLine + product.tile_count - 1) / product.tile_count;
   if (pass_count(product) == 1) {
-    const Prefetcher ahead(slice.blocks + 1, kPrefetchBytes, step, /*streams=*/true);
+    const Prefetcher ahead(slice.blocks + 1, kPrefetchBytes, step);
     return multiply_floats<BF16>(product, Expanding{slice.blocks, plain}, slice.count, ahead);
   }
   for (int group = 0; group < slice.count; ++group) expand(slice.blocks[group], plain[group]);
-  const Prefetcher next_slice(slice.blocks, slice.bytes(), step, /*streams=*/false);
+  const Prefetcher next_slice(slice.blocks, slice.bytes(), step);
   multiply_floats<BF16>(product, +plain, slice.count, next_slice);
 }
 

@@ -16,10 +16,11 @@ namespace tokometer::TOKOMETER_ISA {
 // Reads whole cache lines the way decode reads weights, to measure the memory's bandwidth.
 static uint32_t read_memory(const uint8_t* from, size_t bytes) {
   constexpr size_t kLead = kSlice * kPanel;  // a slice of 8-bit weights
-  Prefetcher ahead(from, kLead, kCacheLine, /*streams=*/true);
+  const bool across_pages = gains_across_pages();
   Words seen{};
   for (size_t line = 0; line + 64 <= bytes; line += 64) {
-    ahead.consumed<64>();
+    const uintptr_t ahead = reinterpret_cast<uintptr_t>(from) + line + kLead;
+    across_pages ? fetch_across_pages(ahead) : fetch_in_order(ahead);
     for (size_t i = 0; i < 64; i += sizeof seen) seen |= load<Words>(from + line + i);
   }
   return sum_lanes(seen);

@@ -153,7 +153,7 @@ void multiply_float_slice(const SliceProduct& product) {
   // The fetch of one slice's worth of bytes is spread over all the passes that this slice gets.
   const size_t lead = slice.bytes() - slice.bytes() / pass_count(product) + kPrefetchBytes;
   const int step = (kCacheLine + product.tile_count - 1) / product.tile_count;
-  multiply_floats<F>(product, slice.blocks, slice.count, {slice.blocks, lead, step, product.tile_count == 1});
+  multiply_floats<F>(product, slice.blocks, slice.count, {slice.blocks, lead, step});
 }
 
 template <class F>

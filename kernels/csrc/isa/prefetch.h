@@ -8,12 +8,13 @@ namespace tokometer::TOKOMETER_ISA {
 
 constexpr int kCacheLine = 64;
 
-// Intel's hardware prefetcher follows many pages at once, but only a few lines ahead in each, and only where
-// lines are asked for in the nearest cache. On Ice Lake, taking pages by turns reads a quarter faster.
-// It takes more instructions, so it is only for weights that stream: each is used once, as it arrives.
-inline bool goes_across_pages([[maybe_unused]] bool streams) {
+// Ice Lake's hardware prefetcher follows many pages at once, but only a few lines ahead in each, and only
+// where lines are asked for in the nearest cache. Taking pages by turns reads a quarter faster there, and
+// slower on Skylake. It takes more instructions, so it is only for weights that are used once, as they
+// arrive.
+inline bool gains_across_pages() {
 #ifdef __x86_64__
-  return streams && __builtin_cpu_is("intel");
+  return __builtin_cpu_is("icelake-server");
 #else
   return false;
 #endif
@@ -24,9 +25,10 @@ TOKOMETER_INLINE void fetch_in_order(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
 }
 
+// Some lines come up to 12 KB later than they would in order, so `address` must lead the reads by more.
 TOKOMETER_INLINE void fetch_across_pages(uintptr_t address) {
   constexpr uintptr_t kPageBytes = 4096, kPages = 8, kWindow = kPages * kPageBytes;
-  const uintptr_t ahead = address + kWindow / 2;  // since some lines come later than they would in order
+  const uintptr_t ahead = address + kWindow / 2;
   const uintptr_t turn = ahead % kWindow / kCacheLine;
   const uintptr_t line = ahead / kWindow * kWindow + turn % kPages * kPageBytes + turn / kPages * kCacheLine;
   __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 3);
@@ -36,16 +38,14 @@ TOKOMETER_INLINE void fetch_across_pages(uintptr_t address) {
 class Prefetcher {
  public:
   // `step` is how many bytes to advance for each cache line consumed.
-  Prefetcher(const void* from, size_t lead, int step, bool streams)
-      : address_(reinterpret_cast<uintptr_t>(from) + lead),
-        step_(step),
-        across_pages_(goes_across_pages(streams)) {}
+  Prefetcher(const void* from, size_t lead, int step)
+      : address_(reinterpret_cast<uintptr_t>(from) + lead), step_(step) {}
 
   template <int Bytes>
   void consumed() {
     TOKOMETER_UNROLL
     for (int done = 0; done < Bytes; done += kCacheLine) {
-      across_pages_ ? fetch_across_pages(address_) : fetch_in_order(address_);
+      fetch_in_order(address_);
       address_ += step_ * min(Bytes - done, kCacheLine) / kCacheLine;
     }
   }
@@ -53,7 +53,6 @@ class Prefetcher {
  private:
   uintptr_t address_;
   int step_;
-  bool across_pages_;
 };
 
 // Fetches an equal part of a range at each of a known number of calls.
@@ -63,7 +62,7 @@ class PacedFetch {
       : address_(reinterpret_cast<uintptr_t>(from) + lead),
         lines_((bytes / calls + kCacheLine) / kCacheLine),
         step_(bytes / (calls * lines_) + 1),
-        across_pages_(goes_across_pages(streams)) {}
+        across_pages_(streams && gains_across_pages()) {}
 
   TOKOMETER_INLINE void next() { across_pages_ ? fetch<fetch_across_pages>() : fetch<fetch_in_order>(); }
 
