@@ -50,6 +50,7 @@ constexpr Levels arithmetic_of(Levels levels) {
 // One chunk of a panel, in the form that needs no more decoding.
 template <Levels L>
 struct alignas(64) Unpacked : IntegerType<L.chunk, L> {
+  static constexpr bool kPlain = true;
   static constexpr int kSpans = L.spans();
 
   uint32_t quads[L.chunk / 4][kPanel];
@@ -168,7 +169,11 @@ template <class T, int Rows>
   for (const T* block = blocks; block < blocks + count; ++block) {
     TOKOMETER_UNROLL_DOTS
     for (int chunk = 0; chunk < kChunks; ++chunk, staged += Rows) {
-      fetch.next();
+      if constexpr (T::kPlain) {
+        fetch.next();
+      } else {
+        fetch.next<sizeof(T) / kChunks>();  // packed blocks meet only one tile
+      }
       TOKOMETER_KEEP_LOOP
       for (int column = 0; column < kPanel; column += kVectors * kLanes) {
         TOKOMETER_UNROLL

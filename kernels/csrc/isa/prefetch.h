@@ -66,6 +66,15 @@ class PacedFetch {
 
   TOKOMETER_INLINE void next() { across_pages_ ? fetch<fetch_across_pages>() : fetch<fetch_in_order>(); }
 
+  // The same for parts whose size is a constant. A loop here would cost 4-bit decode a tenth of its speed.
+  template <int Bytes>
+  TOKOMETER_INLINE void next() {
+    if (across_pages_) return fetch<fetch_across_pages>();
+    TOKOMETER_UNROLL
+    for (int done = 0; done < Bytes; done += kCacheLine) fetch_in_order(address_ + done);
+    address_ += Bytes;
+  }
+
  private:
   template <void (*Fetch)(uintptr_t)>
   TOKOMETER_INLINE void fetch() {
