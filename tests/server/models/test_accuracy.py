@@ -83,6 +83,6 @@ def test_int4_leaves_the_outer_layers_down_projections_at_int8(tensor):
     assert quantization_of("model.layers.0.mlp.up_proj.weight", "int4", layers=24) == "int4"
 
 
-@pytest.mark.parametrize(("quantize", "limit"), [("int8", 0.004), ("int4", 0.25)])
+@pytest.mark.parametrize(("quantize", "limit"), [("int8", 0.004), ("int4", 0.13)])
 def test_quantised(reference, prompts, quantize, limit):
     assert Bench(load(locate(SMOL), quantize)[1]).divergence(reference, prompts, 16) < limit
