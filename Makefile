@@ -10,7 +10,7 @@ PIP := $(VENV)/bin/python -m pip install --constraint constraints.txt
 EDITABLE := $(PIP) --no-build-isolation --config-settings build-dir=build/kernels --editable
 CPP_SOURCES := $(shell find kernels tests -name '*.cpp' -o -name '*.h')
 
-.PHONY: serve test test-monitoring test-cluster test-cross test-threads sanitize lint format clean
+.PHONY: serve test test-monitoring test-cluster test-cross test-arm test-x86 test-threads sanitize lint format clean
 
 serve: $(VENV)/.installed  ## make serve ARGS="--quantize int8"
 	$(VENV)/bin/tokometer serve $(ARGS)
@@ -24,16 +24,20 @@ test-monitoring: $(VENV)/.dev  ## needs prometheus, promtool, chromium, chromedr
 test-cluster: $(VENV)/.dev  ## needs prometheus
 	$(VENV)/bin/pytest tests/cluster
 
-test-cross: $(VENV)/.tools  ## on x86-64; needs qemu-user and g++-aarch64-linux-gnu
+test-cross: test-arm test-x86  ## on x86-64; needs qemu-user and g++-aarch64-linux-gnu
+
+test-arm: $(VENV)/.tools
 	cmake -S kernels -B build/arm -G Ninja -DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux \
 	  -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_EXE_LINKER_FLAGS=-static
 	cmake --build build/arm --target cross_check
 	qemu-aarch64 -cpu neoverse-n1 build/arm/cross_check neon
 	qemu-aarch64 -cpu cortex-a53 build/arm/cross_check portable
-	cmake -S kernels -B build/x86 -G Ninja -DCMAKE_BUILD_TYPE=Release -DINSTRUCTION_SETS=avx2
-	cmake --build build/x86 --target cross_check
-	qemu-x86_64 -cpu Nehalem,+avx,+avx2,+fma,+f16c,+xsave build/x86/cross_check avx2
-	qemu-x86_64 -cpu Nehalem build/x86/cross_check portable
+
+# It links the installed objects of every instruction set, so an old processor meets any that leak out.
+test-x86: $(VENV)/.installed
+	cmake --build build/kernels --target cross_check
+	qemu-x86_64 -cpu Nehalem,+avx,+avx2,+fma,+f16c,+xsave build/kernels/cross_check avx2
+	qemu-x86_64 -cpu Nehalem build/kernels/cross_check portable
 
 # ThreadSanitizer cannot map its shadow memory under the widest address randomisation.
 test-threads: $(VENV)/.tools

@@ -27,6 +27,7 @@ int main(int count, char** arguments) {
     good &= close(kFormatNames[index], products(ours, format), products(portable, format),
                   format < Format::int8 ? 1e-5 : 1e-3);
   }
+  good &= close("experts", experts(ours), experts(portable), 1e-5);
   for (const CacheFormat format : {CacheFormat::int16, CacheFormat::int8}) {
     good &= close("attention", attention(ours, format), attention(portable, format), 1e-4);
   }

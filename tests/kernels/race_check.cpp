@@ -35,6 +35,7 @@ int main() {
   for (const Format format : {Format::compact_bf16, Format::int8, Format::q4_k}) {
     good &= holds(kFormatNames[int(format)], products(many, format) == products(one, format));
   }
+  good &= holds("experts", experts(many) == experts(one));
   for (const CacheFormat format : {CacheFormat::int16, CacheFormat::int8}) {
     good &= holds("attention", attention(many, format) == attention(one, format));
   }

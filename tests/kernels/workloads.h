@@ -58,6 +58,45 @@ inline Vector products(Runtime& runtime, Format format) {
   return results;
 }
 
+// Each expert's gates are in another format than the rest, so they are a part of their own.
+inline Vector experts(Runtime& runtime) {
+  constexpr int kExperts = 4, kActive = 2, kWidth = 550, kInner = 40, kRows = 9;
+  std::deque<std::vector<PlainBlock>> storage;
+  Spill spill;
+  const auto random_matrix = [&](Format format, int outputs, int inputs) {
+    storage.emplace_back(runtime.packed_bytes(format, outputs, inputs) / sizeof(PlainBlock) + 1);
+    const Matrix matrix{reinterpret_cast<uint8_t*>(storage.back().data()), format, outputs, inputs};
+    runtime.pack(matrix, 0, random_vector(outputs * inputs, storage.size()).data(), outputs, spill);
+    return matrix;
+  };
+  std::vector<Parts> gate_up;
+  std::vector<Matrix> down;
+  for (int expert = 0; expert < kExperts; ++expert) {
+    gate_up.push_back(
+        {random_matrix(Format::f32, kInner, kWidth), random_matrix(Format::f16, kInner, kWidth)});
+    down.push_back(random_matrix(Format::f16, kWidth, kInner));
+  }
+  const Vector x = random_vector(kRows * kWidth, 8), logits = random_vector(kRows * kExperts, 9);
+  Vector out(kRows * kWidth);
+  int32_t read_count = 0;
+  runtime.experts({.x = x.data(),
+                   .rows = kRows,
+                   .norm = nullptr,
+                   .eps = 0,
+                   .logits = logits.data(),
+                   .count = kExperts,
+                   .active = kActive,
+                   .renormalise = true,
+                   .shared = true,
+                   .gate_up = gate_up.data(),
+                   .down = down.data(),
+                   .gate = Gate::silu,
+                   .scale = 1,
+                   .out = out.data(),
+                   .read_count = &read_count});
+  return out;
+}
+
 inline Vector attention(Runtime& runtime, CacheFormat format) {
   constexpr int kHeads = 3, kDim = 24, kWidth = 32, kPages = 36;
   Vector cache(kPages * page_bytes(format, kWidth) / sizeof(float));
