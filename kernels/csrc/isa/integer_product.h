@@ -97,6 +97,31 @@ void decode_column(const T& block, int output, float* weights) {
   }
 }
 
+// The fetch runs a whole slice ahead, and so never stalls at the start of the next one.
+template <class T>
+constexpr size_t kLead = kSlice / T::kWeights * sizeof(T);
+
+// Without VNNI, one row of plain weights is up to 15% faster if each quad fetches its own lines: a chunk's
+// lines at once stall the arithmetic behind them.
+#ifdef TOKOMETER_SHORT_SUMS
+template <class T, int Rows>
+constexpr bool kFetchesByQuad = T::kPlain && Rows == 1;
+#else
+template <class T, int Rows>
+constexpr bool kFetchesByQuad = false;
+#endif
+
+template <class T>
+TOKOMETER_INLINE void fetch_for_quad(const T& block, int quad) {
+  constexpr size_t kQuadBytes = sizeof(uint32_t) * kPanel;
+  const bool last = quad == T::kWeights / 4 - 1;  // takes what the scales add to the block, too
+  const size_t end = last ? sizeof(T) : (quad + 1) * kQuadBytes;
+  TOKOMETER_UNROLL
+  for (size_t at = quad * kQuadBytes; at < end; at += kCacheLine) {
+    fetch_in_order(reinterpret_cast<uintptr_t>(&block) + kLead<T> + at);
+  }
+}
+
 // The products of one span of inputs, for `Rows` staged rows and `Vectors` vectors of outputs.
 // The float totals stay in memory, which leaves every register to the integer sums.
 template <class T, int Rows, int Vectors>
@@ -132,6 +157,7 @@ struct SpanProduct {
   template <class Sum, class Dot>
   TOKOMETER_INLINE void add_quad(Sum (&sums)[Rows][Vectors], int number, const Dot& dot) const {
     const int quad = span * kQuads + number;
+    if constexpr (kFetchesByQuad<T, Rows>) fetch_for_quad(block, quad);
     outer_product(
         sums, [&](int v) { return Bytes(block.levels(chunk, quad, column + v * kLanes)); },
         [&](int row) { return Bytes(Words{} + staged[row].quads[quad]); }, dot);
@@ -158,7 +184,7 @@ struct SpanProduct {
   }
 };
 
-// Sums one tile's products with `count` blocks. It calls `fetch` once for each chunk.
+// Sums one tile's products with `count` blocks. `paced` expects a call for each chunk.
 template <class T, int Rows>
 [[gnu::flatten]] void multiply_blocks(const T* blocks, int count, const typename T::Staging::Staged* staged,
                                       PacedFetch& paced, PanelRow* sums) {
@@ -169,10 +195,10 @@ template <class T, int Rows>
   for (const T* block = blocks; block < blocks + count; ++block) {
     TOKOMETER_UNROLL_DOTS
     for (int chunk = 0; chunk < kChunks; ++chunk, staged += Rows) {
-      if constexpr (T::kPlain) {
-        fetch.next();
-      } else {
+      if constexpr (!T::kPlain) {
         fetch.next<sizeof(T) / kChunks>();  // packed blocks meet only one tile
+      } else if constexpr (!kFetchesByQuad<T, Rows>) {
+        fetch.next();
       }
       TOKOMETER_KEEP_LOOP
       for (int column = 0; column < kPanel; column += kVectors * kLanes) {
@@ -200,9 +226,7 @@ void multiply_integer_slice(const SliceProduct& product) {
   const Slice<T, T::kWeights> slice(product);
   const int chunk_count = slice.count * kChunks;
   const bool streams = product.tile_count == 1 && (T::kPlain || product.tiles->rows <= kStreamedRows);
-  // The fetch runs a whole slice ahead, and so never stalls at the start of the next one.
-  constexpr size_t kLead = kSlice / T::kWeights * sizeof(T);
-  const PacedFetch fetch(slice.blocks, kLead, slice.bytes(), chunk_count * product.tile_count, streams);
+  const PacedFetch fetch(slice.blocks, kLead<T>, slice.bytes(), chunk_count * product.tile_count, streams);
   if constexpr (T::kPlain) {
     multiply_integers<kTileRows>(product, slice.blocks, slice.count, fetch);
   } else if (streams) {
