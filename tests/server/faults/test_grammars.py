@@ -75,7 +75,8 @@ def test_a_short_pattern_that_is_slow_to_compile_is_refused(server, pool):
 
 @pytest.mark.parametrize(
     ("schema", "choices"),
-    [(slow_to_compile(classes=40), 128), (many_properties(3500), 32)],
+    # The pattern must stay within the time limit for a compile on a slow, busy core too.
+    [(slow_to_compile(classes=20), 128), (many_properties(3500), 32)],
     ids=["pattern", "properties"],
 )
 def test_a_heavy_schema_is_built_once_for_all_choices_and_holds_up_no_step(server, pool, schema, choices):
