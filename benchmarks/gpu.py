@@ -13,7 +13,7 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -92,6 +92,27 @@ class Row(NamedTuple):
     measured: str
     target: str = ""
     met: bool | None = None
+
+    def __str__(self) -> str:
+        return f"| {self.name} | {self.measured} | {self.target} | {VERDICTS[self.met]} |"
+
+
+class Table:
+    """Shows each row on stderr as it is measured, so that a run that is killed still gives figures."""
+
+    def __init__(self) -> None:
+        self.rows: list[Row] = []
+
+    def add(self, row: Row) -> None:
+        self.rows.append(row)
+        print(row, file=sys.stderr, flush=True)
+
+    def extend(self, rows: Iterable[Row]) -> None:
+        for row in rows:
+            self.add(row)
+
+    def __str__(self) -> str:
+        return "\n".join(["| | measured | target | met |", "| --- | --- | --- | --- |", *map(str, self.rows)])
 
 
 class ModuleWeights(Weights):
@@ -307,26 +328,27 @@ def timings(benchmark: ModelBenchmark, model: Any, work: Workload, peaks: Peaks)
     yield decode_row("bf16, no graphs", speeds, peaks)
 
 
-def run(kernels: Any, rehearse: bool, rows: list[Row]) -> bool:
+def run(kernels: Any, rehearse: bool, timings_only: bool, table: Table) -> bool:
     """Adds each row as it is measured. Says whether the checks passed."""
     work = Workload(LLAMA_8B)
     if rehearse:
         work = replace(work, shape=TINY, prefill=36, streams=2, prompt=1, output=2, repeats=1, calls=1)
-    rows += small_checks(kernels, rehearse)
+    if not timings_only:
+        table.extend(small_checks(kernels, rehearse))
     peaks = measure_peaks(kernels, torch.bfloat16, None, SPARE_BYTES)
     benchmark = ModelBenchmark(kernels, work)
     model = benchmark.load()
     cases = {f"graphs {graphs}": partial(benchmark.divergence, model, graphs) for graphs in (True, False)}
-    rows.append(check_row("the timed model against transformers, KL", cases, LARGEST_8B_DIVERGENCE))
-    passed = all(row.met is not False for row in rows)  # a skipped row has no verdict
+    table.add(check_row("the timed model against transformers, KL", cases, LARGEST_8B_DIVERGENCE))
+    passed = all(row.met is not False for row in table.rows)  # a skipped row has no verdict
 
-    rows.append(Row("memory bandwidth", f"{peaks.bytes_per_second / 1e9:,.0f} GB/s"))
-    rows.append(Row("matrix-product rate", f"{peaks.operations_per_second / 1e12:,.0f} TFLOP/s"))
-    rows += timings(benchmark, model, work, peaks)
+    table.add(Row("memory bandwidth", f"{peaks.bytes_per_second / 1e9:,.0f} GB/s"))
+    table.add(Row("matrix-product rate", f"{peaks.operations_per_second / 1e12:,.0f} TFLOP/s"))
+    table.extend(timings(benchmark, model, work, peaks))
     del model, cases
     for quantize in ("int8", "int4"):
         speeds = benchmark.median(benchmark.decode, benchmark.engine(benchmark.load(quantize)))
-        rows.append(decode_row(quantize, speeds, peaks))
+        table.add(decode_row(quantize, speeds, peaks))
     return passed
 
 
@@ -344,22 +366,22 @@ def back_end(rehearse: bool) -> AbstractContextManager[Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--rehearse", action="store_true", help="run a small part in Triton's interpreter")
-    rehearse = parser.parse_args().rehearse
+    parser.add_argument("--timings-only", action="store_true", help="check only the model that is timed")
+    arguments = parser.parse_args()
+    rehearse = arguments.rehearse
     started = time.monotonic()
-    rows: list[Row] = []
+    table = Table()
     transformers.logging.disable_progress_bar()
     with back_end(rehearse) as kernels:
         where = "A rehearsal, whose timings mean nothing" if rehearse else torch.cuda.get_device_name()
         try:
-            passed = run(kernels, rehearse, rows)
+            passed = run(kernels, rehearse, arguments.timings_only, table)
         finally:  # what was measured before a crash is still worth having
             versions = ", ".join(
                 f"{each.__name__} {each.__version__}" for each in (torch, triton, transformers)
             )
             print(f"{where}; {versions}; {time.monotonic() - started:.0f} s\n")
-            print("| | measured | target | met |\n| --- | --- | --- | --- |")
-            for row in rows:
-                print(f"| {' | '.join(row[:3])} | {VERDICTS[row.met]} |")
+            print(table)
     sys.exit(0 if passed else 1)
 
 
