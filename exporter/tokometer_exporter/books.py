@@ -4,10 +4,13 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from .causes import CAUSES, Cause, EngineTime
+from .depths import DepthTotals
 from .histogram import Histograms
 from .records import CacheUse, Done, ModelStatus, Outcome, SequenceCounts, Work, ratio
 from .records import ModelFacts as ModelFacts  # a released import path
 from .records import Step as Step  # a released import path
+from .setups import setup_id
 
 RECENT_REQUESTS = 512
 THROUGHPUT_SECONDS = 5
@@ -66,9 +69,16 @@ class Books:
     window: deque[tuple[float, int, int]] = field(default_factory=deque)
     preparing: int = 0  # requests that wait for or use a tokenizer thread or the grammar compiler
     refusals: Counter[str] = field(default_factory=Counter)  # by reason
+    causes: dict[Cause, float] = field(default_factory=lambda: dict.fromkeys(CAUSES, 0.0))  # seconds
+    prefill_depths: DepthTotals = field(default_factory=DepthTotals)
+    decode_depths: DepthTotals = field(default_factory=DepthTotals)
+    setup: str | None = None  # its id
+    turn_lost_at: float | None = None  # None while its engine may step
+    seconds_without_turn: float = 0.0  # before that
 
     def set_status(self, status: ModelStatus) -> None:
         self.facts = status.facts
+        self.setup = setup_id(self.model, status.facts)
         self.ready = status.ready
         self.loaded = status.loaded
         if not status.loaded:
@@ -78,6 +88,16 @@ class Books:
         self.used_pages = use.used_pages
         self.cached_pages = use.cached_pages
         self.used_state_slots = use.used_state_slots
+
+    def set_turn(self, at: float, held: bool) -> None:
+        self.seconds_without_turn = self.engine_time(at).without_turn
+        self.turn_lost_at = None if held else at
+
+    def engine_time(self, at: float) -> EngineTime:
+        without_turn = self.seconds_without_turn
+        if self.turn_lost_at is not None:
+            without_turn += max(0.0, at - self.turn_lost_at)
+        return EngineTime(self.engine.prefill_seconds, self.engine.decode_seconds, without_turn)
 
     def book_step(self, at: float, step: Step) -> None:
         """The step's seconds are split between prefill and decode by its tokens."""

@@ -4,11 +4,12 @@ import time
 import uuid
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple, cast
 
 from .account import Account, KeyTotals
 from .books import RECENT_REQUESTS, Books
+from .clients import Client
 from .records import CacheUse, Done, Finish, ModelStatus, Refusal, Step, Trace, ratio
 from .refusals import reason_of
 from .sinks import DEFAULT_SINKS, Sink, deliver
@@ -88,6 +89,10 @@ class Ledger:
         """Those of the requests in flight."""
         return [cast(Account, account) for books in self.books.values() for account in books.accounts]
 
+    def in_flight(self) -> list[Done]:
+        """Each request in flight, as it would be listed if its client left now."""
+        return [account.record(self.clock(), "aborted", self.unix_offset) for account in self.accounts]
+
     # Models and their engines
 
     def publish(self, model: str, status: ModelStatus) -> None:
@@ -96,6 +101,10 @@ class Ledger:
 
     def publish_cache_use(self, model: str, use: CacheUse) -> None:
         self.books[model].set_cache_use(use)
+
+    def publish_turn(self, model: str, at: float, held: bool) -> None:
+        """From now on the model's engine may step, or must leave the cores to other models."""
+        self.books[model].set_turn(at, held)
 
     def book_step(self, model: str, at: float, step: Step) -> None:
         self.books[model].book_step(at, step)
@@ -127,11 +136,12 @@ class Ledger:
         key: str | None = None,
         trace_id: str | None = None,
         trace: Trace | None = None,
+        client: Client | None = None,
     ) -> Account:
         """Queue a request. Give `trace`, or `trace_id` if no more of the trace is known."""
         books = self.books[model]
         user = self.keys[key] if key else KeyTotals()
-        account = Account(books, request_id, arrival, key, user, trace_id, trace)
+        account = Account(books, request_id, arrival, key, user, trace_id, trace, client)
         books.accounts.add(account)
         user.requests += 1
         return account
@@ -142,18 +152,9 @@ class Ledger:
         books.accounts.remove(account)
         if not account.admitted:
             account.leave_queue(at)
-        done = Done(
-            account.id,
-            books.model,
-            account.key,
-            finish,
-            replace(account.work),
-            ctx=books.facts.ctx,
-            seconds=at - account.arrival,
-            time_to_first_token=account.time_to_first_token,
-            trace=account.trace,
-            ended_at=at + self.unix_offset,
-        )
+        done = account.record(at, finish, self.unix_offset)
+        for cause, seconds in done.causes.items():
+            books.causes[cause] += seconds
         books.outcomes[done.outcome] += 1
         self._judge(done)
         self._observe(account, at)

@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+from .causes import CAUSES
 from .records import DECIMALS, Done, Refusal
 
 log = logging.getLogger("tokometer.requests")
@@ -24,6 +25,31 @@ def labels(request: Done | Refusal) -> dict[str, str]:
 def fault(refusal: Refusal) -> dict[str, str]:
     """The field at fault, which only some refusals have."""
     return {"param": refusal.param} if refusal.param else {}
+
+
+def rounded(value: float | None) -> float | None:
+    return None if value is None else round(value, DECIMALS)
+
+
+def diagnosis(request: Done | Refusal) -> dict[str, Any]:
+    """The fields that say where the time went. The text line leaves them out."""
+    fields: dict[str, Any] = {
+        "seconds": rounded(request.seconds),
+        "causes": {cause: rounded(request.causes.get(cause, 0.0)) for cause in CAUSES},
+        "client": request.client.program,
+    }
+    if isinstance(request, Done):
+        fields |= {
+            "time_to_first_token_seconds": rounded(request.time_to_first_token),
+            "longest_gap_seconds": rounded(request.longest_gap),
+            "mean_batch": rounded(request.mean_batch),
+            "drafted_tokens": request.work.drafted_tokens,
+            "accepted_tokens": request.work.accepted_tokens,
+            "setup": request.setup,
+        }
+    if request.trace:
+        fields["trace_id"] = request.trace.trace_id
+    return fields
 
 
 def request_fields(request: Done | Refusal) -> dict[str, Any]:
@@ -48,7 +74,7 @@ def request_fields(request: Done | Refusal) -> dict[str, Any]:
             "kv_tokens": work.prompt_tokens + work.completion_tokens,
             "ctx": request.ctx,
         }
-    return fields | labels(request)
+    return fields | labels(request) | diagnosis(request)
 
 
 def log_request(request: Done | Refusal) -> None:

@@ -4,9 +4,10 @@ import platform
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import Literal, get_args
+from typing import Literal, Protocol, get_args
 
 from .books import Books
+from .depths import DEPTH_BANDS
 from .gpus import GpuMeter
 from .histogram import Histogram
 from .host import EnergyMeter, ProcessMeter
@@ -14,6 +15,14 @@ from .ledger import NO_MODEL, Ledger
 from .records import Outcome, ratio
 from .refusals import REASONS
 from .starvation import EngineMeter, ThrottleMeter, stolen_seconds
+
+
+class HistoryHealth(Protocol):
+    @property
+    def up(self) -> bool: ...
+
+    @property
+    def dropped_requests(self) -> int: ...
 
 
 @dataclass
@@ -28,6 +37,7 @@ class Sources:
     engines: dict[str, EngineMeter] = field(default_factory=dict)
     throttling: ThrottleMeter = field(default_factory=ThrottleMeter)
     dropped_log_lines: Callable[[], int] | None = None
+    history: HistoryHealth | None = None
 
 
 Value = float | Histogram
@@ -108,6 +118,25 @@ def per_server(name: str, sensor: Callable[[Sources], float | None], help: str) 
     return Metric("counter", name, help, (), read)
 
 
+def per_depth(amount: str, help: str) -> Metric:
+    """`amount` is a field of DepthTotals."""
+
+    def read(sources: Sources) -> Samples:
+        for books in sources.ledger.books.values():
+            for phase, totals in (("prefill", books.prefill_depths), ("decode", books.decode_depths)):
+                for depth, value in zip(DEPTH_BANDS, getattr(totals, amount), strict=True):
+                    yield (books.model, phase, str(depth)), value
+
+    return Metric("counter", f"depth_{amount}_total", help, ("model", "phase", "depth"), read)
+
+
+def of_history(kind: Kind, name: str, source: str, help: str) -> Metric:
+    def read(sources: Sources) -> Samples:
+        return [((), getattr(sources.history, source))] if sources.history else []
+
+    return Metric(kind, name, f"{help} Absent without a history.", (), read)
+
+
 def per_gpu(kind: Kind, name: str, sensor: Callable[[GpuMeter, str], float | None], help: str) -> Metric:
     def read(sources: Sources) -> Samples:
         for uuid in sorted({books.facts.gpu_uuid for books in sources.ledger.books.values()} - {""}):
@@ -139,6 +168,12 @@ def verdicts(sources: Sources) -> Samples:
         yield (books.model, "missed"), books.slo_missed
 
 
+def causes(sources: Sources) -> Samples:
+    for books in sources.ledger.books.values():
+        for cause, seconds in books.causes.items():
+            yield (books.model, cause), seconds
+
+
 def objectives(sources: Sources) -> Samples:
     wanted = sources.ledger.objectives
     return [(("time_to_first_token",), wanted.time_to_first_token), (("token_gap",), wanted.token_gap)]
@@ -153,6 +188,16 @@ def model_info(sources: Sources) -> Samples:
         facts = books.facts
         if facts.ctx:  # known from the first load on
             yield (books.model, facts.architecture, facts.weights, facts.device, facts.instruction_set), 1
+
+
+def setup_info(sources: Sources) -> Samples:
+    for books in sources.ledger.books.values():
+        facts = books.facts
+        if books.setup:
+            yield (
+                (books.model, books.setup, facts.version, facts.weights, facts.device, str(facts.threads)),
+                1,
+            )
 
 
 def joules(sources: Sources) -> Samples:
@@ -174,6 +219,8 @@ REQUESTS = (
     counter("work.queue_seconds", "Seconds from arrival to admission, summed per request."),
     counter("work.prefill_seconds", "Seconds from admission to first output, summed per request."),
     counter("work.decode_seconds", "Seconds from first to last output, summed per request."),
+    per_depth("tokens", "The tokens of the prefill and the decode speed, by the depth band's lower bound."),
+    per_depth("seconds", "The seconds under those tokens, summed per request."),
     Metric(
         "counter", "requests_total", "Generation requests that have ended.", ("model", "outcome"), outcomes
     ),
@@ -206,6 +253,13 @@ LATENCY = (
         "token_gap_seconds", "token_gap", "Time between tokens, one observation for each decode token."
     ),
     histogram("request_duration_seconds", "duration", "Arrival to end."),
+    Metric(
+        "counter",
+        "request_cause_seconds_total",
+        "Arrival to end, by cause. A request's seconds are counted when it ends.",
+        ("model", "cause"),
+        causes,
+    ),
     histogram("request_prompt_tokens", "prompt_length", "Prompt length of admitted requests."),
     histogram("request_output_tokens", "output_length", "Output length of admitted requests."),
     Metric(
@@ -336,6 +390,13 @@ SERVER = (
         ("model", "architecture", "weights", "device", "instruction_set"),
         model_info,
     ),
+    Metric(
+        "gauge",
+        "setup_info",
+        "Always 1, once the model has loaded. The setup's id changes with any of its parts.",
+        ("model", "setup", "version", "weights", "device", "threads"),
+        setup_info,
+    ),
     gauge("model_loaded", "loaded", "1 while the model is in memory, and 0 otherwise."),
     counter("engine.loads", "Times that the model was loaded.", "model_loads"),
     gauge(
@@ -364,6 +425,13 @@ SERVER = (
         "log_lines_dropped_total",
         lambda sources: sources.dropped_log_lines() if sources.dropped_log_lines else None,
         "Lines of the front's log that were lost because standard error was not being read.",
+    ),
+    of_history("gauge", "history_up", "up", "0 while the history cannot be written, and 1 otherwise."),
+    of_history(
+        "counter",
+        "history_dropped_requests_total",
+        "dropped_requests",
+        "Requests that the history lost because it could not be written.",
     ),
 )
 

@@ -2,11 +2,16 @@
 
 import re
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, Self
 
+from .causes import Cause
+from .clients import Client
+
 Finish = Literal["stop", "length", "tool_calls", "aborted", "failed"]
 Outcome = Literal["completed", "aborted", "failed", "refused"]
+Phase = Literal["prefill", "decode"]
 
 TRACEPARENT = re.compile(
     r"[0-9a-f]{2}-(?!0{32})(?P<trace>[0-9a-f]{32})-(?P<parent>[0-9a-f]{16})-(?P<flags>[0-9a-f]{2})"
@@ -48,6 +53,11 @@ class ModelFacts:
     load_seconds: float = 0.0
     peak_bytes_per_second: float = 0.0
     peak_operations_per_second: float = 0.0
+    version: str = ""  # of the engine
+    kv_cache: str = ""
+    speculate: str = ""
+    max_batch: int = 0
+    prefill_chunk: int = 0
 
 
 @dataclass(frozen=True)
@@ -93,6 +103,27 @@ class Step:
     evicted_pages: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0  # the drafts that the model confirmed
+    depth: int = 0  # the mean position of its tokens
+
+
+@dataclass(slots=True)
+class PlainSteps:
+    """Sums over those steps of a request that did one phase's work only, and verified no draft.
+
+    Their time depends on the setup, their depth and their rows, and on nothing else of the traffic. So they
+    can be compared like for like.
+    """
+
+    steps: int = 0
+    rows: int = 0  # the tokens that they computed, for any request
+    depth: int = 0
+    seconds: float = 0.0
+
+    def add(self, step: Step) -> None:
+        self.steps += 1
+        self.rows += step.prefill_tokens + step.decode_tokens
+        self.depth += step.depth
+        self.seconds += step.seconds
 
 
 @dataclass(slots=True)
@@ -161,6 +192,13 @@ class Done:
     replica: str | None = None
     trace: Trace | None = field(default=None, compare=False)
     ended_at: float = field(default_factory=time.time, compare=False)
+    causes: Mapping[Cause, float] = field(default_factory=dict, compare=False)  # they sum to `seconds`
+    mean_batch: float | None = field(default=None, compare=False)  # of the steps in which it decoded
+    longest_gap: float | None = field(default=None, compare=False)  # between two outputs of a choice
+    depth: int = field(default=0, compare=False)  # the mean of its decode, or as far as its prompt got
+    plain_steps: Mapping[Phase, PlainSteps] = field(default_factory=dict, compare=False)
+    client: Client = field(default_factory=Client, compare=False)
+    setup: str | None = field(default=None, compare=False)  # its id
 
     @property
     def arrived_at(self) -> float:
@@ -185,7 +223,12 @@ class Refusal:
     trace: Trace | None = field(default=None, compare=False)
     ended_at: float = field(default_factory=time.time, compare=False)
     param: str | None = None  # the field at fault. It is logged, so it must hold no text of the client's.
+    client: Client = field(default_factory=Client, compare=False)
 
     @property
     def arrived_at(self) -> float:
         return self.ended_at - self.seconds
+
+    @property
+    def causes(self) -> Mapping[Cause, float]:
+        return {"preparing": self.seconds}

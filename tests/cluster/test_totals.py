@@ -31,7 +31,7 @@ def replica():
 
 
 def snapshot(ledger, serial):
-    in_flight = {account.id: account.work for account in ledger.accounts}
+    in_flight = {request.id: request for request in ledger.in_flight()}
     summaries = [Summary.of(ledger.books["m"], 0)]
     return Snapshot("r", serial, "127.0.0.1:1", True, summaries, 0, list(ledger.entries), in_flight)
 

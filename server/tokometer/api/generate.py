@@ -11,6 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from tokometer_exporter.clients import Client
 from tokometer_exporter.ledger import Ledger
 from tokometer_exporter.records import Refusal, Trace
 from tokometer_exporter.responses import json_response
@@ -63,9 +64,15 @@ class GenerationRoutes(ABC):
 
     async def handle(self, protocol: type[Adapter], request: Request) -> Response:
         request_id = request.scope.get(REQUEST_ID) or protocol.id_prefix + secrets.token_hex(ID_BYTES)
-        trace = Trace.from_traceparent(request.headers.get("traceparent", ""))
         caller = caller_of(request)
-        info = RequestInfo(request_id, self._ledger.clock(), trace, keys=caller.keys, hold=caller.hold)
+        info = RequestInfo(
+            request_id,
+            arrival=self._ledger.clock(),
+            trace=Trace.from_traceparent(request.headers.get("traceparent", "")),
+            keys=caller.keys,
+            hold=caller.hold,
+            client=Client.from_headers(request.headers),
+        )
         incoming = Incoming(request, protocol, info)
         try:
             self._access.check_browser(request.headers)
@@ -121,12 +128,12 @@ class GenerationRoutes(ABC):
             seconds=seconds,
             trace=info.trace,
             param=error.logged_param,
+            client=info.client,
         )
         self._ledger.refuse(refusal)
 
     def _book_failure(self, info: RequestInfo) -> None:
-        model = info.model or self._names.first
-        account = self._ledger.open(info.id, model, info.arrival, info.key, trace=info.trace)
+        account = info.open_account(self._ledger, info.model or self._names.first)
         self._ledger.close(account, self._ledger.clock(), "failed")
 
 

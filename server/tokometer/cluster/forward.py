@@ -47,6 +47,8 @@ class ForwardingRoutes(GenerationRoutes):
         except RequestError as error:
             return super().reject(incoming, error)
         info = incoming.info
-        forwarded = Forwarded(info.id, info.model or self._names.first, info.arrival, info.key, info.trace)
+        forwarded = Forwarded(
+            info.id, info.model or self._names.first, info.arrival, info.key, info.trace, client=info.client
+        )
         loan = incoming.records if isinstance(incoming.records, Loan) else None
         return Relay(self._upstream, incoming.http, incoming.body, forwarded, adapter, session, loan)

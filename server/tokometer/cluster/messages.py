@@ -6,7 +6,7 @@ from typing import Any
 from starlette.types import Message
 
 from tokometer_exporter.ledger import Entry
-from tokometer_exporter.records import Work
+from tokometer_exporter.records import Done
 from tokometer_exporter.summary import Summary
 
 from ..api.store import Record
@@ -36,7 +36,7 @@ class Snapshot:
     summaries: list[Summary]
     refused_without_model: int
     entries: list[Entry]  # those that the entry point has not seen
-    in_flight: dict[str, Work]  # by request id
+    in_flight: dict[str, Done]  # by request id, each as far as it has come
 
 
 @dataclass(frozen=True, slots=True)

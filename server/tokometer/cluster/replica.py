@@ -88,7 +88,7 @@ class Replica:
             summaries=[Summary.of(books, ledger.clock()) for books in ledger.books.values()],
             refused_without_model=ledger.refused_without_model,
             entries=[entry for entry in ledger.entries if entry.cursor > self._seen],
-            in_flight={account.id: replace(account.work) for account in ledger.accounts},
+            in_flight={request.id: request for request in ledger.in_flight()},
         )
 
     async def unload(self, model: str) -> None:

@@ -1,15 +1,18 @@
 """Sums the replicas' figures, and gives each forwarded request one outcome."""
 
 import logging
+import time
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tokometer_exporter.books import RECENT_REQUESTS
+from tokometer_exporter.clients import Client
 from tokometer_exporter.ledger import Ledger
 from tokometer_exporter.records import Done, Finish, Trace, Work
 from tokometer_exporter.stats import figures, stats
+from tokometer_exporter.summary import Summary
 
 from ..serving.supervisor import describe
 from .messages import Cursors, Snapshot
@@ -29,6 +32,7 @@ class Forwarded:
     key: str | None = None
     trace: Trace | None = None
     replica: str | None = None  # once one has taken it
+    client: Client = field(default_factory=Client)
 
 
 def announce(joined: Snapshot) -> None:
@@ -108,32 +112,36 @@ class ClusterTotals:
         if request.id in self._ended:
             return
         self._ended.append(request.id)
-        work = Work()
-        ctx = 0
-        if snapshot := self._snapshots.get(request.replica or ""):
-            work = snapshot.in_flight.get(request.id, work)
-            ctx = next(summary.facts.ctx for summary in snapshot.summaries if summary.model == request.model)
-        done = Done(
-            request.id,
-            request.model,
-            request.key,
-            finish,
-            work,
-            ctx=ctx,
-            seconds=self.ledger.clock() - request.arrival,
-            time_to_first_token=None,
+        seconds = self.ledger.clock() - request.arrival
+        known = self._last_seen(request)
+        causes = dict(known.causes)
+        causes["waiting"] = causes.get("waiting", 0.0) + max(0.0, seconds - known.seconds)  # for the replica
+        done = replace(
+            known,
+            finish=finish,
+            seconds=max(seconds, known.seconds),
+            causes=causes,
             replica=request.replica,
-            trace=request.trace,
+            ended_at=time.time(),
         )
         self.ledger.settle(done)
 
-    def stats(self) -> dict[str, Any]:
-        summaries = [
+    def in_flight(self) -> list[Done]:
+        return [
+            replace(request, replica=snapshot.replica)
+            for snapshot in self.live
+            for request in snapshot.in_flight.values()
+        ]
+
+    def summaries(self) -> list[Summary]:
+        return [
             summary if name in self._live else summary.counters_only()
             for name, snapshot in self._snapshots.items()
             for summary in snapshot.summaries
         ]
-        view = stats(self.ledger, summaries)
+
+    def stats(self) -> dict[str, Any]:
+        view = stats(self.ledger, self.summaries())
         view["requests"]["refused"] += sum(each.refused_without_model for each in self._snapshots.values())
         view["replicas"] = {
             each.replica: figures(
@@ -142,3 +150,23 @@ class ClusterTotals:
             for each in self.live
         }
         return view
+
+    def _last_seen(self, request: Forwarded) -> Done:
+        """The request as its replica last told of it, or with no work if it never did."""
+        ctx = 0
+        if snapshot := self._snapshots.get(request.replica or ""):
+            if request.id in snapshot.in_flight:
+                return snapshot.in_flight[request.id]
+            ctx = next(summary.facts.ctx for summary in snapshot.summaries if summary.model == request.model)
+        return Done(
+            request.id,
+            request.model,
+            request.key,
+            "aborted",
+            Work(),
+            ctx=ctx,
+            seconds=0.0,
+            time_to_first_token=None,
+            trace=request.trace,
+            client=request.client,
+        )

@@ -144,6 +144,7 @@ class Engine:
             evicted_pages=self._cache.pool.evictions - evictions_before,
             drafted_tokens=sum(entry.progress.drafted_tokens for entry in decoding),
             accepted_tokens=sum(entry.progress.accepted_tokens for entry in decoding),
+            depth=mean_depth(plan.chunks),
         )
         self._pacer.observe(step, mean_depth([chunk for chunk in plan.chunks if not chunk.decoding]))
         self._report(ended, [entry.progress for entry in entries], step)

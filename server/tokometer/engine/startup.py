@@ -23,6 +23,7 @@ from ..models.loader import Loader
 from ..models.quantize_cache import quantize_cache
 from ..models.weights import Weights
 from ..settings import NO_CACHE, EngineSettings
+from .build import build_version
 from .device import free_memory, with_gpu
 from .engine import Engine
 from .grammar import Grammars
@@ -193,4 +194,9 @@ def build_engine(
         threads=kernels.threads,
         peak_bytes_per_second=peaks.bytes_per_second,
         peak_operations_per_second=peaks.operations_per_second,
+        version=build_version(),
+        kv_cache=settings.kv_cache,
+        speculate=settings.speculate,
+        max_batch=settings.max_batch,
+        prefill_chunk=settings.prefill_chunk,
     )

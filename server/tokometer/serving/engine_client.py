@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from tokometer_exporter.ledger import Ledger
-from tokometer_exporter.records import CacheUse, ModelFacts
+from tokometer_exporter.records import CacheUse, ModelFacts, Step
 
 from ..engine.messages import (
     Cancel,
@@ -67,7 +67,7 @@ class EngineClient:
         self._numbers = itertools.count()
         self._choices: dict[int, Choice] = {}  # by sequence number
         self._messages = 0  # that have come from the engine
-        self._has_turn = False
+        self._set_turn(held=False)
         self._measuring = False  # it loads, and wants a turn to measure the machine in
         link.listen(self._receive)
 
@@ -80,7 +80,7 @@ class EngineClient:
         return (self._measuring or bool(self._choices)) and not self.closed.is_set()
 
     def grant_turn(self, seconds: float) -> None:
-        self._has_turn = True
+        self._set_turn(held=True)
         self._link.send(Grant(seconds))
 
     def recall_turn(self) -> None:
@@ -155,11 +155,9 @@ class EngineClient:
         self._messages += 1
         match message:
             case Report():
-                self._book(message)
-                delivered = self._dispatch(message)
-                self._book_step(message, delivered)
+                self._dispatch(message)
             case Yielded():
-                self._has_turn = False
+                self._set_turn(held=False)
                 self._measuring = False
                 self._turns.yielded(self)
             case WantsTurn():
@@ -173,47 +171,56 @@ class EngineClient:
                 self._answer = message
                 self._answered.set()
 
-    def _book(self, report: Report) -> None:
-        """Book the engine's own figures. Each job books those of its request."""
+    def _dispatch(self, report: Report) -> None:
+        """A report may still name a forgotten sequence."""
+        self._book_cache(report)
+        self._reschedule(report)
+        if report.step:
+            self._book_step(report, report.step)
+        for progress in report.progress:
+            if choice := self._choices.get(progress.sequence):
+                self._advance(choice, report.at, progress)
+
+    def _book_cache(self, report: Report) -> None:
         use = CacheUse(report.used_pages, report.cached_pages, report.used_state_slots)
         self._ledger.publish_cache_use(self._model, use)
         if report.preempted:
             self._ledger.book_preemptions(self._model, len(report.preempted))
 
-    def _book_step(self, report: Report, delivered: list[Progress]) -> None:
-        """Drafts count only if a request has booked them too, so that the two sums agree."""
-        if report.step:
-            step = replace(
-                report.step,
-                drafted_tokens=sum(progress.drafted_tokens for progress in delivered),
-                accepted_tokens=sum(progress.accepted_tokens for progress in delivered),
-            )
-            self._ledger.book_step(self._model, report.at, step)
-
-    def _dispatch(self, report: Report) -> list[Progress]:
-        """Returns the progress that reached a job. A report may still name a forgotten sequence."""
+    def _reschedule(self, report: Report) -> None:
         for sequence in (*report.preempted, *report.displaced):
             if choice := self._choices.get(sequence):
                 choice.job.preempted(choice, report.at)
         for sequence, cached_tokens in report.admitted:
             if choice := self._choices.get(sequence):
                 choice.job.admitted(choice, report.at, cached_tokens)
-        delivered = []
+
+    def _book_step(self, report: Report, step: Step) -> None:
+        """This comes before any request can end on the step. Drafts count only if their request is open."""
+        drafted_tokens = 0
+        accepted_tokens = 0
         for progress in report.progress:
             if choice := self._choices.get(progress.sequence):
-                self._advance(choice, report, progress)
-                delivered.append(progress)
-        return delivered
+                account = choice.job.account
+                prefilling = progress.prompt_tokens or progress.recomputed_tokens
+                account.join_step(step, progress.rows, decoding=not prefilling)
+                if progress.drafted_tokens:
+                    account.speculate(progress.drafted_tokens, progress.accepted_tokens)
+                    drafted_tokens += progress.drafted_tokens
+                    accepted_tokens += progress.accepted_tokens
+        booked = replace(step, drafted_tokens=drafted_tokens, accepted_tokens=accepted_tokens)
+        self._ledger.book_step(self._model, report.at, booked)
 
-    def _advance(self, choice: Choice, report: Report, progress: Progress) -> None:
+    def _advance(self, choice: Choice, at: float, progress: Progress) -> None:
         job = choice.job
         if progress.finish:
             self.forget(progress.sequence)
-        if step := report.step:
-            step_rows = step.prefill_tokens + step.decode_tokens
-            job.account.use_engine(step.seconds * progress.rows / step_rows)
         try:
-            job.advance(choice, report.at, progress)
+            job.advance(choice, at, progress)
         except Exception:  # one that got out would close the engine's socket, and fail every request
             log.exception("Cannot read the reply of request %s", job.account.id)
             job.fail(internal_error())
+
+    def _set_turn(self, held: bool) -> None:
+        self._has_turn = held
+        self._ledger.publish_turn(self._model, self._clock(), held)

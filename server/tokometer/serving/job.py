@@ -34,6 +34,8 @@ class Choice:
     cutter: LineCutter | None = None
     sequence: int | None = None  # once it is submitted
     running: bool = False  # admitted, and not preempted
+    prompt_length: int = 0  # once it is submitted
+    prefilled: int = 0  # of its prompt, cached or computed
     tokens: int = 0
     finish: Finish | None = None
     stopped: bool = False  # its text has ended the reply, which the engine cannot know
@@ -110,6 +112,7 @@ class Job:
         """Each prompt's first choice leads. The others follow once they can take its pages from the cache."""
         self._sequences = sequences
         self.ctx = ctx
+        self.account.await_engine(self._ledger.clock())
         self._submit(self.choices[:: self._n])
 
     def take_events(self) -> list[tuple[int, Event]]:
@@ -143,19 +146,18 @@ class Job:
 
     def admitted(self, choice: Choice, at: float, cached_tokens: int) -> None:
         choice.running = True
+        choice.prefilled += cached_tokens
         self.waiting = False
         self.account.admit(at, cached_tokens if self._leads(choice) else 0)
         self._count_choices()
 
     def preempted(self, choice: Choice, at: float) -> None:
         choice.running = False
-        self._note_waiting(at)
+        self._note_waiting(at, preempted=True)
 
     def advance(self, choice: Choice, at: float, progress: Progress) -> None:
         if progress.prompt_tokens or progress.recomputed_tokens:
             self._book_prompt(choice, at, progress)
-        if progress.drafted_tokens:
-            self.account.speculate(progress.drafted_tokens, progress.accepted_tokens)
         if progress.finish == "failed":
             self.fail(RequestError(f"Generation failed: {progress.error}", None, "generation_failed", 500))
             return
@@ -164,8 +166,8 @@ class Job:
             self._submit(self.choices[choice.index + 1 : choice.index + self._n])
         used = self._transcribe(choice, at, progress)
         if used:
+            self.account.output(at, used, choice.index, depth=choice.prompt_length + choice.tokens)
             choice.tokens += used
-            self.account.output(at, used, choice.index)
         if choice.stopped:
             self._drop(choice)
             self._finish(choice, at, "stop")
@@ -186,6 +188,7 @@ class Job:
         prepared = self.prepared
         generation = prepared.generation
         prompt = prepared.prompts[choice.index // self._n]
+        choice.prompt_length = len(prompt)
         sampling = self._sampling(choice)
         room = self.ctx - len(prompt)
         max_tokens = room if generation.max_tokens is None else min(room, generation.max_tokens)
@@ -220,7 +223,8 @@ class Job:
         if not self._leads(choice):
             again += progress.prompt_tokens
         elif progress.prompt_tokens:
-            self.account.prefill(at, progress.prompt_tokens)
+            self.account.prefill(at, progress.prompt_tokens, depth=choice.prefilled)
+            choice.prefilled += progress.prompt_tokens
         self.account.recompute(again)
 
     def _transcribe(self, choice: Choice, at: float, progress: Progress) -> int:
@@ -260,18 +264,18 @@ class Job:
         if all(other.finish for other in self.choices):
             self._close(at)
         else:
-            self._note_waiting(at)
+            self._note_waiting(at, preempted=False)
 
     def _count_choices(self) -> None:
         unfinished = [choice for choice in self.choices if not choice.finish]
         running = [choice for choice in unfinished if choice.running]
         self.account.count_choices(len(running), waiting=len(unfinished) - len(running))
 
-    def _note_waiting(self, at: float) -> None:
+    def _note_waiting(self, at: float, preempted: bool) -> None:
         self._count_choices()
         if not self.waiting and not any(choice.running for choice in self.choices):
             self.waiting = True
-            self.account.wait_again(at)
+            self.account.wait_again(at, preempted)
 
     def _close(self, at: float) -> None:
         finish = min((choice.finish for choice in self.choices if choice.finish), key=FINISH_ORDER.index)

@@ -2,9 +2,11 @@
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from tokometer_exporter.account import Account
+from tokometer_exporter.clients import Client
 from tokometer_exporter.ledger import Ledger
 from tokometer_exporter.records import Trace
 
@@ -37,6 +39,12 @@ class RequestInfo:
     cost: int = 0  # of its body, for a `Worker`
     model: str | None = None
     hold: Callable[[int], None] = lambda _: None  # counts more bytes as its body's, or raises a RequestError
+    client: Client = field(default_factory=Client)
+
+    def open_account(self, ledger: Ledger, model: str) -> Account:
+        account = ledger.open(self.id, model, self.arrival, self.key, trace=self.trace, client=self.client)
+        account.end_preparing(ledger.clock())
+        return account
 
 
 def create_reader(settings: Settings) -> "ModelReader":
@@ -123,7 +131,7 @@ class Service:
             prepared = await supervisor.model.constrainer.apply(prepared)
         self.check_available(supervisor)  # the engine may have stopped meanwhile
 
-        account = self.ledger.open(info.id, supervisor.name, info.arrival, info.key, trace=info.trace)
+        account = info.open_account(self.ledger, supervisor.name)
         cache_scope = info.key if info.key and not self.settings.share_prefix_cache else ""
         job = Job(prepared, account, self.ledger, cache_scope, on_end=room.remove)
         room.jobs[job] = info.key

@@ -126,6 +126,7 @@ class Supervisor:
         if self.state is State.SERVING:
             self._start_job(job)
         else:
+            job.account.await_model(self._clock())
             self._held = [*self._take_held(), job]
             self._wanted.set()
 

@@ -1,0 +1,85 @@
+"""Divides a request's whole time among its causes. docs/accounting.md defines each."""
+
+from typing import Literal, NamedTuple, get_args
+
+Cause = Literal[
+    "preparing",
+    "model_load",
+    "waiting",
+    "own_prefill",
+    "own_decode",
+    "others_prefill",
+    "others_decode",
+    "other_models",
+    "preempted",
+]
+CAUSES: tuple[Cause, ...] = get_args(Cause)
+
+
+class EngineTime(NamedTuple):
+    """How one model's engine has spent its seconds so far."""
+
+    prefill: float = 0.0
+    decode: float = 0.0
+    without_turn: float = 0.0
+
+
+class Stopwatch:
+    """Gives each second of one request to exactly one cause.
+
+    The request is always in one `state`, which gets the time that passes, less what the engine spent on
+    others meanwhile. That part is read from the engine's totals when the state ends, so a step costs nothing
+    here, however many requests wait.
+    """
+
+    def __init__(self, arrival: float, engine: EngineTime) -> None:
+        self.state: Cause = "waiting"
+        self._seconds = dict.fromkeys(CAUSES, 0.0)
+        self._since = arrival
+        self._engine_then = engine
+        self._own_prefill = 0.0  # in this state
+
+    def switch(self, state: Cause, at: float, engine: EngineTime) -> None:
+        self._seconds = self.read(at, engine)
+        self.state = state
+        self._since = max(self._since, at)
+        self._engine_then = engine
+        self._own_prefill = 0.0
+
+    def claim_prefill(self, seconds: float) -> None:
+        """So much of the engine's prefill was for this request."""
+        self._own_prefill += seconds
+
+    def read(self, at: float, engine: EngineTime) -> dict[Cause, float]:
+        """The seconds from the arrival to `at`, by cause."""
+        seconds = self._seconds.copy()
+        left = max(0.0, at - self._since)
+        for cause, amount in self._interruptions(engine):
+            taken = min(max(0.0, amount), left)
+            seconds[cause] += taken
+            left -= taken
+        seconds[self.state] += left
+        return seconds
+
+    def _interruptions(self, engine: EngineTime) -> list[tuple[Cause, float]]:
+        """What the present state's time may have gone to instead."""
+        then = self._engine_then
+        other_models = engine.without_turn - then.without_turn
+        others_prefill = engine.prefill - then.prefill - self._own_prefill
+        match self.state:
+            case "waiting" | "preempted":
+                return [("other_models", other_models)]
+            case "own_prefill":
+                return [
+                    ("others_prefill", others_prefill),
+                    ("others_decode", engine.decode - then.decode),
+                    ("other_models", other_models),
+                ]
+            case "own_decode":  # streams share the reading of the weights, so that is nobody else's
+                return [
+                    ("others_prefill", others_prefill),
+                    ("own_prefill", self._own_prefill),
+                    ("other_models", other_models),
+                ]
+            case _:
+                return []
