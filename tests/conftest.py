@@ -17,10 +17,11 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 @pytest.fixture(scope="session", autouse=True)
 def private_stores(tmp_path_factory):
-    """Servers under test neither fill the user's cache of quantised weights nor see their Ollama."""
+    """Servers under test neither fill the user's history and cache of weights, nor see their Ollama."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_ASSETS_CACHE", str(tmp_path_factory.mktemp("assets")))
         patch.setenv("OLLAMA_MODELS", str(tmp_path_factory.mktemp("ollama")))
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield
 
 

@@ -13,6 +13,7 @@ from .clients import Client
 from .records import CacheUse, Done, Finish, ModelStatus, Refusal, Step, Trace, ratio
 from .refusals import reason_of
 from .sinks import DEFAULT_SINKS, Sink, deliver
+from .summary import Summary
 
 NO_MODEL = "(none)"  # stands for the model of a refused request that names none of several
 
@@ -88,6 +89,10 @@ class Ledger:
     def accounts(self) -> list[Account]:
         """Those of the requests in flight."""
         return [cast(Account, account) for books in self.books.values() for account in books.accounts]
+
+    def summaries(self) -> list[Summary]:
+        now = self.clock()
+        return [Summary.of(books, now) for books in self.books.values()]
 
     def in_flight(self) -> list[Done]:
         """Each request in flight, as it would be listed if its client left now."""

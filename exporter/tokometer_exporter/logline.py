@@ -77,6 +77,10 @@ def request_fields(request: Done | Refusal) -> dict[str, Any]:
     return fields | labels(request) | diagnosis(request)
 
 
+def timed_fields(request: Done | Refusal) -> dict[str, Any]:
+    return {"time": round(request.ended_at, 3), **request_fields(request)}
+
+
 def log_request(request: Done | Refusal) -> None:
     """The sink that writes the line. Control characters are escaped, so that no name can break it in two."""
     fields = request_fields(request)

@@ -3,10 +3,13 @@
 import json
 from typing import Any
 
+from pydantic import ValidationError
+from starlette.requests import Request
 from starlette.responses import Response
 
 RETRY_AFTER_SECONDS = "1"
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+PROBLEMS = {"extra_forbidden": "there is no such parameter"}  # where pydantic's words would puzzle
 
 
 def to_json(value: Any) -> str:
@@ -22,3 +25,19 @@ def error_json(status: int, message: str, param: str | None, code: str) -> dict[
     """An error in OpenAI's shape."""
     kind = "server_error" if status >= 500 else ERROR_TYPES.get(status, "invalid_request_error")
     return {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def error_response(status: int, message: str, param: str | None, code: str) -> Response:
+    return json_response(error_json(status, message, param, code), status)
+
+
+def given_parameters(request: Request) -> dict[str, str]:
+    """An empty one counts as left out."""
+    return {name: value for name, value in request.query_params.items() if value}
+
+
+def invalid_query(error: ValidationError) -> Response:
+    fault = error.errors()[0]
+    name = str(fault["loc"][0])
+    problem = PROBLEMS.get(fault["type"], fault["msg"].removeprefix("Value error, "))
+    return error_response(400, f"{name}: {problem}", name, "invalid_value")

@@ -17,12 +17,16 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .books import RECENT_REQUESTS
+from .history.database import HistoryError
+from .history.recorder import History
+from .history.routes import history_routes
 from .ledger import Ledger
+from .lookup import ReadInFlight, look_up
 from .metrics import Sources
 from .page import LivePage
 from .prometheus import LedgerCollector
-from .responses import RETRY_AFTER_SECONDS, error_json, json_response
-from .stats import find_request, recent_requests, stats
+from .responses import RETRY_AFTER_SECONDS, error_response, given_parameters, invalid_query, json_response
+from .stats import recent_requests, stats
 
 Health = dict[str, Any]  # its "status" is "ok" while requests are accepted
 
@@ -49,13 +53,13 @@ class CountResponses:
         await self._app(scope, receive, counting_send)
 
 
-def create_app(ledger: Ledger, version: str = "unknown") -> Starlette:
+def create_app(ledger: Ledger, version: str = "unknown", history: History | None = None) -> Starlette:
     """Serve it on the event loop that writes the ledger. `version` labels tokometer_build_info."""
     routes = [
         health_route(partial(_published_health, ledger)),
-        metrics_route(Sources(ledger, version)),
+        metrics_route(Sources(ledger, version, history=history)),
         stats_route(ledger),
-        *request_routes(ledger),
+        *request_routes(ledger, history),
         *page_routes(chat=False),
     ]
     return Starlette(routes=routes, middleware=[Middleware(CountResponses, ledger)])
@@ -88,23 +92,35 @@ def stats_route(ledger: Ledger) -> Route:
     return Route("/v1/stats", endpoint)
 
 
-def request_routes(ledger: Ledger) -> list[Route]:
+def request_routes(
+    ledger: Ledger, history: History | None = None, read_in_flight: ReadInFlight | None = None
+) -> list[Route]:
+    """/v1/requests and /v1/history. Give `read_in_flight` if the requests run on other servers."""
+
     async def several(request: Request) -> Response:
-        given = {name: value for name, value in request.query_params.items() if value}
         try:
-            query = RequestsQuery.model_validate(given)
+            query = RequestsQuery.model_validate(given_parameters(request))
         except ValidationError as error:
-            fault = error.errors()[0]
-            name = str(fault["loc"][0])
-            return _error(400, f"{name}: {fault['msg']}", name, "invalid_value")
+            return invalid_query(error)
         return json_response(recent_requests(ledger, query.since, query.limit))
 
     async def one(request: Request) -> Response:
-        if entry := find_request(ledger, request.path_params["id"]):
+        message = f"No request in flight has this id, nor any of the last {RECENT_REQUESTS}"
+        try:
+            entry = await look_up(
+                request.path_params["id"], ledger, read_in_flight or ledger.in_flight, history
+            )
+        except HistoryError as error:
+            return error_response(
+                404, f"{message}, and the history cannot be read: {error}", "id", "not_found"
+            )
+        if entry:
             return json_response(entry)
-        return _error(404, f"None of the last {RECENT_REQUESTS} requests has this id", "id", "not_found")
+        return error_response(
+            404, f"{message}, nor any in the history" if history else message, "id", "not_found"
+        )
 
-    return [Route("/v1/requests", several), Route("/v1/requests/{id}", one)]
+    return [Route("/v1/requests", several), Route("/v1/requests/{id}", one), *history_routes(ledger, history)]
 
 
 def page_routes(chat: bool) -> list[Route]:
@@ -115,7 +131,3 @@ def page_routes(chat: bool) -> list[Route]:
 def _published_health(ledger: Ledger) -> Health:
     ready = any(books.ready for books in ledger.books.values())
     return {"status": "ok" if ready else "unavailable"}
-
-
-def _error(status: int, message: str, param: str, code: str) -> Response:
-    return json_response(error_json(status, message, param, code), status)

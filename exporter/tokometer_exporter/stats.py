@@ -25,7 +25,7 @@ REQUEST_COUNTERS = (
 def stats(ledger: Ledger, elsewhere: Sequence[Summary] = ()) -> dict[str, Any]:
     """The totals, then the same for each model. `elsewhere` adds other servers' figures to the ledger's."""
     now = ledger.clock()
-    summaries = [*(Summary.of(books, now) for books in ledger.books.values()), *elsewhere]
+    summaries = [*ledger.summaries(), *elsewhere]
     totals = figures(summaries, ledger.recent)
     totals["requests"]["refused"] += ledger.refused_without_model
     models = {}

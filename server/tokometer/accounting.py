@@ -1,16 +1,54 @@
 """Makes a server's ledger, and chooses its sinks."""
 
+import logging
 from collections.abc import Iterable
+from importlib.metadata import version
 
+from tokometer_exporter.history.recorder import History
+from tokometer_exporter.history.retention import Retention
+from tokometer_exporter.history.sampler import ReadSummaries
 from tokometer_exporter.ledger import Ledger, Objectives
 from tokometer_exporter.logline import log_request
 from tokometer_exporter.sinks import Sink
+from tokometer_exporter.tracing import open_traces
 
 from .settings import Settings
+from .state import history_path
+
+log = logging.getLogger("tokometer")
 
 
-def create_ledger(settings: Settings, key_names: Iterable[str], replica: bool = False) -> Ledger:
-    """A replica has no sinks. Its finished requests travel to the entry point, whose ledger has them."""
-    sinks: list[Sink] = [] if replica else [log_request]
-    objectives = Objectives(settings.slo_ttft, settings.slo_token_gap)
-    return Ledger(settings.models, key_names, objectives, sinks=sinks)
+def objectives_of(settings: Settings) -> Objectives:
+    return Objectives(settings.slo_ttft, settings.slo_token_gap)
+
+
+def replica_ledger(settings: Settings, key_names: Iterable[str]) -> Ledger:
+    """It has no sinks. Its finished requests travel to the entry point, whose ledger has them."""
+    return Ledger(settings.models, key_names, objectives_of(settings), sinks=[])
+
+
+class Accounting:
+    """The ledger of a single server or an entry point, with the log line, the history and the traces.
+
+    The history samples the ledger while `follow` runs. Call `close` before the process ends.
+    """
+
+    def __init__(self, settings: Settings, key_names: Iterable[str]) -> None:
+        objectives = objectives_of(settings)
+        self.history = None
+        if path := history_path(settings.history):
+            log.info("Keeping the history in %s", path)
+            self.history = History(path, Retention(settings.history_days, settings.history_size), objectives)
+        self._traces = open_traces(version("tokometer"))
+        sinks: list[Sink] = [log_request]
+        sinks += [sink for sink in (self.history, self._traces) if sink]
+        self.ledger = Ledger(settings.models, key_names, objectives, sinks=sinks)
+
+    async def follow(self, read_summaries: ReadSummaries | None = None) -> None:
+        if self.history:
+            await self.history.follow(self.ledger, read_summaries)
+
+    def close(self) -> None:
+        for sink in (self.history, self._traces):
+            if sink:
+                sink.close()

@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from .client import history_commands
 from .client.local import local_server
 from .client.stats import stats
 from .configuration import server_settings
@@ -36,6 +37,8 @@ def serve(**_: Any) -> None:
 main.add_command(pull)
 main.add_command(list_models)
 main.add_command(stats)
+main.add_command(history_commands.report)
+main.add_command(history_commands.explain)
 
 api_key_option = click.option(
     "--api-key", envvar="TOKOMETER_API_KEY", show_envvar=True, help="The server's key, if it has one."

@@ -15,7 +15,7 @@ from pydantic import Field
 from .errors import BadValue
 from .models import rules
 from .models.files import Number, Rules, checked
-from .settings import NO_CACHE, ModelSettings
+from .settings import OFF, ModelSettings
 
 VERSION = 1
 MAX_BYTES = 1 << 20
@@ -194,7 +194,7 @@ class Reader:
         is_path = isinstance(option.type, click.Path)
         if is_path or isinstance(option.type, click.types.StringParamType):
             value = text(value, where)
-        if is_path and value != NO_CACHE:
+        if is_path and value != OFF:
             value = self._folder / os.path.expanduser(value)  # noqa: PTH111 (Path's raises for ~nobody)
         try:  # from text, as a flag is, or click would take true for 1 and cut 1.5 down to it
             return option.type.convert(str(value), option, None)

@@ -13,6 +13,8 @@ from .settings import AccessSettings, EngineSettings, ModelSettings, Settings
 COUNT = click.IntRange(min=1)
 FILE = click.Path(path_type=Path)
 LONGEST_ALIAS = 200
+LONGEST_HISTORY_DAYS = 10_000
+LEAST_HISTORY_MB = 5
 SIZE = re.compile(r"(?P<number>\d{1,9}(?:\.\d+)?) ?(?P<prefix>[MGT])(?P<binary>I?)B?")
 PREFIX_POWERS = {"M": 2, "G": 3, "T": 4}
 
@@ -66,6 +68,9 @@ def distinct_names(models: Iterable[str]) -> tuple[str, ...]:
 class Size(click.ParamType[int]):
     name = "size"
 
+    def __init__(self, least_megabytes: int = 0) -> None:
+        self._least_megabytes = least_megabytes
+
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
         match = SIZE.fullmatch(str(value).strip().upper())
         if not match:
@@ -74,6 +79,8 @@ class Size(click.ParamType[int]):
         size = int(float(match["number"]) * base ** PREFIX_POWERS[match["prefix"]])
         if not size:
             self.fail("it must be more than 0", param, ctx)
+        if size < self._least_megabytes * 10**6:
+            self.fail(f"it must be at least {self._least_megabytes}MB", param, ctx)
         return size
 
 
@@ -242,6 +249,19 @@ def serve_parameters() -> list[click.Parameter]:
             type=SECONDS,
         ),
         setting(
+            Settings,
+            "--history",
+            "File for each request's figures, or off. Default: tokometer/history.db in XDG_STATE_HOME.",
+            type=click.Path(readable=False),
+        ),
+        setting(
+            Settings,
+            "--history-days",
+            "Days for which the history keeps single requests and charts. Daily totals stay.",
+            type=click.IntRange(1, LONGEST_HISTORY_DAYS),
+        ),
+        option("--history-size", "Largest size of the history.", default="1GB", type=Size(LEAST_HISTORY_MB)),
+        setting(
             Settings, "--max-queue", "Requests that may wait for each model; more get a 429.", type=COUNT
         ),
         setting(Settings, "--max-body-bytes", "Largest request body.", type=COUNT),
@@ -292,7 +312,7 @@ def serve_parameters() -> list[click.Parameter]:
         setting(
             AccessSettings,
             "--monitoring-token",
-            "Require this token on /metrics, /v1/stats and /v1/requests.",
+            "Require this token on /metrics, /v1/stats, /v1/requests and /v1/history.",
         ),
         setting(
             AccessSettings,

@@ -5,12 +5,15 @@ import gc
 import logging
 import signal
 import socket
+from contextlib import closing
 from importlib.util import find_spec
 from typing import NoReturn, Protocol
 
 from starlette.types import ASGIApp
 
-from .accounting import create_ledger
+from tokometer_exporter.summary import Summary
+
+from .accounting import Accounting
 from .api.access import Access, is_loopback
 from .api.app import create_app
 from .connections.port import Port
@@ -41,6 +44,9 @@ class Backend(Protocol):
     def fail_all(self) -> None:
         """End and book every request now."""
 
+    def summaries(self) -> list[Summary]:
+        """The figures of each model, on each server that has run it."""
+
 
 async def announce(backend: Backend, url: str, metrics_path: str) -> None:
     await backend.started.wait()
@@ -59,21 +65,23 @@ async def start(settings: Settings) -> None:
         log.warning(
             "Listening beyond loopback with no --api-key: anyone who can reach this port can use the model"
         )
-    if settings.replicas:
-        if not find_spec("ray"):
-            raise StartupError(
-                "--replicas needs Ray; install it from the checkout with: pip install '.[ray]'"
-            )
-        from .cluster.launch import entry_point  # puts off Ray
+    if settings.replicas and not find_spec("ray"):
+        raise StartupError("--replicas needs Ray; install it from the checkout with: pip install '.[ray]'")
+    with closing(Accounting(settings, access.key_names)) as accounting:
+        if settings.replicas:
+            from .cluster.launch import entry_point  # puts off Ray
 
-        with entry_point(settings, access, on_loopback) as entry:
-            await serve(settings, listener, entry.upstream, entry.create_app())
-    else:
-        service = Service(settings, create_ledger(settings, access.key_names))
-        await serve(settings, listener, service, create_app(service, access))
+            with entry_point(settings, access, accounting, on_loopback) as entry:
+                await serve(settings, listener, entry.upstream, entry.create_app(), accounting)
+        else:
+            service = Service(settings, accounting.ledger)
+            app = create_app(service, access, accounting.history)
+            await serve(settings, listener, service, app, accounting)
 
 
-async def serve(settings: Settings, listener: socket.socket, backend: Backend, app: ASGIApp) -> None:
+async def serve(
+    settings: Settings, listener: socket.socket, backend: Backend, app: ASGIApp, accounting: Accounting
+) -> None:
     url = f"http://{authority(listener)}"
     signalled = asyncio.Event()
     drained = asyncio.Event()
@@ -81,6 +89,7 @@ async def serve(settings: Settings, listener: socket.socket, backend: Backend, a
     def on_signal(number: int) -> None:
         if signalled.is_set():
             backend.fail_all()
+            accounting.close()
             exit_now(SIGNAL_STATUS + number)
         signalled.set()
 
@@ -89,6 +98,7 @@ async def serve(settings: Settings, listener: socket.socket, backend: Backend, a
 
     http = asyncio.create_task(Port(listener, app, settings.client_timeout).serve(until=drained))
     running = asyncio.create_task(backend.run())
+    sampling = asyncio.create_task(accounting.follow(backend.summaries))
     metrics_path = "/v1/targets" if settings.replicas else "/metrics"
     announcement = asyncio.create_task(announce(backend, url, metrics_path))
     await first_of(signalled.wait(), asyncio.shield(http), asyncio.shield(running))
@@ -99,6 +109,7 @@ async def serve(settings: Settings, listener: socket.socket, backend: Backend, a
     running.cancel()
     announcement.cancel()
     await asyncio.wait([http, running], timeout=FLUSH_SECONDS)
+    sampling.cancel()
 
 
 def run(settings: Settings) -> NoReturn:

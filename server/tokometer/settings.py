@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-NO_CACHE = "off"
+OFF = "off"
 OLLAMA_TAG = ":latest"  # Ollama's clients add it to a name, or leave it out
 USUAL_HELD_BODIES = 32  # of the largest size
 LEAST_USUAL_BODY_BUDGET = 256 << 20
@@ -17,7 +17,7 @@ class EngineSettings:
     device: Literal["auto", "cpu", "cuda"] = "auto"
     cuda_graphs: bool = True
     quantize: Literal["int8", "int4"] | None = None
-    quantize_cache: str | None = None  # a folder, or NO_CACHE
+    quantize_cache: str | None = None  # a folder, or OFF
     speculate: Literal["off", "ngram"] = "ngram"
     threads: int | None = None
     instruction_set: str | None = None
@@ -62,6 +62,9 @@ class Settings:
     log_format: Literal["text", "json"] = "text"
     slo_ttft: float = 5
     slo_token_gap: float = 0.2
+    history: str | None = None  # a file, or OFF
+    history_days: int = 90
+    history_size: int = 10**9
     max_queue: int = 256
     max_body_bytes: int = 8 << 20
     max_total_body_bytes: int | None = None

@@ -6,9 +6,11 @@ import re
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import httpx
 import psutil
@@ -65,9 +67,12 @@ def stream_payloads(text):
 class Server:
     def __init__(self, *arguments, env=None, command=(sys.executable, "-m", "tokometer"), cwd=None):
         ours = {name: value for name, value in os.environ.items() if not name.startswith("TOKOMETER_")}
+        self._state = tempfile.TemporaryDirectory()
+        self.history_path = Path(self._state.name, "tokometer", "history.db")
+        usual = {"TOKOMETER_PORT": "0", "TOKOMETER_DEVICE": "cpu", "XDG_STATE_HOME": self._state.name}
         self.process = subprocess.Popen(
             [*command, "serve", *map(str, arguments)],
-            env=ours | {"TOKOMETER_PORT": "0", "TOKOMETER_DEVICE": "cpu"} | (env or {}),
+            env=ours | usual | (env or {}),
             stderr=subprocess.PIPE,
             text=True,
             cwd=cwd,
@@ -114,6 +119,7 @@ class Server:
         self.process.kill()
         self.wait()
         self.process.stderr.close()
+        self._state.cleanup()
 
     @property
     def engine(self):

@@ -8,6 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from tokometer_exporter.history.recorder import History
 from tokometer_exporter.ledger import Ledger
 from tokometer_exporter.routes import (
     CountResponses,
@@ -31,7 +32,7 @@ from .store import Store
 from .unread import DiscardUnreadBody
 
 
-def create_app(service: Service, access: Access) -> Starlette:
+def create_app(service: Service, access: Access, history: History | None = None) -> Starlette:
     catalog = Catalog(service, access)
     store = Store(service.settings.max_stored_bytes, access.key_names)
     need_a_key = [
@@ -52,7 +53,7 @@ def create_app(service: Service, access: Access) -> Starlette:
         # These check access themselves, so that a refusal is booked and logged.
         *LocalRoutes(service, access, store).routes(),
         *stored_response_routes(store, access),
-        *monitoring_routes(service, access),
+        *monitoring_routes(service, access, history),
         *guard(need_a_key, access.check_browser, access.check_key),
         *guard(public, access.check_browser),
     ]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from starlette.routing import Route
 
+from tokometer_exporter.history.recorder import History
 from tokometer_exporter.host import ProcessMeter
 from tokometer_exporter.metrics import Sources
 from tokometer_exporter.routes import health_route, metrics_route, request_routes, stats_route
@@ -23,7 +24,7 @@ def engine_meter(supervisor: Supervisor) -> EngineMeter:
     return EngineMeter(lambda: [supervisor.engine_pid] if supervisor.engine_pid else [])
 
 
-def monitoring_routes(service: Service, access: Access) -> list[Route]:
+def monitoring_routes(service: Service, access: Access, history: History | None = None) -> list[Route]:
     ledger = service.ledger
     processes = {
         "front": ProcessMeter(lambda: [os.getpid()]),
@@ -36,8 +37,9 @@ def monitoring_routes(service: Service, access: Access) -> list[Route]:
         engines={name: engine_meter(supervisor) for name, supervisor in service.pool.supervisors.items()},
         throttling=ThrottleMeter(cgroup_folders(Path("/"), "cpu")),
         dropped_log_lines=dropped_lines,
+        history=history,
     )
-    figures = [metrics_route(sources), stats_route(ledger), *request_routes(ledger)]
+    figures = [metrics_route(sources), stats_route(ledger), *request_routes(ledger, history)]
     return [
         *guard([health_route(service.health)], access.check_browser),
         *guard(figures, access.check_browser, access.check_monitor),

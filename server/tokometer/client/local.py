@@ -44,6 +44,7 @@ def local_server(model: str, options: dict[str, Any]) -> Iterator[tuple[str, int
         "serve",
         "--port=0",
         "--log-format=json",
+        "--history=off",  # a benchmark's requests are not the user's traffic
         *flags,
         "--",
         model,

@@ -9,6 +9,7 @@ from .stats_table import Poll, Table
 
 TIMEOUT_SECONDS = 5
 MAX_PORT = 65535
+HINTS = {401: "; give the right --monitoring-token", 403: "; see the server's --allow-host"}
 
 
 class Unreachable(click.ClickException):
@@ -45,8 +46,7 @@ def fetch(client: httpx.Client, url: httpx.URL) -> Poll:
     if response.is_server_error:  # a proxy, while the server behind it restarts
         raise Unreachable(status)
     if not response.is_success:
-        hints = {401: "; give the right --monitoring-token", 403: "; see the server's --allow-host"}
-        raise click.ClickException(status + hints.get(response.status_code, ""))
+        raise click.ClickException(status + HINTS.get(response.status_code, ""))
     try:
         return Poll.read(response.json(), time.monotonic())
     except (ValueError, KeyError, TypeError) as error:

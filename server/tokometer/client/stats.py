@@ -5,6 +5,22 @@ import click
 DEFAULT_URL = "http://127.0.0.1:8000"
 
 
+def checked_token(context: click.Context, parameter: click.Parameter, given: str | None) -> str:
+    token = (given or "").strip()
+    if not (token.isascii() and token.isprintable()):
+        raise click.BadParameter("expected printable ASCII", param_hint="--monitoring-token")
+    return token
+
+
+token_option = click.option(
+    "--monitoring-token",
+    envvar="TOKOMETER_MONITORING_TOKEN",
+    show_envvar=True,
+    callback=checked_token,
+    help="The server's monitoring token, if it has one.",
+)
+
+
 @click.command()
 @click.argument("url", default=DEFAULT_URL, envvar="TOKOMETER_URL")
 @click.option("--watch", is_flag=True, envvar="TOKOMETER_WATCH", show_envvar=True, help="Poll until Ctrl-C.")
@@ -17,23 +33,15 @@ DEFAULT_URL = "http://127.0.0.1:8000"
     show_envvar=True,
     help="Seconds between polls.",
 )
-@click.option(
-    "--monitoring-token",
-    envvar="TOKOMETER_MONITORING_TOKEN",
-    show_envvar=True,
-    help="The server's monitoring token, if it has one.",
-)
-def stats(url: str, watch: bool, interval: float, monitoring_token: str | None) -> None:
+@token_option
+def stats(url: str, watch: bool, interval: float, monitoring_token: str) -> None:
     """Print the speeds of the server at URL (TOKOMETER_URL; default http://127.0.0.1:8000)."""
     from . import polling  # it imports httpx, which would slow down --help
 
     address = polling.stats_url(url)
     if address is None:
         raise click.BadParameter(f"expected an address such as {DEFAULT_URL}", param_hint="URL")
-    token = (monitoring_token or "").strip()
-    if not (token.isascii() and token.isprintable()):
-        raise click.BadParameter("expected printable ASCII", param_hint="--monitoring-token")
-    with polling.open_client(address, token) as client:
+    with polling.open_client(address, monitoring_token) as client:
         try:
             polling.report(client, address, interval, watch)
         except KeyboardInterrupt:

@@ -10,6 +10,7 @@ from ray.serve.config import AutoscalingConfig
 from ray.serve.handle import DeploymentHandle
 from starlette.applications import Starlette
 
+from ..accounting import Accounting
 from ..api.access import Access
 from ..config_file import as_list
 from ..configuration import server_settings
@@ -62,8 +63,15 @@ class Ingress:
     async def __init__(self, settings: Settings, replicas: DeploymentHandle[Any]) -> None:  # type: ignore[misc]
         prepare_process(settings)
         keep_replica_on_loopback()
-        self._entry = EntryPoint(settings, Access(settings.access, on_loopback=False), lambda: replicas)
+        access = Access(settings.access, on_loopback=False)
+        self._accounting = Accounting(settings, access.key_names)
+        self._entry = EntryPoint(settings, access, self._accounting, lambda: replicas)
         self._running = asyncio.create_task(self._entry.upstream.run())
+        self._sampling = asyncio.create_task(self._accounting.follow(self._entry.upstream.summaries))
+
+    async def __del__(self) -> None:
+        """Ray awaits this when it stops the deployment."""
+        self._accounting.close()
 
     def __serve_build_asgi_app__(self) -> Starlette:
         return self._entry.create_app()

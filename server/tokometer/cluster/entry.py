@@ -12,7 +12,7 @@ from starlette.routing import Route
 from tokometer_exporter.responses import json_response
 from tokometer_exporter.routes import health_route, page_routes, request_routes
 
-from ..accounting import create_ledger
+from ..accounting import Accounting
 from ..api.access import Access
 from ..api.app import assemble
 from ..api.caller import caller_of
@@ -35,11 +35,16 @@ class EntryPoint:
     """
 
     def __init__(
-        self, settings: Settings, access: Access, deploy: Callable[[], DeploymentHandle[Any]]
+        self,
+        settings: Settings,
+        access: Access,
+        accounting: Accounting,
+        deploy: Callable[[], DeploymentHandle[Any]],
     ) -> None:
         self._settings = settings
         self._access = access
-        self._totals = ClusterTotals(create_ledger(settings, access.key_names))
+        self._totals = ClusterTotals(accounting.ledger)
+        self._history = accounting.history
         self._store = Store(settings.max_stored_bytes, access.key_names)
         self.upstream = Upstream(settings, self._totals, deploy)
 
@@ -50,7 +55,7 @@ class EntryPoint:
             Route("/metrics", self._metrics),
             Route("/v1/stats", self._stats),
             Route("/v1/targets", self._targets),
-            *request_routes(ledger),
+            *request_routes(ledger, self._history, self._totals.in_flight),
         ]
         public = [health_route(self.upstream.health), *page_routes(chat=True)]
         routes = [

@@ -13,6 +13,7 @@ import ray
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
+from ..accounting import Accounting
 from ..api.access import Access
 from ..engine.hardware import available_memory, usable_cores
 from ..errors import StartupError
@@ -61,7 +62,9 @@ def join(address: str) -> None:
 
 
 @contextmanager
-def entry_point(settings: Settings, access: Access, on_loopback: bool) -> Iterator[EntryPoint]:
+def entry_point(
+    settings: Settings, access: Access, accounting: Accounting, on_loopback: bool
+) -> Iterator[EntryPoint]:
     for name in ("ray", "ray.serve"):  # their records take the server's format, and only warnings show
         logger = logging.getLogger(name)
         logger.handlers = []
@@ -74,7 +77,7 @@ def entry_point(settings: Settings, access: Access, on_loopback: bool) -> Iterat
     else:
         settings, gpus = start_locally(settings)
     try:
-        yield EntryPoint(settings, access, partial(deploy, settings, on_loopback, gpus))
+        yield EntryPoint(settings, access, accounting, partial(deploy, settings, on_loopback, gpus))
     finally:
         if settings.ray_address:
             serve.delete(APPLICATION)

@@ -9,9 +9,7 @@ from dataclasses import replace
 import ray
 from ray import serve
 
-from tokometer_exporter.summary import Summary
-
-from ..accounting import create_ledger
+from ..accounting import replica_ledger
 from ..api.access import Access
 from ..api.app import assemble, create_app
 from ..api.generate import RECORDS
@@ -46,7 +44,7 @@ class Replica:
         keep_replica_on_loopback()
         access = Access(settings.access, on_loopback)
         self._name = serve.get_replica_context().replica_tag
-        self._service = Service(settings, create_ledger(settings, access.key_names, replica=True))
+        self._service = Service(settings, replica_ledger(settings, access.key_names))
         self._app = create_app(self._service, access)
         self._serials = itertools.count()
         self._seen = 0  # the last of the ledger's entries that the entry point has
@@ -85,7 +83,7 @@ class Replica:
             serial=next(self._serials),
             address=self._address,
             ready=self._service.accepts_requests,
-            summaries=[Summary.of(books, ledger.clock()) for books in ledger.books.values()],
+            summaries=ledger.summaries(),
             refused_without_model=ledger.refused_without_model,
             entries=[entry for entry in ledger.entries if entry.cursor > self._seen],
             in_flight={request.id: request for request in ledger.in_flight()},

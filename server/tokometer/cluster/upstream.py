@@ -8,6 +8,8 @@ from typing import Any, Protocol
 from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
+from tokometer_exporter.summary import Summary
+
 from ..errors import RequestError, not_ready, shutting_down
 from ..settings import Settings
 from ..waiting import wait_until
@@ -52,6 +54,9 @@ class Upstream:
 
     def health(self) -> dict[str, Any]:
         return {"status": self._status, "replicas": len(self.totals.live)}
+
+    def summaries(self) -> list[Summary]:
+        return self.totals.summaries()
 
     def check_available(self) -> None:
         """Raises a 503 unless a replica accepts requests."""

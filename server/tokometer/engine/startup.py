@@ -22,7 +22,7 @@ from ..models.formats import open_weights
 from ..models.loader import Loader
 from ..models.quantize_cache import quantize_cache
 from ..models.weights import Weights
-from ..settings import NO_CACHE, EngineSettings
+from ..settings import OFF, EngineSettings
 from .build import build_version
 from .device import free_memory, with_gpu
 from .engine import Engine
@@ -50,7 +50,7 @@ class EngineConfig:
 
 def cache_folder(settings: EngineSettings) -> Path | None:
     """By default it is beside the downloads, which are on a disk that has room for models."""
-    if settings.quantize_cache == NO_CACHE:
+    if settings.quantize_cache == OFF:
         return None
     return Path(settings.quantize_cache or Path(HF_ASSETS_CACHE, "tokometer")).expanduser()
 

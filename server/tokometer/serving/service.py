@@ -9,6 +9,7 @@ from tokometer_exporter.account import Account
 from tokometer_exporter.clients import Client
 from tokometer_exporter.ledger import Ledger
 from tokometer_exporter.records import Trace
+from tokometer_exporter.summary import Summary
 
 from ..errors import not_ready, shutting_down
 from ..generation import Generation
@@ -92,6 +93,9 @@ class Service:
         downloading = [each for each in supervisors if each.state is State.DOWNLOADING]
         shown = (downloading or supervisors)[0]
         return {"status": shown.state.phase, "progress": round(shown.progress, 3)}
+
+    def summaries(self) -> list[Summary]:
+        return self.ledger.summaries()
 
     def check_available(self, supervisor: Supervisor) -> None:
         """Raises a 503 unless the model accepts requests."""

@@ -1,0 +1,1 @@
+"""Keeps requests, counters and setups in a SQLite file, and reads them back. See docs/history.md."""

@@ -1,0 +1,93 @@
+"""The `tokometer report` and `tokometer explain` commands, and their options."""
+
+import json
+from typing import TYPE_CHECKING
+
+import click
+
+from ..options import LONGEST_HISTORY_DAYS, json_option, variable
+from .stats import token_option
+
+if TYPE_CHECKING:
+    from .history_source import Source
+
+GROUPINGS = ("day", "setup", "depth", "batch", "client")
+
+source_argument = click.argument("source", required=False, envvar="TOKOMETER_URL", metavar="[URL|FILE]")
+
+
+def open_source(source: str | None, token: str) -> "Source":
+    from .history_source import source_of  # puts off httpx and pydantic
+
+    return source_of(source, token)
+
+
+@click.command()
+@source_argument
+@click.option(
+    "--by",
+    type=click.Choice(GROUPINGS),
+    default="day",
+    envvar=variable("--by"),
+    show_default=True,
+    show_envvar=True,
+    help="What a row stands for.",
+)
+@click.option(
+    "--days",
+    type=click.IntRange(1, LONGEST_HISTORY_DAYS),
+    envvar=variable("--days"),
+    show_envvar=True,
+    help="Only so many days in UTC, today included. Default: all.",
+)
+@click.option("--model", envvar="TOKOMETER_REPORT_MODEL", show_envvar=True, help="Only this model.")
+@json_option
+@click.option(
+    "--csv", "as_csv", is_flag=True, envvar=variable("--csv"), show_envvar=True, help="Print the rows as CSV."
+)
+@token_option
+def report(
+    source: str | None,
+    by: str,
+    days: int | None,
+    model: str | None,
+    as_json: bool,
+    as_csv: bool,
+    monitoring_token: str,
+) -> None:
+    """Sum up each model's speed history, compare its setups, and estimate how many users fit.
+
+    It asks the server at URL (TOKOMETER_URL), or reads a history FILE. With neither, it asks
+    http://127.0.0.1:8000, and reads this user's history if no server is there.
+    """
+    from .report_text import as_csv_text, as_table  # puts off pydantic
+
+    if as_json and as_csv:
+        raise click.UsageError("give --json or --csv, not both")
+    found = open_source(source, monitoring_token).report(by, days, model)
+    if as_json:
+        click.echo(json.dumps(found, indent=2))
+    else:
+        click.echo(as_csv_text(found) if as_csv else as_table(found), nl=False)
+
+
+@click.command()
+@click.argument("request_id", metavar="ID")
+@source_argument
+@json_option
+@token_option
+def explain(request_id: str, source: str | None, as_json: bool, monitoring_token: str) -> None:
+    """Say where a request's time went. ID is the response's id, your own X-Request-Id, or a trace id.
+
+    URL and FILE are as for `tokometer report`.
+    """
+    from .report_text import printable  # puts off pydantic
+
+    if not request_id.strip() or not request_id.isprintable():
+        raise click.BadParameter("expected printable text", param_hint="ID")
+    entry = open_source(source, monitoring_token).entry(request_id.strip())
+    if as_json:
+        click.echo(json.dumps(entry, indent=2))
+    else:
+        click.echo(printable(f"{entry['id']}, on {entry['model']}"))
+        click.echo(printable(entry["explanation"]))
