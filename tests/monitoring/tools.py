@@ -14,6 +14,8 @@ INSTALL = {
     "chromium": "apt install chromium",
     "chromedriver": "apt install chromium-driver",
     "docker-compose": "micromamba install -c conda-forge docker-compose",
+    "otel-tui": "micromamba install -c conda-forge otel-tui",
+    "tmux": "apt install tmux",
 }
 
 
