@@ -17,6 +17,7 @@ from grafana_foundation_sdk.models.dashboard import (
 )
 
 from . import capacity, latency, overview
+from .marks import setup_marks
 from .panels import DATA_SOURCE, Rows
 from .promql import SERVER
 
@@ -51,6 +52,7 @@ def board(name: str, description: str, rows: Rows) -> str:
         .timezone("browser")
         .tooltip(DashboardCursorSync.CROSSHAIR)
         .link(siblings.include_vars(True).keep_time(True))
+        .annotation(setup_marks())
         .with_variable(dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus"))
         # "All" jobs is the list, not a wildcard: `up` would match other programs' jobs.
         .with_variable(label_variable("job", "tokometer_build_info"))
@@ -63,8 +65,8 @@ def board(name: str, description: str, rows: Rows) -> str:
         for panel in panels:
             builder.with_panel(panel.id(next(ids)))
     built = builder.build()
-    for link in built.links or []:
-        link.placement = None  # type: ignore[assignment]  # the default hides the links in a menu
+    for control in (*(built.links or []), *(built.annotations.list_val or [])):
+        control.placement = None  # type: ignore[attr-defined]  # the default hides it in a menu
     return json.dumps(built, cls=JSONEncoder, indent=2, sort_keys=True) + "\n"
 
 

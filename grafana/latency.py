@@ -1,7 +1,7 @@
 """The dashboard of where a request's time goes."""
 
-from .panels import COUNT, MODEL, SECONDS, SHARE, Panel, Rows, distribution, lines, stacked
-from .promql import mean, quantile, rate, ratio, series
+from .panels import COUNT, MODEL, SECONDS, SHARE, Panel, Rows, bars, distribution, lines, stacked
+from .promql import in_range, mean, over_all, quantile, rate, ratio, series
 
 PHASES = ("queue", "prefill", "decode")
 DOTS = "Each dot is a request, and links to its figures."
@@ -9,7 +9,7 @@ DOTS = "Each dot is a request, and links to its figures."
 
 def rows() -> Rows:
     return {
-        "Where the time goes": breakdown(),
+        "Where the time goes": [*by_cause(), *breakdown()],
         "What a user feels": [
             *spread("Time to first token", "Arrival to first output.", "time_to_first_token_seconds"),
             *spread("Gap between tokens", "Time from one token to the next.", "token_gap_seconds"),
@@ -26,6 +26,28 @@ def rows() -> Rows:
         ],
         "Why it is slow": causes(),
     }
+
+
+def by_cause() -> list[Panel]:
+    counter = "request_cause_seconds_total"
+    ended = rate("request_duration_seconds_count", "")
+    return [
+        stacked(
+            "Seconds by cause",
+            "Of the mean request that ended in the interval. The stack's height is its whole time. "
+            "`tokometer explain ID` gives the same for one request.",
+            SECONDS,
+            {"{{cause}}": over_all(rate(counter, "cause"), ended)},
+            16,
+        ),
+        bars(
+            "Share by cause",
+            "Of the seconds of all requests that ended in the time range.",
+            SHARE,
+            "{{cause}}",
+            f"sort_desc({over_all(in_range(counter, 'cause'), in_range(counter, ''))})",
+        ).max(1),
+    ]
 
 
 def breakdown() -> list[Panel]:

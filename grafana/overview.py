@@ -16,9 +16,11 @@ from .panels import (
     Panel,
     Rows,
     bars,
+    by_depth,
     colours,
     lines,
     number,
+    speed_lines,
     stacked,
 )
 from .promql import (
@@ -123,31 +125,42 @@ def headline() -> list[Panel]:
 
 def speed() -> list[Panel]:
     return [
-        lines(
+        speed_lines(
             "Decode speed per user",
             "Decode tokens over the requests' decode seconds. It falls as more users share a step.",
-            SPEED,
-            {MODEL: decode_speed("decode_seconds_total")},
+            decode_speed("decode_seconds_total"),
         ),
-        lines(
+        speed_lines(
             "Prefill speed per user",
             "Prompt tokens computed up to a request's first output, over the requests' prefill seconds.",
-            SPEED,
-            {MODEL: user_prefill_speed()},
+            user_prefill_speed(),
         ),
-        lines(
+        speed_lines(
             "Decode speed per machine",
             "Decode tokens over the engine's decode seconds. It rises as more users share a step.",
-            SPEED,
-            {MODEL: decode_speed("engine_decode_seconds_total")},
+            decode_speed("engine_decode_seconds_total"),
         ),
-        lines(
+        speed_lines(
             "Prefill speed per machine",
             "Computed prompt tokens over the engine's prefill seconds.",
-            SPEED,
-            {MODEL: machine_prefill_speed()},
+            machine_prefill_speed(),
         ),
+        speed_by_depth("decode"),
+        speed_by_depth("prefill"),
     ]
+
+
+def speed_by_depth(phase: str) -> Panel:
+    tokens, seconds = (
+        in_range(f"depth_{amount}_total", "model, depth", f'phase="{phase}"')
+        for amount in ("tokens", "seconds")
+    )
+    return by_depth(
+        f"{phase.capitalize()} speed by depth",
+        "Per user, over the time range, by the tokens that the context already held. A band is named by its "
+        "lower bound. Batch sizes are mixed: `tokometer report --by depth` also has a lone user's speed.",
+        over(tokens, seconds),
+    ).no_value("-")
 
 
 def traffic() -> list[Panel]:

@@ -4,17 +4,32 @@ from collections.abc import Mapping, Sequence
 from string import ascii_uppercase
 from typing import TypeVar
 
-from grafana_foundation_sdk.builders import bargauge, common, dashboard, heatmap, prometheus, stat, timeseries
+from grafana_foundation_sdk.builders import (
+    barchart,
+    bargauge,
+    common,
+    dashboard,
+    heatmap,
+    prometheus,
+    stat,
+    timeseries,
+)
 from grafana_foundation_sdk.models import common as kinds
-from grafana_foundation_sdk.models.dashboard import FieldColorModeId, Threshold, ThresholdsMode
+from grafana_foundation_sdk.models.dashboard import (
+    DataTransformerConfig,
+    DynamicConfigValue,
+    FieldColorModeId,
+    Threshold,
+    ThresholdsMode,
+)
 from grafana_foundation_sdk.models.heatmap import HeatmapColorMode
 from grafana_foundation_sdk.models.prometheus import PromQueryFormat, QueryEditorMode
 
-from .promql import rate
+from .promql import rate, yesterday
 
-Panel = stat.Panel | timeseries.Panel | heatmap.Panel | bargauge.Panel
+Panel = stat.Panel | timeseries.Panel | heatmap.Panel | bargauge.Panel | barchart.Panel
 Rows = dict[str, list[Panel]]
-P = TypeVar("P", stat.Panel, timeseries.Panel, heatmap.Panel, bargauge.Panel)
+P = TypeVar("P", stat.Panel, timeseries.Panel, heatmap.Panel, bargauge.Panel, barchart.Panel)
 
 DATA_SOURCE = kinds.DataSourceRef("prometheus", "${datasource}")
 SPEED, SECONDS, SHARE, COUNT, REQUESTS = "suffix: tok/s", "s", "percentunit", "short", "reqps"
@@ -92,6 +107,18 @@ def lines(
     )
 
 
+def speed_lines(title: str, description: str, expression: str) -> timeseries.Panel:
+    """Each model's speed, and behind it the same a day earlier."""
+    queries = {MODEL: expression, f"{MODEL}, yesterday": yesterday(expression)}
+    faint = [
+        DynamicConfigValue("custom.lineStyle", {"fill": "dash", "dash": [10, 10]}),
+        DynamicConfigValue("custom.lineWidth", 1),
+        DynamicConfigValue("custom.fillOpacity", 0),
+    ]
+    description = f"{description} The dashed line is the same time yesterday."
+    return lines(title, description, SPEED, queries).override_by_query("B", faint)
+
+
 def stacked(
     title: str, description: str, unit: str, queries: Mapping[str, str], width: int = 12
 ) -> timeseries.Panel:
@@ -109,6 +136,30 @@ def bars(
         .orientation(kinds.VizOrientation.HORIZONTAL)
         .display_mode(kinds.BarGaugeDisplayMode.BASIC)
         .thresholds(colours("blue"))
+        .min(0)
+    )
+
+
+def by_depth(title: str, description: str, expression: str) -> barchart.Panel:
+    """A bar for each depth band and model. Labels are text, so they are sorted as numbers first."""
+
+    def depth_as(kind: str) -> DataTransformerConfig:
+        conversion = {"targetField": "depth", "destinationType": kind}
+        return DataTransformerConfig("convertFieldType", options={"conversions": [conversion]})
+
+    matrix = {"rowField": "depth", "columnField": "model", "valueField": "Value", "emptyValue": "null"}
+    key = common.VizLegendOptions().show_legend(True).display_mode(kinds.LegendDisplayMode.LIST)
+    return (
+        framed(barchart.Panel(), title, description, SPEED, 12, 8)
+        .with_target(query(expression).instant().format(PromQueryFormat.TABLE))
+        .with_transformation(depth_as("number"))
+        .with_transformation(DataTransformerConfig("sortBy", options={"sort": [{"field": "depth"}]}))
+        .with_transformation(depth_as("string"))
+        .with_transformation(DataTransformerConfig("groupingToMatrix", options=matrix))
+        .override_by_field_type("string", [DynamicConfigValue("unit", "string")])  # a depth is no speed
+        .orientation(kinds.VizOrientation.VERTICAL)
+        .color_scheme(dashboard.FieldColor().mode(FieldColorModeId.PALETTE_CLASSIC))
+        .legend(key.placement(kinds.LegendPlacement.BOTTOM))
         .min(0)
     )
 

@@ -25,13 +25,23 @@ def rate(name: str, by: str = "model", where: str = "") -> str:
     return total(per_second(name, where), by)
 
 
-def in_range(name: str, by: str = "model") -> str:
-    return total(f"increase({series(name)}[$__range])", by)
+def in_range(name: str, by: str = "model", where: str = "") -> str:
+    return total(f"increase({series(name, where)}[$__range])", by)
+
+
+def yesterday(expression: str) -> str:
+    """An expression of rates, a day earlier."""
+    return expression.replace("[$__rate_interval]", "[$__rate_interval] offset 1d")
 
 
 def over(amount: str, whole: str) -> str:
     """Without the filter, idle time would be NaN or infinity instead of a gap."""
     return f"{amount} / ({whole} > 0)"
+
+
+def over_all(amounts: str, whole: str) -> str:
+    """Several amounts over the one whole."""
+    return f"{amounts} / on () group_left () ({whole} > 0)"
 
 
 def ratio(amount: str, whole: str, by: str = "model") -> str:

@@ -53,6 +53,15 @@ groups:
           summary: "{{ $labels.instance }} has dropped log lines that nothing was reading."
           runbook: docs/runbook.md#tokometerloglinesdropped
 
+      # Another server's lock, or a disk that was full for a moment, passes by itself.
+      - alert: TokometerHistoryUnwritable
+        expr: tokometer_history_up == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has not been able to write its history for 5 minutes."
+          runbook: docs/runbook.md#tokometerhistoryunwritable
+
   - name: tokometer-load
     rules:
       - alert: TokometerQueueGrowing

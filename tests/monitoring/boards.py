@@ -21,9 +21,15 @@ def expand(expression, window="10m", model=".+"):
         "model": model,
         "__rate_interval": window,
         "__range": window,
+        "__interval": window,
     }
     return re.sub(r"\$(\w+)", lambda variable: values[variable[1]], expression)
 
 
-def queries(panel, **variables):
-    return [expand(target["expr"], **variables) for target in PANELS[panel]["targets"]]
+def queries(panel, yesterdays=False, **variables):
+    """Today's, or else yesterday's, which have data only in a Prometheus that is a day old."""
+    return [
+        expand(target["expr"], **variables)
+        for target in PANELS[panel]["targets"]
+        if target["legendFormat"].endswith("yesterday") == yesterdays
+    ]

@@ -4,6 +4,7 @@ import math
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
+from statistics import fmean
 from types import SimpleNamespace
 
 import pytest
@@ -11,9 +12,12 @@ import yaml
 
 from tests.monitoring.boards import BOARDS, PANELS, expand, queries
 from tests.monitoring.prometheus import scraping
+from tests.monitoring.receiver import receiving
 from tests.monitoring.tools import RULES, run
 from tests.support.checkpoints import SMOL
 from tests.support.server import parse_done, serving, wait_for
+from tokometer_exporter.causes import CAUSES
+from tokometer_exporter.depths import DEPTH_BANDS
 
 TOKEN = "watching"
 MONITOR = {"Authorization": f"Bearer {TOKEN}"}
@@ -57,8 +61,10 @@ def send_traffic(server, prometheus):
 def stack(tmp_path_factory):
     folder = tmp_path_factory.mktemp("prometheus")
     (folder / "keys").write_text("editor = editor-secret\nbatch = batch-secret\n")
+    access = ("--api-key-file", folder / "keys", "--monitoring-token", TOKEN)
     with (
-        serving(SMOL, "--api-key-file", folder / "keys", "--monitoring-token", TOKEN) as server,
+        receiving() as receiver,
+        serving(SMOL, *access, env=receiver.variables("http/protobuf")) as server,
         scraping(folder, server.port, TOKEN) as prometheus,
     ):
         start = time.time()
@@ -71,6 +77,7 @@ def stack(tmp_path_factory):
         yield SimpleNamespace(
             server=server,
             prometheus=prometheus,
+            receiver=receiver,
             idle_at=idle_at,
             span={"start": start, "end": time.time()},
             logged=[parse_done(line) for line in server.lines("Request done")],
@@ -132,6 +139,43 @@ def test_machine_speed_panels_agree_with_the_engines_seconds(stack):
     for phase, amount in tokens.items():
         speed = stack.prometheus.value(*queries(f"overview: {phase.capitalize()} speed per machine"))
         assert speed == pytest.approx(amount / engine[f"{phase}_seconds_total"], rel=1e-4)
+
+
+@pytest.mark.parametrize("phase", ["prefill", "decode"])
+def test_the_speed_by_depth_agrees_with_the_log_lines(stack, phase):
+    speeds = logged_speeds(stack)
+    bands = stack.prometheus.query(*queries(f"overview: {phase.capitalize()} speed by depth"))
+    assert bands[0]["metric"] in ({"model": SMOL, "depth": str(depth)} for depth in DEPTH_BANDS)
+    by_band = [float(band["value"][1]) for band in bands]
+    assert (
+        min(by_band) * (1 - speeds["tolerance"]) <= speeds[phase] <= max(by_band) * (1 + speeds["tolerance"])
+    )
+
+
+def test_the_causes_stack_up_to_the_mean_request(stack):
+    entries = [
+        stack.server.http.get(f"/v1/requests/{line['id']}", headers=MONITOR).json() for line in stack.logged
+    ]
+    stacked = stack.prometheus.query(*queries("latency: Seconds by cause"))
+    assert {series["metric"]["cause"]: float(series["value"][1]) for series in stacked} == pytest.approx(
+        {cause: fmean(entry["causes"][cause] for entry in entries) for cause in CAUSES}, rel=0.01, abs=1e-5
+    )
+    shares = stack.prometheus.query(*queries("latency: Share by cause"))
+    assert sum(float(series["value"][1]) for series in shares) == pytest.approx(1)
+
+
+def test_a_first_start_is_no_change_of_setup(stack):
+    [setup] = stack.prometheus.query("tokometer_setup_info")
+    [mark] = BOARDS["overview"]["annotations"]["list"]
+    assert set(re.findall(r"{{(\w+)}}", mark["titleFormat"] + mark["textFormat"])) <= set(setup["metric"])
+    marked = stack.prometheus.get("query_range", query=expand(mark["expr"], "1s"), step=1, **stack.span)
+    assert marked["result"] == []
+
+
+def test_a_real_receiver_gets_a_span_for_each_request(stack):
+    requests = len(stack.logged) + len(stack.server.lines("Request refused"))
+    wait_for(lambda: len(re.findall(r"tokometer .* text_completion ", stack.receiver.screen())) == requests)
+    assert not stack.server.lines("WARNING")
 
 
 def test_no_share_of_the_hardwares_limit_is_over_the_whole(stack):

@@ -249,3 +249,29 @@ tests:
       - alertname: TokometerLogLinesDropped
         eval_time: 30m
         exp_alerts: []
+
+  - name: the history's disk stays full
+    interval: 1m
+    input_series:
+      - series: tokometer_history_up{instance="a"}
+        values: 1 1 0x8
+    alert_rule_test:
+      - alertname: TokometerHistoryUnwritable
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations:
+              summary: a has not been able to write its history for 5 minutes.
+              runbook: docs/runbook.md#tokometerhistoryunwritable
+
+  - name: the history is locked now and then, or is off
+    interval: 1m
+    input_series:
+      - series: tokometer_history_up{instance="a"}
+        values: 1 0 0 0 1 0 0 0 0
+      - series: up{job="tokometer", instance="b"}
+        values: 1x8
+    alert_rule_test:
+      - alertname: TokometerHistoryUnwritable
+        eval_time: 8m
+        exp_alerts: []
