@@ -32,11 +32,12 @@ RUN if [ "$EXTRA" = ray ]; then \
         apt-get update && apt-get install --yes --no-install-recommends wget && rm -rf /var/lib/apt/lists/* \
         && echo 'PATH=/opt/tokometer/bin:$PATH' > /etc/profile.d/tokometer.sh; \
     fi
-RUN useradd --uid 10001 --create-home tokometer && install --directory --owner tokometer /models
+# A new volume takes its owner from the folder that it covers.
+RUN useradd --uid 10001 --create-home tokometer && install --directory --owner tokometer /models /state
 COPY --from=build /opt/tokometer /opt/tokometer
-ENV PATH=/opt/tokometer/bin:$PATH HF_HOME=/models TOKOMETER_HOST=0.0.0.0 TOKOMETER_PORT=8000
+ENV PATH=/opt/tokometer/bin:$PATH HF_HOME=/models XDG_STATE_HOME=/state TOKOMETER_HOST=0.0.0.0 TOKOMETER_PORT=8000
 USER 10001
-VOLUME /models
+VOLUME /models /state
 EXPOSE 8000
 # /health answers 503 until the model has downloaded and loaded.
 HEALTHCHECK --interval=10s --timeout=5s --start-period=15m \

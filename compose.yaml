@@ -11,7 +11,7 @@ services:
     security_opt: ["no-new-privileges:true"]
     ports: ["127.0.0.1:8000:8000"]
     env_file:
-      - path: .env # any TOKOMETER_* setting
+      - path: .env # any TOKOMETER_* or OTEL_* setting
         required: false
     environment:
       TOKOMETER_MODEL:
@@ -22,6 +22,7 @@ services:
       TOKOMETER_ALLOW_HOST: tokometer${TOKOMETER_ALLOW_HOST:+,${TOKOMETER_ALLOW_HOST}}
     volumes:
       - models:/models
+      - history:/state
 
   prometheus:
     image: prom/prometheus:v3.16.0
@@ -54,5 +55,6 @@ services:
 
 volumes:
   models:
+  history:
   prometheus:
   grafana:

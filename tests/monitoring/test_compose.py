@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import tomllib
 from pathlib import Path
 
@@ -18,10 +19,10 @@ from tokometer.settings import AccessSettings
 DOCKERFILE = (ROOT / "Dockerfile").read_text()
 
 
-def resolve(**variables):
+def resolve(folder=ROOT, **variables):
     environment = {"PATH": os.environ["PATH"], **variables}
     arguments = ("--env-file", os.devnull, "config", "--format", "json")
-    return json.loads(run("docker-compose", *arguments, cwd=ROOT, env=environment))["services"]
+    return json.loads(run("docker-compose", *arguments, cwd=folder, env=environment))["services"]
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +36,10 @@ def on_the_host(service, path):
         m for m in service["volumes"] if m["type"] == "bind" and Path(path).is_relative_to(m["target"])
     ]
     return Path(mount["source"]) / Path(path).relative_to(mount["target"])
+
+
+def volumes_of(service):
+    return {mount["source"]: mount["target"] for mount in service["volumes"] if mount["type"] == "volume"}
 
 
 def test_ports_are_published_on_loopback_only(services):
@@ -99,7 +104,7 @@ def test_the_override_gives_the_server_a_gpu_and_a_cuda_build(services):
     [(argument, backend)] = server["build"]["args"].items()
     assert (f"ARG {argument}=cpu" in DOCKERFILE, backend[:2]) == (True, "cu")
     assert server["environment"].items() > services["tokometer"]["environment"].items()
-    assert Path(server["environment"]["TRITON_CACHE_DIR"]).is_relative_to(server["volumes"][0]["target"])
+    assert Path(server["environment"]["TRITON_CACHE_DIR"]).is_relative_to(volumes_of(server)["models"])
 
 
 def test_the_image_copies_what_exists_and_all_that_the_wheel_needs():
@@ -115,7 +120,26 @@ def test_the_image_copies_what_exists_and_all_that_the_wheel_needs():
         assert any(Path(needed).is_relative_to(path) for path in copied), needed
 
 
-def test_the_image_is_not_root_and_keeps_models_in_the_volume(services):
-    assert int(re.search(r"^USER (\d+)$", DOCKERFILE, re.M)[1]) > 0
-    [volume] = services["tokometer"]["volumes"]
-    assert re.search(r"HF_HOME=(\S+)", DOCKERFILE)[1] == volume["target"]
+def test_the_image_is_not_root_and_keeps_models_and_history_in_volumes_that_it_owns(services):
+    volumes = volumes_of(services["tokometer"])
+    assert volumes == {
+        "models": re.search(r"HF_HOME=(\S+)", DOCKERFILE)[1],
+        "history": re.search(r"XDG_STATE_HOME=(\S+)", DOCKERFILE)[1],
+    }
+    user = re.search(r"^USER (\d+)$", DOCKERFILE, re.M)[1]
+    assert int(user) > 0
+    owned = re.search(rf"useradd --uid {user} .*?(\w+) && install --directory --owner \1 (.+)", DOCKERFILE)[2]
+    declared = re.search(r"^VOLUME (.+)$", DOCKERFILE, re.M)[1]
+    assert set(owned.split()) == set(declared.split()) == set(volumes.values())
+
+
+def test_traces_are_off_until_the_env_file_asks_for_them(tmp_path):
+    def otel_variables():
+        environment = resolve(tmp_path)["tokometer"]["environment"]
+        return {name: value for name, value in environment.items() if name.startswith("OTEL_")}
+
+    shutil.copy(ROOT / "compose.yaml", tmp_path)
+    assert otel_variables() == {}
+    wanted = {"OTEL_EXPORTER_OTLP_ENDPOINT": "http://collector:4318", "OTEL_RESOURCE_ATTRIBUTES": "a=b,c=d"}
+    (tmp_path / ".env").write_text("".join(f"{name}={value}\n" for name, value in wanted.items()))
+    assert otel_variables() == wanted
