@@ -158,7 +158,7 @@ def speed_by_depth(phase: str) -> Panel:
     return by_depth(
         f"{phase.capitalize()} speed by depth",
         "Per user, over the time range, by the tokens that the context already held. A band is named by its "
-        "lower bound. Batch sizes are mixed: `tokometer report --by depth` also has a lone user's speed.",
+        "lower bound. Batch sizes are mixed, so a band that was used at busy times looks slower.",
         over(tokens, seconds),
     ).no_value("-")
 
