@@ -18,7 +18,7 @@ serve: $(VENV)/.installed  ## make serve ARGS="--quantize int8"
 test: $(VENV)/.dev
 	$(VENV)/bin/pytest --numprocesses 2 --dist loadfile --ignore tests/monitoring --ignore tests/cluster $(ARGS)
 
-test-monitoring: $(VENV)/.dev  ## needs prometheus, promtool, chromium, chromedriver and docker-compose
+test-monitoring: $(VENV)/.dev  ## needs prometheus, promtool, chromium, chromedriver, docker-compose, otel-tui and tmux
 	$(VENV)/bin/pytest tests/monitoring
 
 test-cluster: $(VENV)/.dev  ## needs prometheus

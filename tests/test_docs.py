@@ -29,7 +29,10 @@ def test_the_readme_lists_every_page():
 
 @pytest.mark.parametrize("command", main.commands)
 def test_every_option_is_documented(command):
-    text = (ROOT / "docs" / ("monitoring.md" if command == "stats" else "options.md")).read_text()
+    page = {"stats": "monitoring.md", "report": "history.md", "explain": "history.md"}.get(
+        command, "options.md"
+    )
+    text = (ROOT / "docs" / page).read_text()
     options = [each for each in main.commands[command].params if isinstance(each, click.Option)]
     flags = [(option.secondary_opts or option.opts)[0] for option in options]
     assert [flag for flag in flags if f"`{flag}`" not in text] == []

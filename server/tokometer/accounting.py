@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterable
 from importlib.metadata import version
 
+from tokometer_exporter.history.database import HistoryError
 from tokometer_exporter.history.recorder import History
 from tokometer_exporter.history.retention import Retention
 from tokometer_exporter.history.sampler import ReadSummaries
@@ -12,7 +13,7 @@ from tokometer_exporter.logline import log_request
 from tokometer_exporter.sinks import Sink
 from tokometer_exporter.tracing import open_traces
 
-from .settings import Settings
+from .settings import OFF, Settings
 from .state import history_path
 
 log = logging.getLogger("tokometer")
@@ -27,6 +28,18 @@ def replica_ledger(settings: Settings, key_names: Iterable[str]) -> Ledger:
     return Ledger(settings.models, key_names, objectives_of(settings), sinks=[])
 
 
+def open_history(settings: Settings) -> History | None:
+    if settings.history == OFF:
+        return None
+    try:
+        path = history_path(settings.history)
+    except HistoryError as error:
+        log.warning("Cannot keep a history: %s", error)
+        return None
+    log.info("Keeping the history in %s", path)
+    return History(path, Retention(settings.history_days, settings.history_size), objectives_of(settings))
+
+
 class Accounting:
     """The ledger of a single server or an entry point, with the log line, the history and the traces.
 
@@ -34,15 +47,11 @@ class Accounting:
     """
 
     def __init__(self, settings: Settings, key_names: Iterable[str]) -> None:
-        objectives = objectives_of(settings)
-        self.history = None
-        if path := history_path(settings.history):
-            log.info("Keeping the history in %s", path)
-            self.history = History(path, Retention(settings.history_days, settings.history_size), objectives)
+        self.history = open_history(settings)
         self._traces = open_traces(version("tokometer"))
         sinks: list[Sink] = [log_request]
         sinks += [sink for sink in (self.history, self._traces) if sink]
-        self.ledger = Ledger(settings.models, key_names, objectives, sinks=sinks)
+        self.ledger = Ledger(settings.models, key_names, objectives_of(settings), sinks=sinks)
 
     async def follow(self, read_summaries: ReadSummaries | None = None) -> None:
         if self.history:

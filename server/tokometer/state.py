@@ -5,17 +5,14 @@ from pathlib import Path
 
 from platformdirs import user_state_path
 
-from .settings import OFF
+from tokometer_exporter.history.database import HistoryError
 
 
-def default_history_path() -> Path:
-    return user_state_path("tokometer") / "history.db"
-
-
-def history_path(option: str | None) -> Path | None:
-    """From the value of --history. None if it is off."""
-    if option == OFF:
-        return None
-    if not option:
-        return default_history_path()
-    return Path(os.path.expanduser(option)).absolute()  # noqa: PTH111 (Path's raises for ~nobody)
+def history_path(given: str | None = None) -> Path:
+    """The file that a user named, or else the one in their state folder. Raises HistoryError."""
+    if given:
+        return Path(os.path.expanduser(given)).absolute()  # noqa: PTH111 (Path's raises for ~nobody)
+    try:
+        return user_state_path("tokometer") / "history.db"
+    except RuntimeError as error:  # a container's user may have no home
+        raise HistoryError("this user has no home folder; set XDG_STATE_HOME, or name a file") from error

@@ -17,6 +17,8 @@ SLOW_LIBRARIES = {
     "httpx",
     "huggingface_hub",
     "hypercorn",
+    "opentelemetry",
+    "pydantic",
     "ray",
     "starlette",
     "torch",

@@ -25,6 +25,7 @@ FACTS = ModelFacts(
     device="cpu",
     threads=2,
     max_batch=32,
+    prefill_chunk=256,
 )
 
 

@@ -10,7 +10,9 @@ from .cells import Cells
 
 MOST_USERS = 100_000
 LEAST_BATCH_VARIANCE = 0.2  # of the batches seen, below which they show no slope
-BATCH_ITERATIONS = 5
+# As the engine paces prompts: beside streams, a chunk takes the longer of this time and this many steps.
+STREAMING_STEP_SECONDS = 0.3
+STREAMING_STEP_FACTOR = 2
 
 Limit = Literal["time_to_first_token", "token_gap"]
 
@@ -21,6 +23,11 @@ class MeanRequest:
     prefill_seconds: float  # of the engine's time, for its own prompt
     prefill_tokens: float
     decode_tokens: float
+
+    @property
+    def token_seconds(self) -> float:
+        """For one token of its prompt."""
+        return self.prefill_seconds / self.prefill_tokens
 
 
 class Capacity(NamedTuple):
@@ -58,36 +65,56 @@ class StepTime:
 
 @dataclass(frozen=True)
 class ClosedLoop:
-    """Users who each send the mean request, and the next one as soon as it ends."""
+    """Users who each send the mean request, and the next one as soon as it ends.
+
+    Each step gives every stream a token, and computes one chunk of the prompts that wait. So, counted in
+    steps, the prompts form one queue, to which each user comes back after as many steps as a reply has tokens.
+    """
 
     request: MeanRequest
     step_time: StepTime
     slots: int  # requests that can run at once
+    prefill_chunk: int  # in tokens
 
     def latencies(self, users: int) -> tuple[float, float]:
         """The mean time to the first token, and the mean gap between tokens."""
+        request = self.request
         running = min(users, self.slots)
-        prefill = self.request.prefill_seconds
-        decode = self._decode_seconds(running)
-        cycle = running * prefill + decode  # prompts are computed in turn, and replies side by side
-        prefill_share = prefill / (prefill + decode)  # others' prompts delay both phases alike
+        first_token, gap = (
+            self._among(running) if running > 1 else (request.prefill_seconds, self.step_time(1))
+        )
+        cycle = first_token + gap * request.decode_tokens
         wait_for_slot = cycle * (users - running) / running
-        first_token = self.request.preparing_seconds + wait_for_slot + cycle * prefill_share
-        return first_token, cycle * (1 - prefill_share) / self.request.decode_tokens
+        return request.preparing_seconds + wait_for_slot + first_token, gap
 
-    def _decode_seconds(self, running: int) -> float:
-        """A reply's own time. It depends on the batch, which holds those who are past their prefill."""
-        batch = float(running)
-        for _ in range(BATCH_ITERATIONS):
-            decode = self.request.decode_tokens * self.step_time(batch)
-            batch = max(1.0, running * decode / (self.request.prefill_seconds + decode))
-        return decode
+    def _among(self, running: int) -> tuple[float, float]:
+        request = self.request
+        paced = max(STREAMING_STEP_SECONDS, STREAMING_STEP_FACTOR * self.step_time(running))
+        chunk_seconds = min(paced, self.prefill_chunk * request.token_seconds)
+        chunks = request.prefill_seconds / chunk_seconds
+        steps_to_first_token = queue_response(running, service=chunks, away=request.decode_tokens)
+
+        streaming_share = request.decode_tokens / (request.decode_tokens + steps_to_first_token)
+        step_seconds = self.step_time(1 + (running - 1) * streaming_share)
+        first_token = steps_to_first_token * (chunk_seconds + step_seconds) + step_seconds
+        chunks_during_reply = running * chunks - steps_to_first_token
+        return first_token, step_seconds + chunk_seconds * chunks_during_reply / request.decode_tokens
 
 
-def estimate(request: MeanRequest, decode: Cells, slots: int, objectives: Objectives) -> Capacity:
-    step_time = StepTime(decode, request.prefill_seconds / request.prefill_tokens)
-    loop = ClosedLoop(request, step_time, slots)
+def queue_response(customers: int, service: float, away: float) -> float:
+    """The mean time in a queue whose customers each come back after `away`, by mean value analysis."""
+    present = 0.0
+    utilisation = 0.0
+    for count in range(1, customers + 1):
+        ahead = present - utilisation / 2  # the one in service is half done
+        response = max(service * (1 + ahead), count * service - away)
+        throughput = count / (response + away)
+        present = throughput * response
+        utilisation = throughput * service
+    return response
 
+
+def estimate(loop: ClosedLoop, objectives: Objectives) -> Capacity:
     def missed(users: int) -> Limit | None:
         first_token, gap = loop.latencies(users)
         if gap > objectives.token_gap:
@@ -95,4 +122,4 @@ def estimate(request: MeanRequest, decode: Cells, slots: int, objectives: Object
         return "time_to_first_token" if first_token > objectives.time_to_first_token else None
 
     users = bisect_left(range(1, MOST_USERS + 1), True, key=lambda users: missed(users) is not None)
-    return Capacity(users, missed(users + 1) or "time_to_first_token", round(step_time.largest_batch))
+    return Capacity(users, missed(users + 1) or "time_to_first_token", round(loop.step_time.largest_batch))

@@ -9,7 +9,7 @@ from pathlib import Path
 from ..ledger import Objectives
 from .backlog import Backlog
 from .database import HistoryError, Locked, Unfit, explained, open_for_writing, writing
-from .retention import Retention, trim_by_age, trim_by_size, trim_refusals
+from .retention import Retention, shrink, trim_by_age, trim_by_size, trim_refusals
 from .writer import write
 
 log = logging.getLogger("tokometer.history")
@@ -85,6 +85,7 @@ class Keeper:
             more = trim_by_age(self._connection, self._retention, time.time())
             if backlog.done or self.trimming:  # never for refusals, whose room is set aside
                 more |= trim_by_size(self._connection, self._retention)
+            shrink(self._connection, self._retention)
         self.trimming = more
 
     def _identify(self) -> Identity | None:

@@ -12,7 +12,7 @@ from ..causes import CAUSES
 from ..ledger import Objectives
 from ..logline import rounded
 from ..records import Phase
-from .capacity import MeanRequest, estimate
+from .capacity import ClosedLoop, MeanRequest, StepTime, estimate
 from .cells import Cells, read_cells
 from .comparison import compare
 from .entries import Query
@@ -23,6 +23,8 @@ Grouping = Literal["day", "setup", "depth", "batch", "client"]
 
 MOST_DAYS = 10_000
 LEAST_REQUESTS_FOR_CAPACITY = 5
+NEEDED_MEANS = ("prefill_seconds", "prefill_tokens", "decode_tokens")
+NEEDED_PARTS = ("max_batch", "prefill_chunk")
 HEADLINE_PARTS = ("version", "weights", "device", "threads")  # of a setup, which its row repeats
 
 # Division by zero gives NULL, which is what a figure with nothing under it should be.
@@ -160,7 +162,10 @@ def _capacity(connection: sqlite3.Connection, setup: Row, decode: Cells, first_d
         **dict.fromkeys(("users", "limit", "largest_batch")),
     }
     enough = (mean["requests"] or 0) >= LEAST_REQUESTS_FOR_CAPACITY
-    if not (enough and decode and mean["prefill_tokens"] and mean["decode_tokens"]):
+    if not (enough and decode and all(mean[name] for name in NEEDED_MEANS)):
+        return row
+    parts = setup["parts"]
+    if not all(name in parts for name in NEEDED_PARTS):  # an engine that does not tell them
         return row
     request = MeanRequest(
         preparing_seconds=mean["preparing_seconds"],
@@ -169,6 +174,11 @@ def _capacity(connection: sqlite3.Connection, setup: Row, decode: Cells, first_d
         decode_tokens=mean["decode_tokens"],
     )
     fit_the_cache = int(setup["kv_tokens"] / (mean["prompt_tokens"] + mean["completion_tokens"]))
-    slots = max(1, min(setup["parts"].get("max_batch", 1), fit_the_cache))
+    loop = ClosedLoop(
+        request,
+        StepTime(decode, request.token_seconds),
+        slots=max(1, min(parts["max_batch"], fit_the_cache)),
+        prefill_chunk=parts["prefill_chunk"],
+    )
     objectives = Objectives(setup["slo_ttft"], setup["slo_token_gap"])
-    return row | estimate(request, decode, slots, objectives)._asdict()
+    return row | estimate(loop, objectives)._asdict()

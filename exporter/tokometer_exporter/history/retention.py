@@ -54,14 +54,19 @@ def trim_by_age(connection: sqlite3.Connection, retention: Retention, now: float
 
 def trim_by_size(connection: sqlite3.Connection, retention: Retention) -> bool:
     """Delete some of what does not fit. Says whether there may be more."""
-    more = True
     for _ in range(DELETIONS_IN_A_TRANSACTION):
         if not _too_large(connection, retention):
-            more = False
-            break
-        more = _make_room(connection)
-    _shrink(connection, retention)
-    return more
+            return False
+        if not _make_room(connection):
+            return False
+    return True
+
+
+def shrink(connection: sqlite3.Connection, retention: Retention) -> None:
+    """Free pages within the limit stay, since new rows will fill them."""
+    excess = pragma(connection, "page_count") - retention.nbytes // pragma(connection, "page_size")
+    for _ in range(min(excess, pragma(connection, "freelist_count"))):
+        connection.execute("PRAGMA incremental_vacuum(1)")  # Python would run a larger one for one page only
 
 
 def _delete_oldest_requests(connection: sqlite3.Connection, condition: str, *values: float) -> bool:
@@ -88,10 +93,3 @@ def _make_room(connection: sqlite3.Connection) -> bool:
     connection.execute("DELETE FROM cells WHERE day <= ?", [first_day])
     connection.execute("DELETE FROM samples WHERE date(time, 'unixepoch') <= ?", [first_day])
     return True
-
-
-def _shrink(connection: sqlite3.Connection, retention: Retention) -> None:
-    """Free pages within the limit stay, since new rows will fill them."""
-    excess = pragma(connection, "page_count") - retention.nbytes // pragma(connection, "page_size")
-    for _ in range(min(excess, pragma(connection, "freelist_count"))):
-        connection.execute("PRAGMA incremental_vacuum(1)")  # Python would run a larger one for one page only

@@ -16,7 +16,7 @@ from tokometer_exporter.history.entries import find_entry
 from tokometer_exporter.history.report import ReportQuery, report
 from tokometer_exporter.lookup import explained_fields
 
-from ..state import default_history_path
+from ..state import history_path
 from .polling import HINTS, Unreachable, open_client, stats_url
 from .report_text import printable
 from .stats import DEFAULT_URL
@@ -104,8 +104,11 @@ class LocalSource:
     def _ask(self, question: Callable[[Source], Json]) -> Json:
         try:
             return question(self._server)
-        except Unreachable:
-            path = default_history_path()
+        except Unreachable as unreachable:
+            try:
+                path = history_path()
+            except HistoryError:
+                raise unreachable from None
             click.echo(f"No server is at {DEFAULT_URL}, so this reads {path}", err=True)
             return question(FileSource(path))
 
@@ -117,7 +120,7 @@ def is_file(given: str) -> bool:
 
 def source_of(given: str | None, token: str) -> Source:
     if given and is_file(given):
-        return FileSource(Path(os.path.expanduser(given)))  # noqa: PTH111 (Path's raises for ~nobody)
+        return FileSource(history_path(given))
     address = stats_url(given or DEFAULT_URL)
     if address is None:
         raise click.BadParameter(
