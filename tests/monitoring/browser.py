@@ -1,9 +1,10 @@
 """Drives the live page in headless Chromium."""
 
 import os
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from selenium import webdriver
+from selenium.webdriver import ActionChains
 from selenium.webdriver.common.by import By
 from selenium.webdriver.common.keys import Keys
 
@@ -21,6 +22,8 @@ FLAGS = (
     "--disable-dev-shm-usage",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 )
+# The page's timers run five times as fast, so that a test does not wait a second for each poll.
+HURRY = "{ const wait = setTimeout; window.setTimeout = (then, ms = 0) => wait(then, ms / 5); }"
 
 
 class Page:
@@ -45,11 +48,44 @@ class Page:
     def shows(self, selector, text=""):
         return wait_for(lambda: [found for found in self.texts(selector) if found and text in found], 60)[0]
 
+    def reads(self, selector, *texts):
+        """Waits until the visible matches have exactly these texts."""
+        with suppress(AssertionError):  # the next one says what they have instead
+            wait_for(lambda: self.texts(selector) == list(texts), 30)
+            return
+        assert self.texts(selector) == list(texts)
+
+    def find(self, selector):
+        return self.driver.find_element(By.CSS_SELECTOR, selector)
+
+    def has_focus(self, selector):
+        return self.evaluate("document.activeElement.matches(arguments[0])", selector)
+
+    def fits(self, selector):
+        """Whether all of it can be seen without scrolling sideways."""
+        node = self.find(selector)
+        return node.get_property("scrollWidth") <= node.get_property("clientWidth")
+
     def click(self, selector):
-        self.driver.find_element(By.CSS_SELECTOR, selector).click()
+        self.find(selector).click()
+
+    def double_click(self, selector):
+        """Both clicks land on the same spot, whatever is there by the second."""
+        ActionChains(self.driver, duration=0).double_click(self.find(selector)).perform()
+
+    def tap(self, selector, across=0.5):
+        node = self.find(selector)
+        self.evaluate("arguments[0].scrollIntoView({block: 'center'})", node)
+        box = self.evaluate("arguments[0].getBoundingClientRect()", node)
+        point = {"x": box["x"] + across * box["width"], "y": box["y"] + box["height"] / 2}
+        for kind, points in (("touchStart", [point]), ("touchEnd", [])):
+            self.driver.execute_cdp_cmd("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
+
+    def press(self, selector, *keys):
+        self.find(selector).send_keys(*keys)
 
     def enter(self, selector, text=""):
-        self.driver.find_element(By.CSS_SELECTOR, selector).send_keys(text, Keys.ENTER)
+        self.press(selector, text, Keys.ENTER)
 
     def complaints(self):
         """Script errors, failed loads and breaches of the content security policy since the last call."""
@@ -65,4 +101,5 @@ def chromium(profile):
     for flag in (*FLAGS, *as_root, f"--user-data-dir={profile}"):
         options.add_argument(flag)
     with webdriver.Chrome(options, webdriver.ChromeService(tool("chromedriver"))) as driver:
+        driver.execute_cdp_cmd("Page.addScriptToEvaluateOnNewDocument", {"source": HURRY})
         yield Page(driver)

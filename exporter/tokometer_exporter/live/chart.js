@@ -1,21 +1,33 @@
-// A chart of the last minutes, under the figures of its newest sample or of the one pointed at.
+// One chart: the lines of a timeline, under the figures of one of its samples.
 
-import { element, setText, svg } from "./dom.js";
-import { WINDOW_SECONDS } from "./history.js";
+import { element, setAttributes, setText, svg } from "./dom.js";
+import { orNone, roughly } from "./format.js";
 
-const SHORTEST_SECONDS = 30;
-const STALE_SECONDS = 2;
 const SIZE = 100;
+const DENSE_SAMPLES = 150; // more than these need a thinner line
 
 function roundUp(value) {
   const power = 10 ** Math.floor(Math.log10(value));
   return [1, 2, 3, 4, 5, 6, 8, 10].find((step) => step * power >= value) * power;
 }
 
+function canvas(className, ...paths) {
+  const node = svg("svg", {
+    class: className,
+    viewBox: `0 0 ${SIZE} ${SIZE}`,
+    preserveAspectRatio: "none",
+    "aria-hidden": true,
+  });
+  node.append(...paths);
+  return node;
+}
+
+const has = (sample, key) => typeof sample[key] === "number";
+
 // Stretches of samples that follow each other and have a value. Between them the chart has a gap.
 function runs(samples, key) {
   const found = [];
-  for (const sample of samples.filter((each) => each[key] !== null)) {
+  for (const sample of samples.filter((each) => has(each, key))) {
     if (found.at(-1)?.at(-1).to === sample.from) found.at(-1).push(sample);
     else found.push([sample]);
   }
@@ -25,15 +37,14 @@ function runs(samples, key) {
 export class Chart {
   #readings;
   #scale;
-  #samples = [];
-  #now = 0;
-  #span = SHORTEST_SECONDS;
-  #pointer = null;
-  #plot = svg("svg", { viewBox: `0 0 ${SIZE} ${SIZE}`, preserveAspectRatio: "none", "aria-hidden": true });
+  #x = () => 0;
+  #outages = svg("path", { class: "outages" });
+  #starts = svg("path", { class: "starts" });
   #cursor = svg("path", { class: "cursor" });
   #note = element("span", "note");
   #top = element("span", "scale");
   #start = element("span");
+  plot = element("div", "plot", this.#top);
 
   // A reading is {key, label, format, colour}; one without a colour is a figure with no line.
   // The scale is {least, format}: the lowest value for the top of the axis, and how to write it.
@@ -41,70 +52,81 @@ export class Chart {
     this.#scale = scale;
     this.#readings = readings.map((reading) => ({
       ...reading,
-      value: element("strong", "", "–"),
+      name: element("span", reading.colour ? `key ${reading.colour}` : "", reading.label),
+      value: element("strong"),
       area: svg("path", { class: `area ${reading.colour}` }),
       line: svg("path", { class: `line ${reading.colour}` }),
     }));
     const grid = svg("path", { class: "grid", d: `M0 0H${SIZE}M0 ${SIZE / 2}H${SIZE}M0 ${SIZE}H${SIZE}` });
     const layers = this.#drawn.toReversed().flatMap(({ area, line }) => [area, line]);
-    this.#plot.append(grid, ...layers, this.#cursor);
-    const figures = this.#readings.map(({ value, label, colour }) =>
-      element("p", "", value, element("span", colour ? `key ${colour}` : "", label)),
+    this.plot.append(
+      canvas("hatched", this.#outages),
+      canvas("", grid, ...layers, this.#starts, this.#cursor),
     );
+    this.plot.ariaLabel = `${figure.querySelector("h2").textContent} over time`;
     figure.append(
       this.#note,
-      element("div", "readings", ...figures),
-      element("div", "plot", this.#top, this.#plot),
-      element("div", "axis", this.#start, element("span", "", "now")),
+      element("div", "readings", ...this.#readings.map(({ value, name }) => element("p", "", value, name))),
+      this.plot,
+      setAttributes(element("div", "axis", this.#start, element("span", "", "now")), { "aria-hidden": true }),
     );
-    this.#plot.addEventListener("pointermove", (event) => {
-      const { left, width } = this.#plot.getBoundingClientRect();
-      this.#point((event.clientX - left) / width);
-    });
-    this.#plot.addEventListener("pointerleave", () => this.#point(null));
   }
 
   get #drawn() {
     return this.#readings.filter(({ colour }) => colour);
   }
 
-  draw(samples, now) {
-    this.#samples = samples.filter(({ to }) => to > now - WINDOW_SECONDS);
-    this.#now = now;
-    // A page that was just opened shows half a minute, and widens as it learns more.
-    const known = now - (this.#samples[0]?.from ?? now);
-    this.#span = Math.min(WINDOW_SECONDS, Math.max(SHORTEST_SECONDS, known));
-    const values = this.#drawn.flatMap(({ key }) => this.#samples.map((sample) => sample[key] ?? 0));
+  // What it shows, for a screen reader.
+  get spoken() {
+    const figures = this.#readings.map(({ value, name }) => `${value.textContent} ${name.textContent}`);
+    return [this.#note.textContent || "now", ...figures].join(", ");
+  }
+
+  // Whether the sample has this chart's main figure.
+  covers(sample) {
+    return has(sample, this.#readings[0].key);
+  }
+
+  rename(key, label) {
+    setText(this.#readings.find((reading) => reading.key === key).name, label);
+  }
+
+  draw({ now, span, samples: all, starts, outages }) {
+    const samples = all.filter(({ from, to }) => from < to && to > now - span);
+    const values = this.#drawn.flatMap(({ key }) => samples.map((sample) => sample[key] ?? 0));
     const top = roundUp(Math.max(this.#scale.least, ...values));
-    const x = (time) => Math.max(0, SIZE * (1 - (now - time) / this.#span)).toFixed(2);
+    const x = (time) => Math.max(0, SIZE * (1 - (now - time) / span)).toFixed(2);
     const y = (value) => (SIZE * (1 - value / top)).toFixed(2);
+    const trace = (path, parts, shape) => path.setAttribute("d", parts.map(shape).join(""));
 
     for (const { key, area, line } of this.#drawn) {
-      const stretches = runs(this.#samples, key).map((run) => ({
+      const stretches = runs(samples, key).map((run) => ({
         start: x(run[0].from),
         level: y(run[0][key]),
         steps: run.map((sample) => `V${y(sample[key])}H${x(sample.to)}`).join(""),
       }));
-      line.setAttribute("d", stretches.map(({ start, level, steps }) => `M${start} ${level}${steps}`).join(""));
-      area.setAttribute("d", stretches.map(({ start, steps }) => `M${start} ${SIZE}${steps}V${SIZE}Z`).join(""));
+      trace(line, stretches, ({ start, level, steps }) => `M${start} ${level}${steps}`);
+      trace(area, stretches, ({ start, steps }) => `M${start} ${SIZE}${steps}V${SIZE}Z`);
     }
+    trace(this.#outages, outages, ({ from, to }) => `M${x(from)} 0H${x(to)}V${SIZE}H${x(from)}Z`);
+    trace(
+      this.#starts,
+      starts.filter((time) => time > now - span),
+      (time) => `M${x(time)} 0V${SIZE}`,
+    );
+    this.plot.classList.toggle("dense", samples.length > DENSE_SAMPLES);
     setText(this.#top, this.#scale.format(top));
-    setText(this.#start, `${Math.round(this.#span)} s ago`);
-    this.#point(this.#pointer);
+    setText(this.#start, `${roughly(span)} ago`);
+    this.#x = x;
   }
 
-  #point(share) {
-    this.#pointer = share;
-    this.#cursor.setAttribute("d", share === null ? "" : `M${share * SIZE} 0V${SIZE}`);
-    const time = this.#now - (1 - (share ?? 1)) * this.#span;
-    const { key } = this.#readings[0];
-    const shown = this.#samples.findLast((sample) => sample[key] !== null && sample.from <= time);
-    const age = shown ? this.#now - shown.to : 0;
-    setText(this.#note, age > STALE_SECONDS ? `${Math.round(age)} s ago` : "");
-    for (const reading of this.#readings) {
-      const value = shown?.[reading.key] ?? null;
-      setText(reading.value, value === null ? "–" : reading.format(value));
-      reading.value.classList.toggle("past", !shown || age > STALE_SECONDS);
+  // `cursor` is the time pointed at, if any. A `stale` sample is greyed.
+  show({ sample, note = "", stale = false, cursor = null }) {
+    this.#cursor.setAttribute("d", cursor === null ? "" : `M${this.#x(cursor)} 0V${SIZE}`);
+    setText(this.#note, note);
+    for (const { key, format, value } of this.#readings) {
+      setText(value, orNone(sample?.[key], format));
+      value.classList.toggle("past", stale || !sample || !has(sample, key));
     }
   }
 }

@@ -1,79 +1,32 @@
-// The chat box: streams /v1/chat/completions into the transcript, as text.
+// The chat box: sends the conversation to /v1/chat/completions, and streams the reply into the transcript.
 
+import { Answer } from "./answer.js";
+import { ApiError } from "./api.js";
 import { byId, element } from "./dom.js";
-import { count, duration, speed } from "./format.js";
+import { chunks } from "./events.js";
 import { Secret } from "./secret.js";
 
-async function* chunks(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let unfinished = "";
-  for (let read = await reader.read(); !read.done; read = await reader.read()) {
-    const events = (unfinished + read.value).split("\n\n");
-    unfinished = events.pop();
-    for (const event of events.filter((each) => each.startsWith("data: "))) {
-      if (event === "data: [DONE]") return;
-      const chunk = JSON.parse(event.slice("data: ".length));
-      if (chunk.error) throw new Error(chunk.error.message);
-      yield chunk;
-    }
-  }
-  throw new Error("The connection ended before the answer did.");
-}
-
-async function refusal(response) {
-  const body = await response.json().catch(() => null);
-  return new Error(body?.error?.message ?? `The server answered ${response.status}.`);
-}
-
-class Answer {
-  #thoughts = element("p", "reasoning");
-  #fold = element("details", "", element("summary", "", "Reasoning"), this.#thoughts);
-  #content = element("p", "content");
-  #timings = element("p", "timings");
-  node = element("li", "assistant", this.#fold, this.#content, this.#timings);
-
-  constructor() {
-    this.#fold.hidden = this.#fold.open = true;
-  }
-
-  get text() {
-    return this.#content.textContent;
-  }
-
-  get empty() {
-    return !this.text && this.#fold.hidden;
-  }
-
-  add({ choices, timings }) {
-    const { content, reasoning_content: reasoning } = choices[0]?.delta ?? {};
-    if (reasoning) {
-      this.#fold.hidden = false;
-      this.#thoughts.append(reasoning);
-    }
-    if (content) this.#content.append(content);
-    if (timings) {
-      this.#timings.textContent = [
-        `${count(timings.predicted_n)} tokens`,
-        `${speed(timings.predicted_per_second)} tok/s`,
-        `first token ${duration((timings.queue_ms + timings.prompt_ms) / 1000)}`,
-      ].join(" · ");
-    }
-  }
-}
+const FOLLOW_PIXELS = 40; // a transcript scrolled further than this from its end is being read
+const UNREACHABLE = "Cannot reach the server.";
+const READING_MS = 5000; // how long that stays if no poll saw the outage
 
 export class Chat {
   #messages = [];
-  #running = null;
+  #running = null; // {controller, answer}
+  #wasDown = false;
+  #failedAt = 0;
   #transcript = byId("transcript");
   #input = byId("message");
   #error = byId("chat-error");
   #composer = byId("composer");
   #model = byId("chat-model");
+  #stop = byId("stop");
   #key = new Secret(byId("api-key"), () => this.#composer.requestSubmit());
 
   constructor() {
     this.#composer.addEventListener("submit", (event) => {
       event.preventDefault();
+      this.#input.focus();
       if (!this.#running && this.#input.value.trim()) this.#send(this.#input.value);
     });
     this.#input.addEventListener("keydown", (event) => {
@@ -81,9 +34,12 @@ export class Chat {
       event.preventDefault();
       this.#composer.requestSubmit();
     });
-    byId("stop").addEventListener("click", () => this.#running?.abort());
+    this.#stop.addEventListener("click", () => {
+      this.#running?.controller.abort();
+      this.#input.focus();
+    });
     byId("clear").addEventListener("click", () => {
-      this.#running?.abort();
+      this.#running?.controller.abort();
       this.#messages = [];
       this.#transcript.replaceChildren();
       this.#error.textContent = "";
@@ -92,8 +48,21 @@ export class Chat {
 
   offer(names, first) {
     if (names.join() === [...this.#model.options].map(({ value }) => value).join()) return;
-    this.#model.replaceChildren(...names.map((name) => new Option(name, name, name === first, name === first)));
+    this.#model.replaceChildren(
+      ...names.map((name) => new Option(name, name, name === first, name === first)),
+    );
     this.#model.hidden = names.length < 2;
+  }
+
+  // Call it with each answer of /health, and with none if there was none.
+  follow(health) {
+    const answer = this.#running?.answer;
+    answer?.wait(health?.loading?.[answer.model]);
+    const serving = health?.status === "ok";
+    const blipIsOver =
+      this.#error.textContent === UNREACHABLE && performance.now() - this.#failedAt > READING_MS;
+    if (serving && (this.#wasDown || blipIsOver)) this.#error.textContent = "";
+    this.#wasDown = !serving;
   }
 
   async #send(content) {
@@ -101,22 +70,21 @@ export class Chat {
     const messages = this.#messages;
     const turn = { role: "user", content };
     const question = element("li", "user", content);
-    const answer = new Answer();
+    const answer = new Answer(this.#model.value, !this.#model.hidden);
     this.#transcript.append(question, answer.node);
     this.#transcript.scrollTop = this.#transcript.scrollHeight;
-    this.#input.value = this.#error.textContent = "";
-    this.#setRunning(new AbortController());
+    this.#input.value = this.#error.textContent = byId("spoken").textContent = "";
+    this.#setRunning({ controller: new AbortController(), answer });
     let answered = false;
     try {
       answered = await this.#stream([...messages, turn], answer);
     } catch (error) {
-      if (error.name !== "AbortError") {
-        this.#error.textContent = error instanceof TypeError ? "Cannot reach the server." : error.message;
-      }
+      this.#followingEnd(() => this.#showFailure(error, answer));
     }
     this.#setRunning(null);
     if (answered || !answer.empty) {
       messages.push(turn, { role: "assistant", content: answer.text });
+      if (answer.node.isConnected) byId("spoken").textContent = answer.spoken;
     } else {
       question.remove();
       answer.node.remove();
@@ -129,23 +97,40 @@ export class Chat {
     const response = await this.#key.fetch("v1/chat/completions", {
       method: "POST",
       headers: { "Content-Type": "application/json" },
-      body: JSON.stringify({ model: this.#model.value, messages, stream: true }),
-      signal: this.#running.signal,
+      body: JSON.stringify({ model: answer.model, messages, stream: true }),
+      signal: this.#running.controller.signal,
     });
     if (response.status === 401) return false;
-    if (!response.ok) throw await refusal(response);
-    for await (const chunk of chunks(response)) {
-      const view = this.#transcript;
-      const following = view.scrollHeight - view.scrollTop - view.clientHeight < 40;
-      answer.add(chunk);
-      if (following) view.scrollTop = view.scrollHeight;
-    }
+    if (!response.ok) throw await ApiError.from(response);
+    for await (const chunk of chunks(response)) this.#followingEnd(() => answer.add(chunk));
     return true;
   }
 
-  #setRunning(controller) {
-    this.#running = controller;
-    byId("send").hidden = Boolean(controller);
-    byId("stop").hidden = !controller;
+  // A reply that has begun stays, and carries the reason itself.
+  #showFailure(error, answer) {
+    const lost = error instanceof TypeError;
+    if (error.name === "AbortError") {
+      answer.cutShort("Stopped.");
+    } else if (!answer.empty) {
+      answer.cutShort(`Cut off. ${lost ? "The connection was lost." : error.message}`);
+    } else {
+      this.#error.textContent = lost ? UNREACHABLE : error.message;
+      this.#failedAt = performance.now();
+    }
+  }
+
+  #followingEnd(change) {
+    const view = this.#transcript;
+    const following = view.scrollHeight - view.scrollTop - view.clientHeight < FOLLOW_PIXELS;
+    change();
+    if (following) view.scrollTop = view.scrollHeight;
+  }
+
+  // Stop appears beside Send, not in its place, where the second half of a double click would hit it.
+  #setRunning(running) {
+    this.#running = running;
+    if (document.activeElement === this.#stop) this.#input.focus();
+    this.#stop.hidden = !running;
+    byId("send").ariaDisabled = Boolean(running);
   }
 }

@@ -1,30 +1,58 @@
 // A table that sets models, or replicas, side by side. It shows only when there are several.
 
-import { element, setText } from "./dom.js";
-import { count, duration, percent, speed } from "./format.js";
+import { element, heading, setAttributes, setText } from "./dom.js";
+import { NONE, count, duration, orNone, percent, speed } from "./format.js";
+import { kvUsage, speeds } from "./polls.js";
 
-const share = (amount, whole, format) => (whole > 0 ? format(amount / whole) : "–");
+const rate = (tokens, seconds) => (seconds > 0 ? speed(tokens / seconds) : NONE);
 
-// Each column reads one entry of /v1/stats, and the same entry of the poll before.
-const COLUMNS = {
-  "Decode tok/s, now": ({ requests: now }, { requests: then }) =>
-    share(
-      now.decode_tokens_total - then.decode_tokens_total,
-      now.decode_seconds_total - then.decode_seconds_total,
-      speed,
-    ),
-  "Decode, mean": ({ requests }) => share(requests.decode_tokens_total, requests.decode_seconds_total, speed),
-  "Prefill, mean": ({ requests }) =>
-    share(
-      requests.prompt_tokens_total - requests.cached_prompt_tokens_total - requests.late_prompt_tokens_total,
-      requests.prefill_seconds_total,
-      speed,
-    ),
-  "First token": ({ requests }) => (requests.ttft_mean_ms ? duration(requests.ttft_mean_ms / 1000) : "–"),
-  "Running / waiting": ({ requests }) => `${count(requests.running)} / ${count(requests.waiting)}`,
-  Completed: ({ requests }) => count(requests.completed),
-  "KV cache": ({ kv }) => (kv.total_pages ? percent(kv.used_pages / kv.total_pages) : "not loaded"),
-};
+function cache(entry, { progress }) {
+  if (progress !== undefined) return `loading ${percent(progress)}`;
+  return entry.kv.total_pages ? percent(kvUsage(entry)) : "not loaded";
+}
+
+// Each reads one entry of /v1/stats. A `live` figure is true only of the moment of the poll.
+const COLUMNS = [
+  {
+    label: "Decode tok/s, now",
+    read: (entry, { before }) => orNone(speeds(before, entry).decode_tps, speed),
+    live: true,
+  },
+  {
+    label: "Decode, mean",
+    read: ({ requests }) => rate(requests.decode_tokens_total, requests.decode_seconds_total),
+  },
+  {
+    label: "Prefill, mean",
+    read: ({ requests }) =>
+      rate(
+        requests.prompt_tokens_total -
+          requests.cached_prompt_tokens_total -
+          requests.late_prompt_tokens_total,
+        requests.prefill_seconds_total,
+      ),
+  },
+  {
+    label: "First token",
+    read: ({ requests }) => (requests.ttft_mean_ms ? duration(requests.ttft_mean_ms / 1000) : NONE),
+  },
+  {
+    label: "Running / waiting",
+    read: ({ requests }) => `${count(requests.running)} / ${count(requests.waiting)}`,
+    live: true,
+  },
+  { label: "Completed", read: ({ requests }) => count(requests.completed) },
+  { label: "Context", read: ({ model }) => (model.ctx ? count(model.ctx) : NONE) },
+  { label: "KV cache", read: cache, live: true },
+];
+
+// A narrow screen has no room for the head, and writes each cell's label above it.
+function emptyRow() {
+  const cells = COLUMNS.map(({ label, live }) =>
+    setAttributes(element("td", live && "live"), { "data-label": label }),
+  );
+  return element("tr", "", heading("row", ""), ...cells);
+}
 
 export class Comparison {
   #card;
@@ -33,21 +61,35 @@ export class Comparison {
 
   constructor(card, title) {
     this.#card = card;
-    const head = element("tr", "", ...[title, ...Object.keys(COLUMNS)].map((name) => element("th", "", name)));
+    const head = element(
+      "tr",
+      "",
+      ...[title, ...COLUMNS.map(({ label }) => label)].map((name) => heading("col", name)),
+    );
     card.append(element("table", "", element("thead", "", head), this.#body));
   }
 
-  show(entries = {}) {
+  // `loading` is the progress of each one that is being loaded, by name.
+  show(entries = {}, loading = {}) {
     const rows = Object.entries(entries);
+    const loads = new Map(Object.entries(loading));
     this.#card.hidden = rows.length < 2;
+    this.#card.classList.remove("past");
     while (this.#body.rows.length > rows.length) this.#body.deleteRow(-1);
     rows.forEach(([name, entry], index) => {
-      const row = this.#body.rows[index] ?? this.#body.insertRow();
-      const before = this.#last.get(name) ?? entry;
-      const texts = [name, ...Object.values(COLUMNS).map((read) => read(entry, before))];
-      texts.forEach((text, column) => setText(row.cells[column] ?? row.insertCell(), text));
+      const row = this.#body.rows[index] ?? this.#body.appendChild(emptyRow());
+      const context = { before: this.#last.get(name) ?? entry, progress: loads.get(name) };
+      const texts = [name, ...COLUMNS.map(({ read }) => read(entry, context))];
+      texts.forEach((text, column) => setText(row.cells[column], text));
       row.className = entry.kv.total_pages ? "" : "unloaded";
     });
     this.#last = new Map(rows);
+  }
+
+  // The server is out of reach, or is another one: no speed may be taken from the counters seen so far.
+  interrupt() {
+    this.#last.clear();
+    this.#card.classList.add("past");
+    for (const cell of this.#body.querySelectorAll(".live")) setText(cell, NONE);
   }
 }

@@ -7,7 +7,10 @@ export function element(tag, className, ...children) {
 }
 
 export function svg(tag, attributes) {
-  const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  return setAttributes(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes);
+}
+
+export function setAttributes(node, attributes) {
   for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
   return node;
 }
@@ -18,3 +21,17 @@ export function setText(node, text) {
 }
 
 export const byId = (id) => document.getElementById(id);
+
+// A name and its value, for a <dl>.
+export const term = (name, ...value) =>
+  element("div", "", element("dt", "", name), element("dd", "", ...value));
+
+// The heading of a table's "col", "row" or "rowgroup".
+export const heading = (scope, text) => setAttributes(element("th", "", text), { scope });
+
+// One part of a bar, as wide as its share of the whole.
+export function segment(colour, share) {
+  const node = element("span", colour);
+  node.style.width = `${100 * share}%`;
+  return node;
+}

@@ -1,40 +1,178 @@
-// Turns successive polls of /v1/stats into samples. Each covers the time between two polls.
+// The parts of the page that come from /v1/history, and what it says when there is none.
 
-export const WINDOW_SECONDS = 120;
+import { ApiError } from "./api.js";
+import { DepthTable, daysOf } from "./depth.js";
+import { byId, setText } from "./dom.js";
+import { Feed } from "./feed.js";
+import { HOUR } from "./format.js";
+import { RequestList, SHOWN_REQUESTS } from "./requests.js";
+import { emptyTimeline, fromSeries } from "./timeline.js";
 
-function sample(before, after) {
-  const change = (section, key) => after[section][key] - before[section][key];
-  const speed = (tokens, seconds) => (seconds > 0 ? tokens / seconds : null);
-  const prefilled = change("requests", "prompt_tokens_total") - change("requests", "cached_prompt_tokens_total");
-  const late = change("requests", "late_prompt_tokens_total"); // they have no prefill seconds under them
-  const decoded = change("requests", "decode_tokens_total");
-  return {
-    userPrefill: speed(prefilled - late, change("requests", "prefill_seconds_total")),
-    userDecode: speed(decoded, change("requests", "decode_seconds_total")),
-    machinePrefill: speed(prefilled, change("engine", "prefill_seconds_total")),
-    machineDecode: speed(decoded, change("engine", "decode_seconds_total")),
-    running: after.requests.running,
-    waiting: after.requests.waiting,
-    waitingChoices: after.sequences.waiting,
-    kvShare: after.kv.used_pages / Math.max(after.kv.total_pages, 1),
-    kvTokens: after.kv.used_pages * after.kv.page_size,
-  };
-}
+const TIMEOUT_MS = 30000;
+const RETRY_SECONDS = 5;
+// The least seconds between two reads, however short the range.
+const SLOWEST_SECONDS = 5;
+const DEPTH_SECONDS = 15;
+
+const WITHOUT = "The charts show only what this tab has seen.";
+const LOADING = "Loading…";
+
+const localNow = () => Date.now() / 1000;
+const sentence = (text) => (text.endsWith(".") ? text : `${text}.`);
 
 export class History {
-  samples = [];
-  #last = null;
+  #api;
+  #scope;
+  #onChange;
+  #stats = null;
+  #state = "unknown"; // then "on", "off" or "unavailable"
+  #timeline = null;
+  #clockOffset = 0; // the server's clock, less the browser's
+  #slowest;
+  #depth = new DepthTable();
+  #feeds = {
+    series: new Feed({
+      read: () => this.#read("/series", { last: this.#scope.range.seconds, model: this.#scope.model }),
+      show: (series) => this.#takeSeries(series),
+      fail: (error) => this.#loseSeries(error),
+    }),
+    earlier: new Feed({
+      read: () => this.#read("", { order: "newest", limit: SHOWN_REQUESTS }),
+      show: ({ entries }) => this.#takeEarlier(entries),
+      fail: () => this.#takeEarlier(this.earlier ?? []),
+    }),
+    slowest: new Feed({
+      read: () => this.#readSlowest(),
+      show: ({ entries }) => this.#showSlowest(entries),
+      fail: (error) => this.#slowest.sayIfEmpty(reason(error)),
+    }),
+    depth: new Feed({
+      read: () => this.#readDepth(),
+      show: ({ rows, label }) => this.#depth.show(rows, label),
+      fail: (error) => this.#depth.sayIfEmpty(reason(error)),
+    }),
+  };
 
-  add(stats, at) {
-    if (this.#last?.stats.instance_id === stats.instance_id) {
-      this.samples.push({ from: this.#last.at, to: at, ...sample(this.#last.stats, stats) });
+  // The last requests in the history, which has those from before a restart. Null until they are known.
+  earlier = null;
+
+  constructor(api, scope, onChange) {
+    this.#api = api;
+    this.#scope = scope;
+    this.#onChange = onChange;
+    this.#slowest = new RequestList(byId("slowest"), api, ({ seconds }) => seconds);
+    this.#clear();
+    scope.addEventListener("change", () => {
+      this.#clear();
+      this.#refresh();
+      onChange();
+    });
+  }
+
+  // Null if the server has no history to draw from.
+  get timeline() {
+    if (this.#missing) return null;
+    return { ...(this.#timeline ?? emptyTimeline(0, this.#scope.range.seconds)), now: this.#now };
+  }
+
+  // Call it with each poll that succeeds: it reads whatever is due.
+  follow(stats) {
+    if (stats.instance_id !== this.#stats?.instance_id) {
+      for (const feed of Object.values(this.#feeds)) feed.reset();
+      this.earlier = null;
+      if (this.#state === "off") this.#state = "unavailable"; // the new server may have one
     }
-    this.#last = { stats, at };
-    this.samples = this.samples.filter(({ to }) => to > at - WINDOW_SECONDS);
+    this.#stats = stats;
+    this.#refresh();
   }
 
-  // Nothing is known of the time until the next poll that succeeds.
-  interrupt() {
-    this.#last = null;
+  // A poll has failed. What is already shown stays.
+  interrupt(why) {
+    this.#slowest.sayIfEmpty(why);
+    this.#depth.sayIfEmpty(why);
+    byId("charts").ariaBusy = false;
+    for (const feed of Object.values(this.#feeds)) feed.reset();
   }
+
+  get #missing() {
+    return this.#state === "off" || this.#state === "unavailable";
+  }
+
+  get #now() {
+    return localNow() + this.#clockOffset;
+  }
+
+  #read(path, parameters) {
+    return this.#api.read(`v1/history${path}`, parameters, TIMEOUT_MS);
+  }
+
+  #refresh() {
+    if (!this.#stats || this.#state === "off" || document.hidden) return;
+    const { refresh } = this.#scope.range;
+    this.#feeds.series.refresh(refresh, RETRY_SECONDS);
+    if (this.#state !== "on") return;
+    this.#feeds.earlier.refresh(HOUR, RETRY_SECONDS); // later requests come from /v1/requests
+    this.#feeds.slowest.refresh(Math.max(refresh, SLOWEST_SECONDS), RETRY_SECONDS);
+    this.#feeds.depth.refresh(Math.max(refresh, DEPTH_SECONDS), RETRY_SECONDS);
+  }
+
+  #clear() {
+    const { series, slowest, depth } = this.#feeds;
+    for (const feed of [series, slowest, depth]) feed.reset();
+    this.#timeline = null;
+    this.#slowest.clear(LOADING);
+    this.#depth.clear(LOADING);
+    setText(byId("slowest-range"), `last ${this.#scope.range.name}`);
+    byId("charts").ariaBusy = !this.#missing;
+  }
+
+  #setState(state, notice) {
+    this.#state = state;
+    setText(byId("history-notice"), notice);
+    byId("slowest").hidden = byId("depth").hidden = this.#missing;
+    byId("charts").ariaBusy = false;
+    this.#scope.offerRanges(!this.#missing);
+    this.#onChange();
+  }
+
+  #takeSeries(series) {
+    this.#clockOffset = series.now - localNow();
+    this.#timeline = fromSeries(series, this.#scope.range.seconds, this.#stats.instance_id);
+    this.#setState("on", "");
+    this.#refresh();
+  }
+
+  #loseSeries(error) {
+    if (error instanceof TypeError || error.status === 401) return; // the next poll says what is wrong
+    this.earlier ??= [];
+    this.#feeds.earlier.reset();
+    if (error.code === "history_off") this.#setState("off", `This server keeps no history. ${WITHOUT}`);
+    else this.#setState("unavailable", `${reason(error)} ${WITHOUT}`);
+  }
+
+  #takeEarlier(entries) {
+    this.earlier = entries;
+    this.#onChange();
+  }
+
+  #readSlowest() {
+    const { range, model } = this.#scope;
+    return this.#read("", { order: "slowest", last: range.seconds, model, limit: SHOWN_REQUESTS });
+  }
+
+  #showSlowest(entries) {
+    this.#slowest.show(entries, Object.keys(this.#stats.models).length > 1);
+    this.#slowest.sayIfEmpty(`No request ended in the last ${this.#scope.range.name}.`);
+  }
+
+  async #readDepth() {
+    const { days, label } = daysOf(this.#scope.range.seconds, this.#now);
+    const { rows } = await this.#read("/report", { by: "depth", days, model: this.#scope.model });
+    return { rows, label };
+  }
+}
+
+function reason(error) {
+  if (error.code === "history_unavailable") return sentence(error.message);
+  return `Cannot read the history. ${error instanceof ApiError ? sentence(error.message) : "No answer came."}`;
 }

@@ -1,65 +1,92 @@
-// The last requests, newest first, each as a bar of its queue, prefill and decode time.
+// A card that lists requests. A row is made once and never moved, so it keeps its focus and stays open.
 
-import { element } from "./dom.js";
-import { clock, count, duration, speed } from "./format.js";
+import { causeKeys } from "./causes.js";
+import { setText } from "./dom.js";
+import { RequestRow } from "./request.js";
 
 export const SHOWN_REQUESTS = 30;
-const PHASES = ["queue", "prefill", "decode"];
-
-const seconds = (entry) => PHASES.reduce((sum, phase) => sum + (entry[`${phase}_seconds`] ?? 0), 0);
-
-function bar(entry, longest) {
-  const segments = PHASES.map((phase) => {
-    const segment = element("span", phase);
-    segment.style.width = `${(100 * entry[`${phase}_seconds`]) / longest}%`;
-    segment.title = `${phase} ${duration(entry[`${phase}_seconds`])}`;
-    return segment;
-  });
-  const node = element("span", "bar", ...segments);
-  node.role = "img";
-  node.ariaLabel = segments.map(({ title }) => title).join(", ");
-  return node;
-}
-
-function cells(entry, longest, namesModel) {
-  if (entry.outcome === "refused") {
-    const facts = [`refused: ${entry.status} ${entry.code}`, entry.param, namesModel && entry.model];
-    return [element("span", "refusal", facts.filter(Boolean).join(" · "))];
-  }
-  const cached = entry.cached_prompt_tokens ? ` (${count(entry.cached_prompt_tokens)} cached)` : "";
-  const facts = [
-    `${count(entry.prompt_tokens)} in${cached}`,
-    `${count(entry.completion_tokens)} out`,
-    entry.decode_tokens && `${speed(entry.decode_tps)} tok/s`,
-    entry.key,
-    namesModel && entry.model,
-    entry.replica,
-  ];
-  return [
-    bar(entry, longest),
-    element("span", "took", duration(seconds(entry))),
-    element("span", "facts", facts.filter(Boolean).join(" · ")),
-    element("span", `finish ${entry.outcome}`, entry.finish),
-  ];
-}
+const SHORTEST_SCALE_SECONDS = 0.001;
 
 export class RequestList {
   #list;
-  #newest;
+  #legend;
+  #empty;
+  #api;
+  #rank;
+  #rows = new Map(); // by id, in the order shown
 
-  constructor(list) {
-    this.#list = list;
+  // The entry with the highest `rank` comes first.
+  constructor(card, api, rank) {
+    this.#list = card.querySelector("ol");
+    this.#legend = card.querySelector(".legend");
+    this.#empty = card.querySelector(".empty");
+    this.#api = api;
+    this.#rank = rank;
   }
 
-  show(entries, namesModel) {
-    if (entries.at(-1)?.id === this.#newest) return;
-    this.#newest = entries.at(-1)?.id;
-    const longest = Math.max(0.001, ...entries.map(seconds));
-    const rows = entries.toReversed().map((entry) => {
-      const row = element("li", "", element("time", "", clock(entry.time)), ...cells(entry, longest, namesModel));
-      row.title = entry.id;
-      return row;
+  get entries() {
+    return [...this.#rows.values()].map(({ entry }) => entry);
+  }
+
+  // What stands in for the list while it has no rows.
+  sayIfEmpty(text) {
+    setText(this.#empty, text);
+  }
+
+  clear(text) {
+    this.#rows.clear();
+    this.#list.replaceChildren();
+    this.#legend.replaceChildren();
+    this.sayIfEmpty(text);
+  }
+
+  // An entry may be given twice. `servesSeveral` is whether the server has several models.
+  show(entries, servesSeveral) {
+    const inUse = [...this.#rows.values()].filter((row) => row.inUse);
+    const best = this.#ordered(entries).slice(0, SHOWN_REQUESTS);
+    const shown = this.#ordered([...best, ...inUse.map(({ entry }) => entry)]);
+    const longest = Math.max(SHORTEST_SCALE_SECONDS, ...shown.map(({ seconds }) => seconds));
+    const namesModel = servesSeveral || new Set(shown.map(({ model }) => model)).size > 1;
+    this.#holdStill(inUse, () => {
+      this.#place(shown);
+      for (const row of this.#rows.values()) row.update(longest, namesModel);
+      this.#showKeys(causeKeys(shown, longest));
     });
-    this.#list.replaceChildren(...rows);
+  }
+
+  #ordered(entries) {
+    // A request's time may differ a little between the routes, so a row keeps the entry it was made from.
+    const unique = new Map(entries.map((entry) => [entry.id, this.#rows.get(entry.id)?.entry ?? entry]));
+    return [...unique.values()].sort((a, b) => this.#rank(b) - this.#rank(a) || a.id.localeCompare(b.id));
+  }
+
+  #place(entries) {
+    const rows = new Map(
+      entries.map((each) => [each.id, this.#rows.get(each.id) ?? new RequestRow(each, this.#api)]),
+    );
+    for (const [id, { node }] of this.#rows) if (!rows.has(id)) node.remove();
+    let next = this.#list.firstChild;
+    for (const { node } of rows.values()) {
+      if (node === next) next = node.nextSibling;
+      else this.#list.insertBefore(node, next);
+    }
+    this.#rows = rows;
+  }
+
+  #showKeys(keys) {
+    const text = keys.map((key) => key.textContent).join("");
+    if (text !== this.#legend.textContent) this.#legend.replaceChildren(...keys);
+  }
+
+  // Scrolls so that new rows do not push away the one being read. A closed row that was merely clicked is not.
+  #holdStill(inUse, change) {
+    const view = this.#list.getBoundingClientRect();
+    const read = inUse.find(({ node }) => {
+      const { top, bottom } = node.getBoundingClientRect();
+      return bottom > view.top && top < view.bottom && node.querySelector("[open], :focus-visible");
+    });
+    const before = read?.node.getBoundingClientRect().top;
+    change();
+    if (read) this.#list.scrollTop += read.node.getBoundingClientRect().top - before;
   }
 }

@@ -1,0 +1,81 @@
+// Speed against depth, the mean number of tokens in a request's context, for each model.
+
+import { byId, element, heading, segment, setAttributes, setText } from "./dom.js";
+import { DAY, count, orNone, speed, utcDay } from "./format.js";
+
+const FIRST_BAND = 256;
+const LAST_BAND = 131072;
+const KILO = 1024;
+
+const tokens = (depth) => (depth < KILO ? count(depth) : `${depth / KILO}k`);
+
+function band(depth) {
+  return depth >= LAST_BAND ? `${tokens(depth)} up` : `${tokens(depth)}–${tokens(2 * depth || FIRST_BAND)}`;
+}
+
+// A report is of whole UTC days. These are the ones that a range reaches into.
+export function daysOf(seconds, now) {
+  const days = Math.floor(now / DAY) - Math.floor((now - seconds) / DAY) + 1;
+  const label =
+    days === 1 ? `${utcDay(now)}, the whole day` : `${utcDay(now - seconds)} to ${utcDay(now)}, whole days`;
+  return { days, label: `${label} (UTC)` };
+}
+
+// Each model's bars have their own scale: the shape is what they show.
+function modelRows(model, rows) {
+  const meter = (row, phase) => {
+    const value = row[`${phase}_tps`];
+    const fastest = Math.max(...rows.map((each) => each[`${phase}_tps`] ?? 0));
+    const bar = element("span", "bar", segment(phase, value ? value / fastest : 0));
+    return element("td", "", element("span", "meter", element("span", "", orNone(value, speed)), bar));
+  };
+  const bands = rows
+    .toSorted((a, b) => a.depth - b.depth)
+    .map((row) => {
+      const alone = element("td", "alone", orNone(row.decode_tps_alone, speed));
+      return element(
+        "tr",
+        "",
+        heading("row", band(row.depth)),
+        meter(row, "decode"),
+        alone,
+        meter(row, "prefill"),
+        element("td", "requests-count", count(row.requests)),
+      );
+    });
+  const title = setAttributes(heading("rowgroup", model), { colspan: 5 });
+  return element("tbody", "", element("tr", "", title), ...bands);
+}
+
+export class DepthTable {
+  #table = byId("depth").querySelector("table");
+  #empty = byId("depth").querySelector(".empty");
+  #shown = "";
+
+  sayIfEmpty(text) {
+    setText(this.#empty, text);
+  }
+
+  clear(text) {
+    this.show([], "");
+    this.sayIfEmpty(text);
+  }
+
+  show(rows, days) {
+    setText(byId("depth-days"), days);
+    this.sayIfEmpty("No request ran in that time.");
+    const measured = rows.filter((row) => row.decode_tps || row.prefill_tps);
+    if (JSON.stringify(measured) === this.#shown) return;
+    this.#shown = JSON.stringify(measured);
+    const models = [...new Set(measured.map(({ model }) => model))];
+    const groups = models.map((name) =>
+      modelRows(
+        name,
+        measured.filter(({ model }) => model === name),
+      ),
+    );
+    this.#table.replaceChildren(this.#table.tHead, ...groups);
+    byId("depth-rows").hidden = !groups.length;
+    this.#empty.hidden = Boolean(groups.length);
+  }
+}
