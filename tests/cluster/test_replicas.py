@@ -13,6 +13,7 @@ from tests.cluster.support import ENDLESS, engines, outside_addresses, replica_o
 from tests.monitoring.boards import PANELS, queries
 from tests.monitoring.prometheus import scraping
 from tests.support.apis import PATHS, ask, error_message, request_body
+from tests.support.history import entries_of, select
 from tests.support.server import Server, gone, parse_done, serving, stream_payloads, wait_for
 
 KEY = "the-secret"  # serves as the monitoring token too
@@ -228,6 +229,29 @@ def test_each_request_has_one_line_and_the_lines_sum_to_the_counters(server):
     done = [parse_done(line) for line in server.lines("Request done")]
     assert sum(line["generated"] for line in done) == totals["completion_tokens_total"]
     assert [line for line in server.log if not re.match(r"\S+Z (INFO|WARNING) |.*auth_token", line)] == []
+
+
+def test_the_history_has_each_request_once_and_sums_to_the_counters(server):
+    totals = server.idle()["requests"]
+    ended = sum(totals[key] for key in ("completed", "aborted", "failed", "refused"))
+    sampled = "SELECT sum(completion_tokens) FROM samples WHERE width = 60"
+    wait_for(lambda: select(server.history_path, sampled) == [(totals["completion_tokens_total"],)])
+    entries = wait_for(lambda: len(found := entries_of(server.history_path)) == ended and found)
+    assert sum(each.get("completion_tokens", 0) for each in entries) == totals["completion_tokens_total"]
+    assert "failed" in {entry["outcome"] for entry in entries}  # with its replica
+    for entry in entries:
+        assert sum(entry["causes"].values()) == pytest.approx(entry["seconds"], abs=1e-5)
+    [row] = server.http.get("/v1/history/report", params={"by": "setup"}).json()["rows"]
+    assert row["completion_tokens"] == totals["completion_tokens_total"]
+
+
+def test_a_request_in_flight_is_found_on_its_replica(server):
+    headers = f"Authorization: Bearer {KEY}\r\nX-Request-Id: mine\r\n"
+    with server.connection("/v1/completions", ENDLESS | {"prompt": [1]}, headers):
+        wait_for(lambda: server.requests("running") == 1)
+        found = server.http.get("/v1/requests/mine").json()
+        assert (found["outcome"], found["replica"] in running(server)) == ("in_flight", True)
+    wait_for(lambda: server.http.get("/v1/requests/mine").json()["outcome"] == "aborted")
 
 
 def test_sigterm_lets_a_request_finish_and_leaves_no_process(server):

@@ -41,6 +41,7 @@ EVERYTHING = {
 }
 GET_ROUTES = (
     *("/", "/health", "/metrics", "/v1/stats", "/v1/requests", "/v1/models"),
+    *("/v1/history", "/v1/history/series", "/v1/history/report"),
     *("/api/version", "/api/tags", "/api/ps"),
 )
 POST_ROUTES = {

@@ -1,9 +1,17 @@
-"""Files that users wrote for an earlier release."""
+"""Files that users wrote or stored with an earlier release."""
 
+import shutil
 from pathlib import Path
 
+import pytest
+
 from tests.server.test_configuration import settings_of
+from tests.support.history import entries_of, past, report_of, select
 from tokometer.settings import AccessSettings, EngineSettings, ModelSettings, Settings
+from tokometer_exporter.history.database import reading
+from tokometer_exporter.history.entries import find_entry
+from tokometer_exporter.history.retention import Retention
+from tokometer_exporter.history.schema import MIGRATIONS
 
 FORMATS = Path(__file__).parent / "formats"
 
@@ -65,3 +73,41 @@ def test_a_config_file_of_version_1():
             allow_host=("llm.example",),
         ),
     )
+
+
+def test_each_version_of_the_history_has_a_sample():
+    assert len(list(FORMATS.glob("history-*.db"))) == len(MIGRATIONS)
+
+
+@pytest.mark.parametrize("served", [False, True], ids=["as it is", "after a server has written it"])
+def test_a_history_of_version_1(tmp_path, served):
+    path = Path(shutil.copy(FORMATS / "history-1.db", tmp_path))
+    if served:
+        with past(path, models=["later"], retention=Retention(days=10**5)) as server:
+            server.serve(model="later")
+
+    first, *_, aborted, refused = entries = entries_of(path, model="m", order="oldest")
+    assert len(entries) == 13
+    expected = {"time": 1790000000.3, "key": "ann", "client": "codex", "decode_tokens": 10, "mean_batch": 1}
+    assert expected.items() <= first.items()
+    assert (aborted["outcome"], aborted["causes"]["others_prefill"]) == ("aborted", 0.6)
+    assert {
+        "status": 429,
+        "code": "queue_full",
+        "param": "messages",
+        "replica": "r1",
+    }.items() <= refused.items()
+    with reading(path) as connection:
+        assert find_entry(connection, "mine").id == find_entry(connection, "ab" * 16).id == aborted["id"]
+
+    found = report_of(path, by="setup", model="m")
+    rows = [(row["threads"], row["requests"], row["completion_tokens"]) for row in found["rows"]]
+    assert rows == [(2, 5, 55), (1, 7, 61)]
+    assert [each["change"] for each in found["comparisons"]] == pytest.approx([-0.5, -0.5])
+    assert found["capacity"][0]["users"] > 0
+    hourly = "SELECT sum(completion_tokens) FROM samples WHERE width = 3600 AND model = 'm'"
+    assert select(path, hourly) == [(116,)]
+    assert select(path, "SELECT started_at FROM servers WHERE model = 'm' ORDER BY 1") == [
+        (1790000000,),
+        (1790002000,),
+    ]

@@ -68,7 +68,7 @@ class ClosedLoop:
     """Users who each send the mean request, and the next one as soon as it ends.
 
     Each step gives every stream a token, and computes one chunk of the prompts that wait. So, counted in
-    steps, the prompts form one queue, to which each user comes back after as many steps as a reply has tokens.
+    steps, the prompts form one queue, and each user comes back to it after a reply's length.
     """
 
     request: MeanRequest

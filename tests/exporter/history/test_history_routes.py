@@ -31,7 +31,7 @@ def own_id(text):
 
 @pytest.fixture(scope="module")
 def history(tmp_path_factory):
-    """Each 100 s there are 3 requests that end together. Those of the first, third and fifth time are ann's."""
+    """Each 100 s, 3 requests end together. Those of the first, third and fifth time are ann's."""
     path = tmp_path_factory.mktemp("routes") / "history.db"
     with past(path, now=START, models=("m", "n"), keys=["ann"]) as server:
         for number, output in enumerate((5, 50, 10, 40, 20)):

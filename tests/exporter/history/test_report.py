@@ -114,7 +114,7 @@ def test_the_rows_of_each_grouping(path):
 
 
 def simulate(users, prompt, output, slots):
-    """The mean latencies of a closed loop, step by step: 1 ms for a prompt token, and 20 + 3 ms for a batch."""
+    """A closed loop's mean latencies. A prompt token takes 1 ms, and a step 20 ms and 3 for each stream."""
     now = 0.0
     draw = random.Random(0)
     requests = [[0.0, prompt, draw.randint(1, output), None, 0] for _ in range(users)]
