@@ -97,16 +97,16 @@ def test_a_late_answer_for_another_range_is_dropped(page, stage, past):
     released = threading.Event()
 
     def series(query):
-        if query["last"] == "120":
+        if query["last"] == str(30 * DAY):
             return 200, {"now": past.now, "step": 1, "points": [], "servers": []}
         released.wait(60)
         return error(503, "history_unavailable", "Too late")
 
     stage.script[SERIES] = series
-    page.open(f"{stage.url}/?range=30d")
+    page.open(stage.url)
     wait_for(lambda: stage.queries(SERIES))
-    page.click("#ranges [value='2m']")
-    page.shows("#slowest .empty", "2 minutes")
+    page.click("#ranges [value='30d']")
+    page.shows("#slowest .empty", "30 days")
     released.set()
     pass_polls(stage)
     assert page.texts("#history-notice") == [""]
@@ -121,8 +121,8 @@ def test_speed_against_depth_is_by_model_and_names_its_days(page, stage, past):
     page.open(f"{stage.url}/?range=7d")
     page.reads("#depth tbody th", "<i>beta</i>", f"256{NONE}512", "alpha", f"0{NONE}256", f"2k{NONE}4k")
     figures = page.texts("#depth tbody:last-child td")
-    assert [text.strip() for text in figures] == ["40.0", "40.0", "200", "1", "10.0", NONE, "200", "1"]
-    widths = page.evaluate("[...document.querySelectorAll('#depth .decode')].map((bar) => bar.style.width)")
+    assert [text.strip() for text in figures] == ["40.0", "40.0", "200", "1", NONE, "10.0", "200", "1"]
+    widths = page.evaluate("[...document.querySelectorAll('#depth .shared')].map((bar) => bar.style.width)")
     assert widths == ["100%", "100%", "25%"]
     assert stage.queries("/v1/history/report")[-1] == {"by": "depth", "days": "8"}
     first = datetime.fromtimestamp(past.now - 7 * DAY, UTC)

@@ -21,28 +21,30 @@ export function daysOf(seconds, now) {
   return { days, label: `${label} (UTC)` };
 }
 
-// Each model's bars have their own scale: the shape is what they show.
+function meter(value, fastest, colour) {
+  const bar = element("span", "bar", ...(value ? [segment(colour, value / fastest)] : []));
+  return element("td", "", element("span", "meter", element("span", "", orNone(value, speed)), bar));
+}
+
+// Each model's bars have their own scale: the shape is what they show. Decode alone comes first, since the
+// speed of all requests depends as much on how many ran together.
 function modelRows(model, rows) {
-  const meter = (row, phase) => {
-    const value = row[`${phase}_tps`];
-    const fastest = Math.max(...rows.map((each) => each[`${phase}_tps`] ?? 0));
-    const bar = element("span", "bar", segment(phase, value ? value / fastest : 0));
-    return element("td", "", element("span", "meter", element("span", "", orNone(value, speed)), bar));
-  };
+  const fastest = (...keys) => Math.max(...rows.flatMap((row) => keys.map((key) => row[key] ?? 0)));
+  const decode = fastest("decode_tps_alone", "decode_tps");
+  const prefill = fastest("prefill_tps");
   const bands = rows
     .toSorted((a, b) => a.depth - b.depth)
-    .map((row) => {
-      const alone = element("td", "alone", orNone(row.decode_tps_alone, speed));
-      return element(
+    .map((row) =>
+      element(
         "tr",
         "",
         heading("row", band(row.depth)),
-        meter(row, "decode"),
-        alone,
-        meter(row, "prefill"),
+        meter(row.decode_tps_alone, decode, "decode"),
+        meter(row.decode_tps, decode, "shared"),
+        meter(row.prefill_tps, prefill, "prefill"),
         element("td", "requests-count", count(row.requests)),
-      );
-    });
+      ),
+    );
   const title = setAttributes(heading("rowgroup", model), { colspan: 5 });
   return element("tbody", "", element("tr", "", title), ...bands);
 }
