@@ -68,7 +68,9 @@ class Account:
         self._decode_steps = 0
         self._batch_sum = 0  # over those steps
         self._depth_sum = 0  # over its decode tokens
-        self._prefill_depth = 0
+        self._prefill_depth = 0  # of its last chunk, whose band gets the prefill seconds
+        self._deepest_prompt = 0
+        self._most_sequences = 1
         self._longest_gap = 0.0
 
     @property
@@ -85,6 +87,7 @@ class Account:
     def count_choices(self, running: int, waiting: int) -> None:
         """Of the request's unfinished choices, so many hold a slot in the batch and so many wait for one."""
         self._sequences = SequenceCounts(running, waiting)
+        self._most_sequences = max(self._most_sequences, running + waiting)
 
     def end_preparing(self, at: float) -> None:
         """All the time since the arrival went to reading the request. Call this before anything else."""
@@ -104,6 +107,7 @@ class Account:
         self.waiting_since = None
         if self._stopwatch.state != "preempted":  # that lasts until it has caught up
             self._switch("own_prefill" if self.time_to_first_token is None else "own_decode", at)
+        self._deepest_prompt = max(self._deepest_prompt, cached_tokens)
         self._book(prompt_tokens=cached_tokens, cached_prompt_tokens=cached_tokens)
         if not self.admitted:
             self._prefill_booked_to = at
@@ -140,8 +144,10 @@ class Account:
         if depth is None:
             depth = self.work.prompt_tokens
         self._book(prompt_tokens=tokens)
-        if self.time_to_first_token is not None and at != self._prefill_booked_to:
-            self._book(late_prompt_tokens=tokens)  # the step of the first output is still part of the prefill
+        self._deepest_prompt = max(self._deepest_prompt, depth + tokens)
+        in_step_of_first_output = at == self._prefill_booked_to  # which is still part of the prefill
+        if self.time_to_first_token is not None and not in_step_of_first_output:
+            self._book(late_prompt_tokens=tokens)
             return
         self._prefill_depth = depth + tokens // 2
         self.books.prefill_depths.add(self._prefill_depth, tokens, seconds=0.0)
@@ -201,10 +207,11 @@ class Account:
             time_to_first_token=self.time_to_first_token,
             trace=self.trace,
             ended_at=at + unix_offset,
-            causes=self._stopwatch.read(at, self.books.engine_time(at)),
+            causes=self._stopwatch.read(at, self.books.engine_time(at), self.books.stepping_since),
             mean_batch=self._batch_sum / self._decode_steps if self._decode_steps else None,
             longest_gap=self._longest_gap if decoded else None,
-            depth=self._depth_sum // decoded if decoded else work.prompt_tokens,
+            sequences=self._most_sequences,
+            depth=self._depth_sum // decoded if decoded else self._deepest_prompt,
             plain_steps={"prefill": replace(self._plain_prefill), "decode": replace(self._plain_decode)},
             client=self.client,
             setup=self.books.setup,

@@ -1,5 +1,6 @@
 """Everything that is booked for one model."""
 
+import math
 from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -73,8 +74,9 @@ class Books:
     prefill_depths: DepthTotals = field(default_factory=DepthTotals)
     decode_depths: DepthTotals = field(default_factory=DepthTotals)
     setup: str | None = None  # its id
-    turn_lost_at: float | None = None  # None while its engine may step
-    seconds_without_turn: float = 0.0  # before that
+    waits_for_turn: bool = False  # its engine has work, and other models have the cores
+    turn_changed_at: float = -math.inf
+    seconds_without_turn: float = 0.0  # up to then
 
     def set_status(self, status: ModelStatus) -> None:
         self.facts = status.facts
@@ -89,14 +91,23 @@ class Books:
         self.cached_pages = use.cached_pages
         self.used_state_slots = use.used_state_slots
 
-    def set_turn(self, at: float, held: bool) -> None:
-        self.seconds_without_turn = self.engine_time(at).without_turn
-        self.turn_lost_at = None if held else at
+    def set_turn(self, at: float, waits: bool) -> None:
+        if waits != self.waits_for_turn:
+            self.seconds_without_turn = self.engine_time(at).without_turn
+            self.waits_for_turn = waits
+            self.turn_changed_at = at
+
+    @property
+    def stepping_since(self) -> float | None:
+        """The earliest that a step under way can have begun. None if none can be, or none was ever booked."""
+        if self.waits_for_turn or not (self.engine.prefill_seconds or self.engine.decode_seconds):
+            return None
+        return max(self.last_step_at, self.turn_changed_at)
 
     def engine_time(self, at: float) -> EngineTime:
         without_turn = self.seconds_without_turn
-        if self.turn_lost_at is not None:
-            without_turn += max(0.0, at - self.turn_lost_at)
+        if self.waits_for_turn:
+            without_turn += max(0.0, at - self.turn_changed_at)
         return EngineTime(self.engine.prefill_seconds, self.engine.decode_seconds, without_turn)
 
     def book_step(self, at: float, step: Step) -> None:

@@ -12,8 +12,9 @@ Cause = Literal[
     "others_decode",
     "other_models",
     "preempted",
+    "unfinished_step",
 ]
-CAUSES: tuple[Cause, ...] = get_args(Cause)
+CAUSES: tuple[Cause, ...] = get_args(Cause)  # each is a column of the history, so a new one needs a migration
 
 
 class EngineTime(NamedTuple):
@@ -50,10 +51,16 @@ class Stopwatch:
         """So much of the engine's prefill was for this request."""
         self._own_prefill += seconds
 
-    def read(self, at: float, engine: EngineTime) -> dict[Cause, float]:
-        """The seconds from the arrival to `at`, by cause."""
+    def read(self, at: float, engine: EngineTime, stepping_since: float | None = None) -> dict[Cause, float]:
+        """The seconds from the arrival to `at`, by cause.
+
+        Whose work a step does is known only when it ends. `stepping_since` is when the one under way began.
+        """
         seconds = self._seconds.copy()
         left = max(0.0, at - self._since)
+        if stepping_since is not None and self.state in ("own_prefill", "own_decode"):
+            seconds["unfinished_step"] = min(max(0.0, at - stepping_since), left)
+            left -= seconds["unfinished_step"]
         for cause, amount in self._interruptions(engine):
             taken = min(max(0.0, amount), left)
             seconds[cause] += taken

@@ -10,7 +10,7 @@ UNKNOWN = "unknown"  # it sent no User-Agent
 OTHER = "other"
 READ_CHARACTERS = 256  # of a User-Agent
 DIGEST_BYTES = 12
-ID_HEADERS = ("x-request-id", "x-client-request-id")
+ID_HEADERS = ("x-client-request-id", "x-request-id")  # a proxy may add the second, so the first wins
 
 # The first match counts. Programs come before the libraries that they are built on, which they often name.
 PATTERNS = {

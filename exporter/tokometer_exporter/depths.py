@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 FIRST_BAND_TOKENS = 256
-# Each band's lower bound. The last band has no end.
+# Each band's lower bound. The last band has no end. Labels and histories hold these, so they never change.
 DEPTH_BANDS = (0, *(FIRST_BAND_TOKENS << doublings for doublings in range(10)))
 LAST_BAND = len(DEPTH_BANDS) - 1
 

@@ -13,6 +13,7 @@ WORDS: dict[Cause, str] = {
     "others_decode": "held up by other requests' replies",
     "other_models": "waiting while other models had the cores",
     "preempted": "preempted, to make room for other requests",
+    "unfinished_step": "waiting for a step of the engine that had not ended",
 }
 OPENINGS = {"completed": "It took", "aborted": "Its client left after", "failed": "It failed after"}
 MOST_CAUSES = 3

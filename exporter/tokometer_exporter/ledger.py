@@ -107,9 +107,9 @@ class Ledger:
     def publish_cache_use(self, model: str, use: CacheUse) -> None:
         self.books[model].set_cache_use(use)
 
-    def publish_turn(self, model: str, at: float, held: bool) -> None:
-        """From now on the model's engine may step, or must leave the cores to other models."""
-        self.books[model].set_turn(at, held)
+    def publish_turn(self, model: str, at: float, waits: bool) -> None:
+        """Whether the model's engine has work, and must leave the cores to other models."""
+        self.books[model].set_turn(at, waits)
 
     def book_step(self, model: str, at: float, step: Step) -> None:
         self.books[model].book_step(at, step)

@@ -195,7 +195,8 @@ class Done:
     causes: Mapping[Cause, float] = field(default_factory=dict, compare=False)  # they sum to `seconds`
     mean_batch: float | None = field(default=None, compare=False)  # of the steps in which it decoded
     longest_gap: float | None = field(default=None, compare=False)  # between two outputs of a choice
-    depth: int = field(default=0, compare=False)  # the mean of its decode, or as far as its prompt got
+    sequences: int = field(default=1, compare=False)  # its prompts times their choices
+    depth: int = field(default=0, compare=False)  # the mean of its decode, or as far as any prompt got
     plain_steps: Mapping[Phase, PlainSteps] = field(default_factory=dict, compare=False)
     client: Client = field(default_factory=Client, compare=False)
     setup: str | None = field(default=None, compare=False)  # its id

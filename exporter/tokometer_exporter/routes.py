@@ -105,22 +105,25 @@ def request_routes(
         return json_response(recent_requests(ledger, query.since, query.limit))
 
     async def one(request: Request) -> Response:
-        message = f"No request in flight has this id, nor any of the last {RECENT_REQUESTS}"
+        given = request.path_params["id"]
+        if not given:
+            return await several(request)
+        message = f"None of the last {RECENT_REQUESTS} requests has this id, nor any in flight"
         try:
-            entry = await look_up(
-                request.path_params["id"], ledger, read_in_flight or ledger.in_flight, history
-            )
+            for any_id in dict.fromkeys((given, given.removesuffix("/"))):
+                if entry := await look_up(any_id, ledger, read_in_flight or ledger.in_flight, history):
+                    return json_response(entry)
+            if history:
+                message += " or in the history"
         except HistoryError as error:
-            return error_response(
-                404, f"{message}, and the history cannot be read: {error}", "id", "not_found"
-            )
-        if entry:
-            return json_response(entry)
-        return error_response(
-            404, f"{message}, nor any in the history" if history else message, "id", "not_found"
-        )
+            message += f", and the history cannot be read: {error}"
+        return error_response(404, message, "id", "not_found")
 
-    return [Route("/v1/requests", several), Route("/v1/requests/{id}", one), *history_routes(ledger, history)]
+    return [
+        Route("/v1/requests", several),
+        Route("/v1/requests/{id:path}", one),  # a client's own id may hold a slash
+        *history_routes(ledger, history),
+    ]
 
 
 def page_routes(chat: bool) -> list[Route]:

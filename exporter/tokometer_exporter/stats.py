@@ -143,4 +143,5 @@ def recent_requests(ledger: Ledger, since: int | None, limit: int) -> dict[str, 
 
 
 def find_request(ledger: Ledger, request_id: str) -> dict[str, Any] | None:
+    """Among the recent ones only. A released name; the route uses `lookup.look_up`."""
     return next((entry_fields(ledger, e) for e in ledger.entries if e.request.id == request_id), None)

@@ -36,7 +36,6 @@ def open_history(settings: Settings) -> History | None:
     except HistoryError as error:
         log.warning("Cannot keep a history: %s", error)
         return None
-    log.info("Keeping the history in %s", path)
     return History(path, Retention(settings.history_days, settings.history_size), objectives_of(settings))
 
 

@@ -15,6 +15,7 @@ from pydantic import Field
 from .errors import BadValue
 from .models import rules
 from .models.files import Number, Rules, checked
+from .options import FileOrOff
 from .settings import OFF, ModelSettings
 
 VERSION = 1
@@ -192,6 +193,8 @@ class Reader:
                 raise Mistake(where, "should be true or false")
             return value
         is_path = isinstance(option.type, click.Path)
+        if isinstance(option.type, FileOrOff) and isinstance(value, bool):
+            raise Mistake(where, f'should be a path in quotes, or "{OFF}"')
         if is_path or isinstance(option.type, click.types.StringParamType):
             value = text(value, where)
         if is_path and value != OFF:

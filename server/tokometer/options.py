@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from .settings import AccessSettings, EngineSettings, ModelSettings, Settings
+from .settings import OFF, AccessSettings, EngineSettings, ModelSettings, Settings
 
 COUNT = click.IntRange(min=1)
 FILE = click.Path(path_type=Path)
@@ -16,6 +16,7 @@ LONGEST_ALIAS = 200
 LONGEST_HISTORY_DAYS = 10_000
 LEAST_HISTORY_MB = 5
 SIZE = re.compile(r"(?P<number>\d{1,9}(?:\.\d+)?) ?(?P<prefix>[MGT])(?P<binary>I?)B?")
+SWITCH_WORDS = ("on", "off", "true", "false", "yes", "no", "none", "0", "1")
 PREFIX_POWERS = {"M": 2, "G": 3, "T": 4}
 
 
@@ -51,6 +52,15 @@ class Quantize(click.Choice[Any]):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         choice = super().convert(value, param, ctx)
         return None if choice == "none" else choice
+
+
+class FileOrOff(click.Path):
+    """A word that is meant as a switch must not become a file's name."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if value != OFF and Path(value).name.lower() in SWITCH_WORDS:
+            self.fail(f"give a file, or {OFF} in small letters", param, ctx)
+        return super().convert(value, param, ctx)
 
 
 SECONDS = Seconds(min=0, max=1e6, min_open=True)
@@ -252,7 +262,7 @@ def serve_parameters() -> list[click.Parameter]:
             Settings,
             "--history",
             "File for each request's figures, or off. Default: tokometer/history.db in XDG_STATE_HOME.",
-            type=click.Path(readable=False),
+            type=FileOrOff(readable=False),
         ),
         setting(
             Settings,

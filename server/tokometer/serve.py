@@ -48,9 +48,11 @@ class Backend(Protocol):
         """The figures of each model, on each server that has run it."""
 
 
-async def announce(backend: Backend, url: str, metrics_path: str) -> None:
+async def announce(backend: Backend, accounting: Accounting, url: str, metrics_path: str) -> None:
     await backend.started.wait()
     gc.freeze()  # a full collection would otherwise walk all of transformers between two tokens
+    if accounting.history and accounting.history.up:
+        log.info("Keeping the history in %s", accounting.history.path)
     log.info(
         "Ready: API %s/v1, live page %s/, metrics %s%s, stats %s/v1/stats", url, url, url, metrics_path, url
     )
@@ -100,7 +102,7 @@ async def serve(
     running = asyncio.create_task(backend.run())
     sampling = asyncio.create_task(accounting.follow(backend.summaries))
     metrics_path = "/v1/targets" if settings.replicas else "/metrics"
-    announcement = asyncio.create_task(announce(backend, url, metrics_path))
+    announcement = asyncio.create_task(announce(backend, accounting, url, metrics_path))
     await first_of(signalled.wait(), asyncio.shield(http), asyncio.shield(running))
 
     log.info("Shutting down once running requests end, in %g s at most", settings.shutdown_timeout)

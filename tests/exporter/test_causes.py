@@ -25,8 +25,8 @@ def test_each_second_of_a_request_that_meets_everything_goes_to_its_cause():
     account.end_preparing(1)
     account.await_model(1)
     account.await_engine(3)
-    ledger.publish_turn("m", 4, held=False)
-    ledger.publish_turn("m", 4.5, held=True)
+    ledger.publish_turn("m", 4, waits=True)
+    ledger.publish_turn("m", 4.5, waits=False)
     account.admit(6.5)
 
     shared = Step(10, prefill_tokens=90, decode_tokens=10, decoding_sequences=10)
@@ -81,6 +81,38 @@ def test_a_program_that_books_no_steps_gets_the_three_phases():
     assert done.mean_batch is None
 
 
+def test_the_time_of_a_step_that_never_ends_is_nobodys_work():
+    ledger = new_ledger()
+    account = ledger.open("a", "m", 0)
+    account.admit(0)
+    ledger.book_step("m", 1, Step(1, prefill_tokens=5))
+    account.join_step(Step(1, prefill_tokens=5), 5, decoding=False)
+    account.output(1, 1)
+    ledger.publish_turn("m", 1, waits=True)
+    assert named(account.record(2, "aborted", 0)) == {"own_prefill": 1, "other_models": 1}
+    ledger.publish_turn("m", 3, waits=False)
+    assert named(ledger.close(account, 8, "failed")) == {
+        "own_prefill": 1,
+        "other_models": 2,
+        "unfinished_step": 5,
+    }
+
+
+def test_a_list_of_prompts_is_as_deep_as_its_longest_and_they_are_its_own_work():
+    ledger = new_ledger()
+    account = ledger.open("a", "m", 0)
+    account.count_choices(running=0, waiting=16)
+    account.admit(0)
+    for choice in range(16):
+        step = Step(1, prefill_tokens=40 + choice)
+        ledger.book_step("m", choice + 1, step)
+        account.join_step(step, step.prefill_tokens, decoding=False)
+        account.prefill(choice + 1, step.prefill_tokens, depth=0)
+        account.output(choice + 1, 1, choice)
+    done = ledger.close(account, 16, "length")
+    assert (done.depth, done.sequences, named(done)) == (55, 16, {"own_prefill": 16})
+
+
 def test_a_step_with_drafts_is_no_plain_step():
     ledger = new_ledger()
     account = ledger.open("a", "m", 0)
@@ -99,7 +131,9 @@ def test_causes_sum_to_the_whole_and_depths_to_the_counters(seed):
         step = Step(draw.random(), draw.randrange(1, 500), draw.randrange(8), decoding_sequences=3)
         now += step.seconds + draw.choice([0, 0, draw.random()])
         ledger.book_step("m", now, step)
-        ledger.publish_turn("m", now + draw.uniform(-0.1, 0.1), held=draw.random() < 0.8)  # another process's
+        ledger.publish_turn(
+            "m", now + draw.uniform(-0.1, 0.1), waits=draw.random() < 0.2
+        )  # another process's
         if not accounts or draw.random() < 0.15:
             accounts.append(ledger.open(str(number), "m", now - draw.random()))
             accounts[-1].end_preparing(now)
@@ -183,5 +217,8 @@ def test_a_user_agent_becomes_one_of_a_closed_set(agent, program):
 
 
 def test_only_a_digest_is_kept_of_a_clients_own_id():
-    assert Client.from_headers({"x-client-request-id": "abc"}).id_digest == "ba7816bf8f01cfea414140de"
+    assert (
+        Client.from_headers({"x-client-request-id": "abc", "x-request-id": "a proxy's"}).id_digest
+        == "ba7816bf8f01cfea414140de"
+    )
     assert Client.from_headers({"x-request-id": ""}).id_digest is None

@@ -75,8 +75,11 @@ def test_a_config_file_of_version_1():
     )
 
 
-def test_each_version_of_the_history_has_a_sample():
-    assert len(list(FORMATS.glob("history-*.db"))) == len(MIGRATIONS)
+def test_a_new_history_has_the_tables_of_the_newest_sample(tmp_path):
+    sample = Path(shutil.copy(FORMATS / f"history-{len(MIGRATIONS)}.db", tmp_path))
+    with past(tmp_path / "new.db"):
+        tables = "SELECT sql FROM sqlite_master ORDER BY name"
+        assert select(tmp_path / "new.db", tables) == select(sample, tables)
 
 
 @pytest.mark.parametrize("served", [False, True], ids=["as it is", "after a server has written it"])

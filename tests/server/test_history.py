@@ -22,6 +22,13 @@ LONG_SECONDS = 1.5  # against the milliseconds that a tiny model takes for a sho
 SECRETS = ("sk-secret-key", "secret-token", "secret-id", "secret-agent", "secret prompt")
 KEY = {"Authorization": f"Bearer {SECRETS[0]}"}
 TOKEN = {"Authorization": f"Bearer {SECRETS[1]}"}
+ENDLESS_STREAM = {
+    "model": "./small",
+    "prompt": [1],
+    "logit_bias": {"7": 100},
+    "max_tokens": 4000,
+    "stream": True,
+}
 CONFIG = f"""
 max-batch = {SLOTS}
 prefill-chunk = 8
@@ -156,6 +163,22 @@ def preempted(server):
         small.resume()
         older.result()
         return younger.result()
+
+
+def unfinished_step(server):
+    """The engine hangs and then dies. It is the second model's, which no later test needs."""
+    ask(server, model="./small")
+    small = server.engines()[-1]
+    with server.http.stream("POST", "/v1/completions", headers=KEY, json=ENDLESS_STREAM) as response:
+        lines = response.iter_lines()
+        next(lines)
+        small.suspend()
+        request_id = response.headers["x-request-id"]
+        so_far = read(server, f"/v1/requests/{request_id}")["seconds"]
+        time.sleep(so_far + LONG_SECONDS)
+        small.kill()
+        assert "engine_failed" in "".join(lines)
+    return request_id
 
 
 @pytest.mark.parametrize("cause", CAUSES)

@@ -80,19 +80,23 @@ def test_with_no_server_the_users_own_history_is_read(tmp_path, monkeypatch):
 def test_each_mistake_gets_its_own_message(path, tmp_path):
     (tmp_path / "notes.txt").write_text("notes\n" * 99)
     (tmp_path / "empty.db").touch()
+    (tmp_path / "off.toml").write_text("history = false")
     with exporter_alone() as url:
         answers = {
             "missing.db: there is no such file": run("report", tmp_path / "missing.db"),
             "it is not a file": run("report", tmp_path),
             "it is damaged, or is no history": run("report", tmp_path / "notes.txt"),
+            "no such model, but these: m": run("report", path, "--model", "M"),
+            "give a file, or off in small letters": run("serve", "--history", "false"),
+            "it must be at least 5MB": run("serve", "--history-size", "1MB"),
+            'history: should be a path in quotes, or "off"': run("serve", "--config", tmp_path / "off.toml"),
             "has this id": run("explain", "nobody", path),
             "give --json or --csv, not both": run("report", path, "--json", "--csv"),
             "expected a file, or an address": run("report", "ftp://127.0.0.1"),
             "This server keeps no history": run("report", url),
-            "No request in flight has this id": run("explain", "nobody?#", url),
+            "None of the last 512 requests has this id": run("explain", "nobody?#", url),
         }
     for message, result in answers.items():
         assert (message in result.stderr, result.exit_code > 0, result.stdout) == (True, True, ""), message
-    for empty in (run("report", tmp_path / "empty.db"), run("report", path, "--model", "other")):
-        assert empty.output == "The history has no such requests.\n"
+    assert run("report", tmp_path / "empty.db").output == "The history has no such requests.\n"
     assert not (tmp_path / "missing.db").exists()

@@ -88,15 +88,19 @@ class ClosedLoop:
         return request.preparing_seconds + wait_for_slot + first_token, gap
 
     def _among(self, running: int) -> tuple[float, float]:
+        """The same, for requests that all have a slot."""
         request = self.request
+        # How many steps a prompt needs, and how many it takes with those ahead of it.
         paced = max(STREAMING_STEP_SECONDS, STREAMING_STEP_FACTOR * self.step_time(running))
         chunk_seconds = min(paced, self.prefill_chunk * request.token_seconds)
         chunks = request.prefill_seconds / chunk_seconds
         steps_to_first_token = queue_response(running, service=chunks, away=request.decode_tokens)
 
+        # The batch holds those who are past their prefill.
         streaming_share = request.decode_tokens / (request.decode_tokens + steps_to_first_token)
         step_seconds = self.step_time(1 + (running - 1) * streaming_share)
         first_token = steps_to_first_token * (chunk_seconds + step_seconds) + step_seconds
+        # Each user's prompt is computed once in a cycle: before this first token, or during the reply.
         chunks_during_reply = running * chunks - steps_to_first_token
         return first_token, step_seconds + chunk_seconds * chunks_during_reply / request.decode_tokens
 

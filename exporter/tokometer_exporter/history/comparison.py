@@ -8,8 +8,9 @@ from .cells import Cells
 
 LEAST_REQUESTS = 5  # of each setup, in the cells that both have
 LEAST_REPEATS = 4  # requests beyond the first in their cells, without which there is no scatter to see
-LEAST_SCATTER = 0.05  # a machine drifts by this much between two runs, however steady each is
+LEAST_DRIFT = 0.05  # a machine drifts by this much between two runs, however steady each is
 STANDARD_ERRORS = 2
+RUN_REQUESTS = 100  # so many in a row may share a busy or a quiet spell of the machine's
 
 Verdict = Literal["slower", "faster", "within_noise", "too_few_requests"]
 
@@ -37,8 +38,9 @@ def compare(before: Cells, after: Cells) -> Comparison:
     # Traffic may still differ within a cell. A speed changes at most in proportion to the depth or the rows.
     deeper = fmean([new.log_depth - old.log_depth for old, new in pairs], weights)
     wider = fmean([new.log_rows - old.log_rows for old, new in pairs], weights)
-    # Requests that run close in time share the machine's mood, so no number of them removes the scatter.
-    margin = max(scatter, LEAST_SCATTER) + STANDARD_ERRORS * standard_error + abs(deeper) + abs(wider)
+    runs = max(1.0, min(earlier, later) / RUN_REQUESTS)
+    drift = max(scatter / math.sqrt(runs), LEAST_DRIFT)
+    margin = drift + STANDARD_ERRORS * standard_error + abs(deeper) + abs(wider)
 
     verdict: Verdict = "within_noise"
     if abs(difference) > margin:

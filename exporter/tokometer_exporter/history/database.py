@@ -14,6 +14,7 @@ JOURNAL_PAGES = 200  # and is copied into the file when it has this many
 PRIVATE_FOLDER = 0o700
 PRIVATE_FILE = 0o600
 PRIMARY_CODE = 0xFF  # of an extended result code
+READ_ONLY = "it or its folder is read-only or closed to this user"
 
 
 class HistoryError(Exception):
@@ -46,7 +47,7 @@ def explained() -> Iterator[None]:
             case sqlite3.SQLITE_FULL:
                 raise HistoryError("the disk is full") from error
             case sqlite3.SQLITE_READONLY | sqlite3.SQLITE_CANTOPEN:
-                raise HistoryError("it or its folder is read-only or closed to this user") from error
+                raise HistoryError(READ_ONLY) from error
             case sqlite3.SQLITE_IOERR:
                 raise HistoryError("the disk is full or failing") from error
         raise HistoryError(str(error)) from error
@@ -99,18 +100,31 @@ def connect_to_file(path: Path, options: str) -> sqlite3.Connection:
     return connect(f"{path.absolute().as_uri()}?{options}")
 
 
+def sidecars_of(path: Path) -> tuple[Path, Path]:
+    """SQLite's log and its index."""
+    return Path(f"{path.resolve()}-wal"), Path(f"{path.resolve()}-shm")
+
+
+def examine(path: Path) -> int:
+    """Returns its version. This reads all of the file, on a connection that cannot change it."""
+    with closing(connect_to_file(path, "mode=ro")) as connection:
+        connection.execute("BEGIN")
+        version = version_of(connection)
+        if connection.execute("PRAGMA quick_check(1)").fetchone()[0] != "ok":
+            raise Unfit("it is damaged")
+    return version
+
+
 def open_for_writing(path: Path) -> sqlite3.Connection:
-    """Makes the file if there is none. This reads all of it, to find any damage before it writes."""
+    """Makes the file if there is none."""
     if not path.exists():
         path.parent.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
         path.touch(PRIVATE_FILE)
+    if not os.access(path, os.W_OK):
+        raise HistoryError(READ_ONLY)  # SQLite would open it for reading, and never try again
+    version = examine(path)
     with ExitStack() as on_failure:
         connection = on_failure.enter_context(closing(connect_to_file(path, "mode=rw")))
-        with connection:
-            connection.execute("BEGIN")
-            version = version_of(connection)
-            if connection.execute("PRAGMA quick_check(1)").fetchone()[0] != "ok":
-                raise Unfit("it is damaged")
         if not version:
             connection.execute("PRAGMA auto_vacuum = INCREMENTAL")  # so that a lower limit shrinks the file
         connection.execute("PRAGMA journal_mode = WAL")  # readers and the writer do not wait for each other
@@ -126,7 +140,8 @@ def reading(path: Path) -> Iterator[sqlite3.Connection]:
     """One snapshot in today's format, of a file that stays as it is. Raises HistoryError."""
     with explained():
         # SQLite keeps a reader's locks beside the file. Where it cannot, no server has the file open either.
-        archived = not os.access(path.parent, os.W_OK) and not Path(f"{path.resolve()}-wal").exists()
+        log, _ = sidecars_of(path)
+        archived = not os.access(log.parent, os.W_OK) and not log.exists()
         with closing(connect_to_file(path, "immutable=1" if archived else "mode=ro")) as connection:
             connection.execute("BEGIN")
             if version_of(connection) == len(schema.MIGRATIONS):

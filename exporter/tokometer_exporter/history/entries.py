@@ -1,11 +1,13 @@
 """Lists and finds the requests that a history holds."""
 
+import re
 import sqlite3
 import time
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
 
 from ..clients import id_digest
 from ..logline import timed_fields
@@ -14,7 +16,8 @@ from .rows import request_of
 
 USUAL_ENTRIES = 100
 MOST_ENTRIES = 1000
-CURSOR = r"^-?[0-9]{1,20}(\.[0-9]{1,30})?(e-?[0-9]{1,3})?_[0-9]{1,18}$"  # the last entry's value and number
+CURSOR = re.compile(r"(?P<order>[a-z]+)_(?P<value>-?[0-9]+(\.[0-9]+)?(e-?[0-9]+)?)_(?P<number>[0-9]{1,18})")
+BASIC_DATE = re.compile(r"[0-9]{8}")  # 20300131 is no Unix time that anybody means
 
 
 class Order(NamedTuple):
@@ -32,14 +35,15 @@ ORDERS = {
 
 def unix_time(text: str) -> float:
     """From Unix seconds or ISO 8601. A time with no zone is in UTC, as the reports' days are."""
-    try:
-        return float(text)
-    except ValueError:
-        pass
+    if not BASIC_DATE.fullmatch(text):
+        with suppress(ValueError):
+            return float(text)
     try:
         moment = datetime.fromisoformat(text)
     except ValueError:
-        raise ValueError("give Unix seconds, or a time such as 2030-01-31T14:00:00Z") from None
+        raise ValueError(
+            "give Unix seconds, or a time such as 2030-01-31T14:00:00Z, with %2B for a +"
+        ) from None
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
@@ -62,7 +66,15 @@ class EntriesQuery(Query):
     outcome: Outcome | None = None
     order: Literal["newest", "oldest", "slowest"] = "newest"
     limit: Annotated[int, Field(ge=1, le=MOST_ENTRIES)] = USUAL_ENTRIES
-    cursor: Annotated[str, Field(pattern=CURSOR)] | None = None
+    cursor: str | None = None  # the order, and the value and the number of the last entry that was listed
+
+    @field_validator("cursor")
+    @classmethod
+    def _check_cursor(cls, cursor: str, fields: ValidationInfo) -> str:
+        match = CURSOR.fullmatch(cursor)
+        if not match or match["order"] != fields.data.get("order"):
+            raise ValueError("give a next_cursor of /v1/history, with the order that it came from")
+        return cursor
 
 
 def list_entries(connection: sqlite3.Connection, query: EntriesQuery) -> dict[str, Any]:
@@ -79,7 +91,7 @@ def list_entries(connection: sqlite3.Connection, query: EntriesQuery) -> dict[st
     conditions = [condition for condition, value in filters.items() if value is not None]
     values: list[Any] = [value for value in filters.values() if value is not None]
     if query.cursor:
-        value, number = query.cursor.split("_")
+        _, value, number = query.cursor.split("_")
         conditions.append(f"({order.column}, number) {order.onward} (?, ?)")
         values += [float(value), int(number)]
 
@@ -89,7 +101,9 @@ def list_entries(connection: sqlite3.Connection, query: EntriesQuery) -> dict[st
     statement = f"SELECT * FROM requests WHERE number IN ({chosen}) {sorting}"
     rows = connection.execute(statement, [*values, query.limit + 1]).fetchall()
     page = rows[: query.limit]
-    next_cursor = f"{page[-1][order.column]!r}_{page[-1]['number']}" if len(rows) > len(page) else None
+    next_cursor = None
+    if len(rows) > len(page):
+        next_cursor = f"{query.order}_{page[-1][order.column]!r}_{page[-1]['number']}"
     return {"entries": [timed_fields(request_of(row)) for row in page], "next_cursor": next_cursor}
 
 

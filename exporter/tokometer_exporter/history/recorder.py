@@ -1,6 +1,7 @@
 """The sink that keeps a server's history."""
 
 import asyncio
+import logging
 import sqlite3
 import threading
 import time
@@ -17,9 +18,12 @@ from .keeper import Keeper
 from .retention import Retention
 from .sampler import ReadSummaries, Sampler
 
+log = logging.getLogger("tokometer.history")
+
 T = TypeVar("T")
 
 WRITE_SECONDS = 0.5  # between writes, so that a crash loses less than a second
+LONGEST_RETRY_SECONDS = 15.0  # each try prepares all that waits, which takes CPU from the engine
 CLOSE_SECONDS = 2.0  # for the last write; a disk that hangs must not hold up the exit
 READERS = 2  # so that a long report does not hold up a lookup
 
@@ -41,7 +45,7 @@ class History:
         self._backlog = Backlog()
         self._lock = threading.Lock()  # for the backlog; nobody holds it over a system call
         self._wake = threading.Event()
-        self._closing = False
+        self._closing = threading.Event()
         self._damage: Unfit | None = None  # that a reader has met
         self._sampler: Sampler | None = None
         self._readers = ThreadPoolExecutor(READERS, "history-read")
@@ -64,7 +68,7 @@ class History:
     async def follow(self, ledger: Ledger, read_summaries: ReadSummaries | None = None) -> None:
         """Sample the ledger at each full second, until cancelled. With replicas, give their summaries."""
         self._sampler = Sampler(ledger, read_summaries or ledger.summaries)
-        while not self._closing:
+        while not self._closing.is_set():
             self._hand_over(self._sampler.take(time.time()))
             await asyncio.sleep(1 - time.time() % 1)
 
@@ -76,7 +80,7 @@ class History:
         """Write what is left. Call it on the ledger's thread."""
         if self._sampler:
             self._hand_over(self._sampler.take(time.time(), last=True))
-        self._closing = True
+        self._closing.set()
         self._wake.set()
         self._writer.join(CLOSE_SECONDS)
         self._readers.shutdown(wait=False)
@@ -96,16 +100,26 @@ class History:
             self._wake.set()
 
     def _keep_writing(self) -> None:
-        while not self._closing:
+        retry_seconds = WRITE_SECONDS
+        while not self._closing.is_set():
             self._write()
-            self._wake.wait(WRITE_SECONDS)
-            self._wake.clear()
+            if self.up:
+                retry_seconds = WRITE_SECONDS
+                self._wake.wait(WRITE_SECONDS)
+                self._wake.clear()
+            else:
+                self._closing.wait(retry_seconds)
+                retry_seconds = min(2 * retry_seconds, LONGEST_RETRY_SECONDS)
         self._write()
         self._keeper.close()
+        if lost := len(self._backlog.done) + self.dropped_requests:
+            log.info("%d of this server's requests are missing from the history", lost)
 
     def _write(self) -> None:
-        if damage := self._damage:
-            self._damage = None
+        damage = self._damage
+        self._damage = None
+        moved = self._keeper.let_go_if_moved()  # the reader may then have met the old file's log
+        if damage and not moved:
             self._keeper.give_up(damage)
         with self._lock:
             backlog = self._backlog

@@ -3,28 +3,24 @@
 import json
 import sqlite3
 from collections.abc import Iterator
-from itertools import pairwise
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
 
 from pydantic import Field
 
 from ..causes import CAUSES
-from ..ledger import Objectives
 from ..logline import rounded
 from ..records import Phase
-from .capacity import ClosedLoop, MeanRequest, StepTime, estimate
 from .cells import Cells, read_cells
 from .comparison import compare
 from .entries import Query
 from .retention import DAY
 from .rows import CAUSE_COLUMNS, Row, day_of
+from .users import capacity_of
 
 Grouping = Literal["day", "setup", "depth", "batch", "client"]
 
 MOST_DAYS = 10_000
-LEAST_REQUESTS_FOR_CAPACITY = 5
-NEEDED_MEANS = ("prefill_seconds", "prefill_tokens", "decode_tokens")
-NEEDED_PARTS = ("max_batch", "prefill_chunk")
+SETUPS_LOOKED_BACK = 10
 HEADLINE_PARTS = ("version", "weights", "device", "threads")  # of a setup, which its row repeats
 
 # Division by zero gives NULL, which is what a figure with nothing under it should be.
@@ -48,22 +44,22 @@ FIGURES = (*COUNTS, *RATIOS, "main_cause")
 # The requests that have a place in each grouping.
 GROUPED = {"setup": "setup != ''", "depth": "prompt_tokens > 0", "batch": "batch > 0"}
 
-MEAN_REQUEST = """
-    SELECT
-        sum(requests) AS requests,
-        total(cause_preparing) / sum(requests) AS preparing_seconds,
-        total(cause_own_prefill) / sum(requests) AS prefill_seconds,
-        total(prompt_tokens) / sum(requests) AS prompt_tokens,
-        total(prompt_tokens - cached_prompt_tokens) / sum(requests) AS prefill_tokens,
-        total(completion_tokens) / sum(requests) AS completion_tokens,
-        total(decode_tokens) / sum(requests) AS decode_tokens
-    FROM totals WHERE day >= ? AND setup = ? AND outcome = 'completed'
-"""
-
 
 class ReportQuery(Query):
     by: Grouping = "day"
     days: Annotated[int, Field(ge=1, le=MOST_DAYS)] | None = None  # today included
+
+
+class Measured(NamedTuple):
+    """A setup, with the speeds of its plain steps."""
+
+    setup: Row
+    cells: dict[Phase, Cells]
+
+    @classmethod
+    def read(cls, connection: sqlite3.Connection, setup: Row, first_day: str) -> Self:
+        cells = {phase: read_cells(connection, setup["id"], phase, first_day) for phase in get_args(Phase)}
+        return cls(setup, cells)
 
 
 def columns_of(by: str) -> tuple[str, ...]:
@@ -81,18 +77,14 @@ def report(connection: sqlite3.Connection, query: ReportQuery, now: float) -> di
     comparisons: list[Row] = []
     capacity = []
     for model in sorted({setup["model"] for setup in setups}):
-        measured = []
-        for setup in (setup for setup in setups if setup["model"] == model):
-            cells = {
-                phase: read_cells(connection, setup["id"], phase, first_day) for phase in get_args(Phase)
-            }
-            if any(cells.values()):
-                measured.append((setup, cells))
-        for before, after in pairwise(measured):
-            comparisons += _comparisons(*before, *after)
-        if measured:
-            setup, cells = measured[-1]
-            capacity.append(_capacity(connection, setup, cells["decode"], first_day))
+        measured = [Measured.read(connection, each, first_day) for each in setups if each["model"] == model]
+        used = [each for each in measured if any(each.cells.values())]
+        for place in range(1, len(used)):
+            comparisons += _with_an_earlier_setup(used[:place], used[place])
+        if used:
+            capacity.append(
+                capacity_of(connection, measured[-1].setup, measured[-1].cells["decode"], first_day)
+            )
     return {"by": query.by, "rows": rows, "setups": setups, "comparisons": comparisons, "capacity": capacity}
 
 
@@ -129,18 +121,25 @@ def _with_parts(rows: list[Row], setups: list[Row]) -> list[Row]:
     ]
 
 
-def _comparisons(
-    before: Row, earlier: dict[Phase, Cells], after: Row, later: dict[Phase, Cells]
-) -> Iterator[Row]:
-    old = before["parts"]
-    new = after["parts"]
+def _with_an_earlier_setup(earlier: list[Measured], after: Measured) -> list[Row]:
+    """The latest that gives a verdict, so that a setup that ran for a moment hides nothing."""
+    for before in reversed(earlier[-SETUPS_LOOKED_BACK:]):
+        comparisons = list(_comparisons(before, after))
+        if any(each["verdict"] != "too_few_requests" for each in comparisons):
+            return comparisons
+    return list(_comparisons(earlier[-1], after))
+
+
+def _comparisons(before: Measured, after: Measured) -> Iterator[Row]:
+    old = before.setup["parts"]
+    new = after.setup["parts"]
     changed = {name: [old.get(name), new.get(name)] for name in old | new if old.get(name) != new.get(name)}
     for phase in get_args(Phase):
-        comparison = compare(earlier[phase], later[phase])
+        comparison = compare(before.cells[phase], after.cells[phase])
         yield {
-            "model": after["model"],
-            "before": before["id"],
-            "after": after["id"],
+            "model": after.setup["model"],
+            "before": before.setup["id"],
+            "after": after.setup["id"],
             "changed": changed,
             "phase": phase,
             "verdict": comparison.verdict,
@@ -148,37 +147,3 @@ def _comparisons(
             "noise": rounded(comparison.noise),
             "requests": comparison.requests,
         }
-
-
-def _capacity(connection: sqlite3.Connection, setup: Row, decode: Cells, first_day: str) -> Row:
-    """Its `users` is None if too few requests have completed to tell."""
-    mean = connection.execute(MEAN_REQUEST, [first_day, setup["id"]]).fetchone()
-    row = {
-        "model": setup["model"],
-        "setup": setup["id"],
-        "slo_ttft": setup["slo_ttft"],
-        "slo_token_gap": setup["slo_token_gap"],
-        **{name: rounded(mean[name]) for name in ("prompt_tokens", "completion_tokens")},
-        **dict.fromkeys(("users", "limit", "largest_batch")),
-    }
-    enough = (mean["requests"] or 0) >= LEAST_REQUESTS_FOR_CAPACITY
-    if not (enough and decode and all(mean[name] for name in NEEDED_MEANS)):
-        return row
-    parts = setup["parts"]
-    if not all(name in parts for name in NEEDED_PARTS):  # an engine that does not tell them
-        return row
-    request = MeanRequest(
-        preparing_seconds=mean["preparing_seconds"],
-        prefill_seconds=mean["prefill_seconds"],
-        prefill_tokens=mean["prefill_tokens"],
-        decode_tokens=mean["decode_tokens"],
-    )
-    fit_the_cache = int(setup["kv_tokens"] / (mean["prompt_tokens"] + mean["completion_tokens"]))
-    loop = ClosedLoop(
-        request,
-        StepTime(decode, request.token_seconds),
-        slots=max(1, min(parts["max_batch"], fit_the_cache)),
-        prefill_chunk=parts["prefill_chunk"],
-    )
-    objectives = Objectives(setup["slo_ttft"], setup["slo_token_gap"])
-    return row | estimate(loop, objectives)._asdict()

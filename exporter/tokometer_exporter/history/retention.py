@@ -14,7 +14,7 @@ SAMPLE_LIFETIMES = {1: 2 * HOUR, 60: 3 * DAY, HOUR: math.inf}
 MOST_REFUSALS = 10_000
 REFUSAL_BYTES = 2000  # more than one takes, with its indexes
 REFUSAL_SHARE = 0.1  # of the size, at most
-KEPT_REQUESTS = 1000  # the newest, for which even the oldest totals make room
+KEPT_REQUESTS = 1000  # the newest, for which the charts and then the oldest totals make room
 DELETED_AT_ONCE = 200
 DELETIONS_IN_A_TRANSACTION = 25  # other servers wait for it
 
@@ -86,6 +86,11 @@ def _make_room(connection: sqlite3.Connection) -> bool:
     spare = f"SELECT 1 FROM requests WHERE {QUEUED} LIMIT 1 OFFSET {KEPT_REQUESTS + DELETED_AT_ONCE}"
     if connection.execute(spare).fetchone():
         return _delete_oldest_requests(connection, QUEUED)
+    for width in (width for width in SAMPLE_LIFETIMES if width < HOUR):  # the hours hold the same sums
+        oldest = f"SELECT time FROM samples WHERE width = :width ORDER BY time LIMIT {DELETED_AT_ONCE}"
+        statement = f"DELETE FROM samples WHERE width = :width AND time IN ({oldest})"
+        if connection.execute(statement, {"width": width}).rowcount:
+            return True
     first_day, last_day = connection.execute("SELECT min(day), max(day) FROM totals").fetchone()
     if first_day == last_day:
         return _delete_oldest_requests(connection, QUEUED)

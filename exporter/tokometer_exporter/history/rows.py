@@ -28,7 +28,7 @@ WORK_COLUMNS = (
 )
 CAUSE_COLUMNS = {cause: f"cause_{cause}" for cause in CAUSES}
 
-# These are part of the format: rows that were sorted by other values could not be summed or compared.
+# These and DEPTH_BANDS are part of the format: rows sorted by other bounds could not be summed.
 BATCH_BANDS = (1, 2, 3, 5, 9, 17, 33, 65, 129)  # each band's lower bound
 BATCH_SLACK = 0.1  # a request that shared a tenth of its steps still ran alone
 BINS_PER_DOUBLING = 3
@@ -47,7 +47,8 @@ def batch_band(mean_batch: float | None) -> int:
 
 def figures_of(done: Done) -> Row:
     work = {name: getattr(done.work, name) for name in WORK_COLUMNS}
-    return work | {column: done.causes.get(cause, 0.0) for cause, column in CAUSE_COLUMNS.items()}
+    causes = {column: done.causes.get(cause, 0.0) for cause, column in CAUSE_COLUMNS.items()}
+    return {"sequences": done.sequences, **work, **causes}
 
 
 def request_row(request: Done | Refusal) -> Row:
@@ -93,6 +94,7 @@ def request_of(row: sqlite3.Row) -> Done | Refusal:
         finish=row["finish"],
         setup=row["setup"],
         ctx=row["ctx"],
+        sequences=row["sequences"],
         depth=row["depth"],
         time_to_first_token=row["time_to_first_token"],
         longest_gap=row["longest_gap"],
@@ -108,6 +110,7 @@ def totals_row(done: Done, objectives: Objectives) -> Row:
         "day": day_of(done.ended_at),
         "model": done.model,
         "setup": done.setup or "",
+        "key": done.key or "",
         "client": done.client.program,
         "outcome": done.outcome,
         "depth": DEPTH_BANDS[band_of(done.depth)],
@@ -127,6 +130,7 @@ def refusals_row(day: str, model: str, client: str, requests: int) -> Row:
         "day": day,
         "model": model,
         "setup": "",
+        "key": "",
         "client": client,
         "outcome": "refused",
         "depth": 0,

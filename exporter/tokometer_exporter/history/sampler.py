@@ -94,9 +94,11 @@ class Sampler:
         return True
 
     def _server_row(self, model: str, now: float) -> Row:
+        setups = [setup for setup, row in self._setups.items() if row["model"] == model]
         return {
             "instance_id": self._ledger.instance_id,
             "model": model,
+            "setup": setups[-1] if setups else None,
             "started_at": self._started_at,
             "seen_at": now,
         }

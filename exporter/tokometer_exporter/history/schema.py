@@ -27,6 +27,7 @@ VERSION_1 = (
         finish TEXT,
         setup TEXT,
         ctx INTEGER,
+        sequences INTEGER,  -- its prompts times their choices
         depth INTEGER,
         time_to_first_token REAL,
         longest_gap REAL,
@@ -49,7 +50,8 @@ VERSION_1 = (
         cause_others_prefill REAL,
         cause_others_decode REAL,
         cause_other_models REAL,
-        cause_preempted REAL
+        cause_preempted REAL,
+        cause_unfinished_step REAL
     )""",
     # It holds every column that a listing filters or sorts by, so only the rows that are listed are read.
     "CREATE INDEX requests_by_time ON requests (ended_at, seconds, outcome, model, key)",
@@ -61,11 +63,13 @@ VERSION_1 = (
         day TEXT NOT NULL,  -- in UTC
         model TEXT NOT NULL,
         setup TEXT NOT NULL,  -- empty if the model had not loaded, and for refusals
+        key TEXT NOT NULL,  -- empty without one, and for refusals
         client TEXT NOT NULL,
         outcome TEXT NOT NULL,
         depth INTEGER NOT NULL,  -- the band's lower bound
         batch INTEGER NOT NULL,  -- likewise; 0 for requests that did not decode
         requests INTEGER NOT NULL DEFAULT 0,
+        sequences INTEGER NOT NULL DEFAULT 0,
         objectives_met INTEGER NOT NULL DEFAULT 0,
         objectives_missed INTEGER NOT NULL DEFAULT 0,
         first_tokens INTEGER NOT NULL DEFAULT 0,  -- requests that had one
@@ -90,7 +94,8 @@ VERSION_1 = (
         cause_others_decode REAL NOT NULL DEFAULT 0,
         cause_other_models REAL NOT NULL DEFAULT 0,
         cause_preempted REAL NOT NULL DEFAULT 0,
-        PRIMARY KEY (day, model, setup, client, outcome, depth, batch)
+        cause_unfinished_step REAL NOT NULL DEFAULT 0,
+        PRIMARY KEY (day, model, setup, key, client, outcome, depth, batch)
     ) WITHOUT ROWID""",
     """CREATE TABLE cells (  -- sums over requests whose plain steps had nearly the same depth and rows
         setup TEXT NOT NULL,
@@ -138,6 +143,7 @@ VERSION_1 = (
     """CREATE TABLE servers (  -- a row for each model of each server that ran
         instance_id TEXT NOT NULL,
         model TEXT NOT NULL,
+        setup TEXT,  -- the last that it loaded
         started_at REAL NOT NULL,
         seen_at REAL NOT NULL,
         PRIMARY KEY (instance_id, model)

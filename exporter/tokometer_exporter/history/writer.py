@@ -8,7 +8,7 @@ from .backlog import Backlog
 from .retention import SAMPLE_LIFETIMES
 from .rows import Row, cell_rows, refusals_row, request_row, totals_row
 
-TOTALS_KEY = ("day", "model", "setup", "client", "outcome", "depth", "batch")
+TOTALS_KEY = ("day", "model", "setup", "key", "client", "outcome", "depth", "batch")
 CELLS_KEY = ("setup", "phase", "depth_bin", "rows_bin", "day")
 SAMPLES_KEY = ("width", "time", "model")
 PEAK_PREFIX = "peak_"

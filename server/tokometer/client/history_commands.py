@@ -60,11 +60,17 @@ def report(
     It asks the server at URL (TOKOMETER_URL), or reads a history FILE. With neither, it asks
     http://127.0.0.1:8000, and reads this user's history if no server is there.
     """
-    from .report_text import as_csv_text, as_table  # puts off pydantic
+    from .report_text import as_csv_text, as_table, printable  # puts off pydantic
 
     if as_json and as_csv:
         raise click.UsageError("give --json or --csv, not both")
-    found = open_source(source, monitoring_token).report(by, days, model)
+    history = open_source(source, monitoring_token)
+    found = history.report(by, days, model)
+    if model and not found["rows"]:
+        known = sorted({row["model"] for row in history.report("day", None, None)["rows"]})
+        if model not in known:
+            message = f"the history has no such model, but these: {', '.join(known) or 'none'}"
+            raise click.BadParameter(printable(message), param_hint="--model")
     if as_json:
         click.echo(json.dumps(found, indent=2))
     else:
@@ -72,7 +78,7 @@ def report(
 
 
 @click.command()
-@click.argument("request_id", metavar="ID")
+@click.argument("request_id", envvar="TOKOMETER_REQUEST_ID", metavar="ID")
 @source_argument
 @json_option
 @token_option

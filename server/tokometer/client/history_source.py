@@ -76,6 +76,8 @@ class ServerSource:
         try:
             with open_client(url, self._token) as client:
                 response = client.get(url, timeout=ANSWER_SECONDS)
+        except httpx.ReadTimeout as error:
+            raise click.ClickException(f"{server} gave no answer in {ANSWER_SECONDS} s") from error
         except httpx.RequestError as error:
             raise Unreachable(f"Cannot reach {server}: {error}") from error
         try:

@@ -11,6 +11,7 @@ from tokometer_exporter.depths import DEPTH_BANDS
 from tokometer_exporter.explanation import duration
 from tokometer_exporter.history.report import HEADLINE_PARTS, columns_of
 from tokometer_exporter.history.rows import BATCH_BANDS
+from tokometer_exporter.history.users import LEAST_REQUESTS
 
 Json = dict[str, Any]
 
@@ -131,7 +132,10 @@ def _verdict(comparison: Json) -> str:
 def _capacity(capacity: Json) -> str:
     users = capacity["users"]
     if users is None:
-        return "Too few requests have completed on the latest setup to estimate how many users fit."
+        return (
+            f"To estimate how many users fit, the latest setup ({capacity['setup']}) needs at least "
+            f"{LEAST_REQUESTS} completed requests, with replies of more than a few tokens."
+        )
     objectives = f"first token in {capacity['slo_ttft']:g} s, {capacity['slo_token_gap']:g} s between tokens"
     request = f"{capacity['prompt_tokens']:,.0f} tokens in, {capacity['completion_tokens']:,.0f} out"
     limit = LIMITS[capacity["limit"]]
@@ -141,8 +145,8 @@ def _capacity(capacity: Json) -> str:
         )
     who = "1 concurrent user meets" if users == 1 else f"{users:,} concurrent users meet"
     text = (
-        f"About {who} the objectives ({objectives}), each sending the mean request ({request}) "
-        f"without a pause. The limit is {limit}."
+        f"On setup {capacity['setup']}, about {who} the objectives ({objectives}), "
+        f"each sending the mean request ({request}) without a pause. The limit is {limit}."
     )
     if users > capacity["largest_batch"]:
         text += f" This is extrapolated: the largest batch seen is {capacity['largest_batch']}."

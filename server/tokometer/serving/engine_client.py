@@ -67,7 +67,7 @@ class EngineClient:
         self._numbers = itertools.count()
         self._choices: dict[int, Choice] = {}  # by sequence number
         self._messages = 0  # that have come from the engine
-        self._set_turn(held=False)
+        self._has_turn = False
         self._measuring = False  # it loads, and wants a turn to measure the machine in
         link.listen(self._receive)
 
@@ -80,7 +80,8 @@ class EngineClient:
         return (self._measuring or bool(self._choices)) and not self.closed.is_set()
 
     def grant_turn(self, seconds: float) -> None:
-        self._set_turn(held=True)
+        self._has_turn = True
+        self._publish_turn()
         self._link.send(Grant(seconds))
 
     def recall_turn(self) -> None:
@@ -138,6 +139,7 @@ class EngineClient:
         self._link.send(numbered)
         if was_idle:
             self._turns.ask(self)
+            self._publish_turn()
 
     def cancel(self, sequence: int) -> None:
         if sequence in self._choices:
@@ -150,6 +152,7 @@ class EngineClient:
         if not self._choices:
             self.worked_at = self._clock()
             self.idle.set()
+            self._publish_turn()
 
     def _receive(self, message: Any) -> None:
         self._messages += 1
@@ -157,9 +160,10 @@ class EngineClient:
             case Report():
                 self._dispatch(message)
             case Yielded():
-                self._set_turn(held=False)
+                self._has_turn = False
                 self._measuring = False
                 self._turns.yielded(self)
+                self._publish_turn()
             case WantsTurn():
                 self._measuring = True
                 self._turns.ask(self)
@@ -221,6 +225,7 @@ class EngineClient:
             log.exception("Cannot read the reply of request %s", job.account.id)
             job.fail(internal_error())
 
-    def _set_turn(self, held: bool) -> None:
-        self._has_turn = held
-        self._ledger.publish_turn(self._model, self._clock(), held)
+    def _publish_turn(self) -> None:
+        self._ledger.publish_turn(
+            self._model, self._clock(), waits=bool(self._choices) and not self._has_turn
+        )

@@ -1,6 +1,7 @@
 """Whatever happens to the file, the sink takes requests, warns once, and overwrites nothing."""
 
 import logging
+import shutil
 import sqlite3
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import pytest
 
 from tests.support.history import Past, entries_of, past, select
 from tests.support.server import wait_for
-from tokometer_exporter.history import schema
+from tokometer_exporter.history import keeper, schema
 from tokometer_exporter.history.backlog import MOST_WAITING
 from tokometer_exporter.history.database import HistoryError
 from tokometer_exporter.history.recorder import History
@@ -93,6 +94,59 @@ def test_an_unfit_file_is_left_as_it_is_until_it_is_moved_away(path, caplog, kin
     assert [entry["id"] for entry in entries_of(path)] == [request.id]
 
 
+def test_a_newer_file_that_a_crash_left_with_its_log_is_not_touched(path, tmp_path):
+    crashed = tmp_path / "crashed"
+    crashed.mkdir()
+    with closing(sqlite3.connect(path, isolation_level=None)) as newer:
+        newer.execute("PRAGMA user_version = 99")
+        files = [Path(shutil.copy(f"{path}{suffix}", crashed)) for suffix in ("", "-wal")]
+    before = [file.read_bytes() for file in files]
+    server = Past(files[0])
+    assert not server.keeper.save(server.backlog)
+    assert "version 99" in server.keeper.fault
+    assert [file.read_bytes() for file in files] == before
+
+
+def test_a_file_that_is_mended_in_place_is_written_again(path):
+    good = path.read_bytes()
+    path.write_text("my notes\n" * 99)
+    server = Past(path)
+    with closing(server.keeper):
+        assert not server.keeper.save(server.backlog)
+        path.write_bytes(good)
+        server.serve()
+        server.save()
+    assert len(entries_of(path)) == 501
+
+
+def test_a_file_that_is_moved_away_is_whole_and_so_is_one_that_is_moved_in(path, tmp_path):
+    live = tmp_path / "live.db"
+    with past(live) as first, past(live) as second:
+        for server in (first, second):
+            server.serve(streams=4)
+            server.save()
+        old = live.rename(tmp_path / "old.db")
+        path.rename(live)
+        for server in (first, second, first):
+            server.serve()
+            server.save()
+    assert (len(entries_of(old)), len(entries_of(live))) == (8, 503)
+    assert select(live, "PRAGMA integrity_check") == select(old, "PRAGMA integrity_check") == [("ok",)]
+
+
+@pytest.mark.parametrize(("quiet_seconds", "logged"), [(0, 2), (600, 1)])
+def test_each_outage_is_logged_once_unless_it_follows_another(
+    path, caplog, monkeypatch, quiet_seconds, logged
+):
+    monkeypatch.setattr(keeper, "QUIET_SECONDS", quiet_seconds)
+    faults = keeper.Faults(path)
+    for _ in range(2):
+        for _ in range(3):
+            faults.begin(HistoryError("the disk is full"))
+        faults.end()
+    assert len(warnings(caplog)) == logged
+
+
 def test_a_file_that_a_newer_server_migrates_is_written_no_more(path, caplog):
     server = Past(path)
     server.save()
@@ -118,6 +172,7 @@ def test_a_locked_file_gets_its_requests_once_it_is_free(path, caplog):
 
 
 def test_the_backlog_is_bounded_and_counts_what_it_loses(tmp_path, caplog):
+    caplog.set_level(logging.INFO)
     (tmp_path / "file").touch()
     server = Past(tmp_path)
     [request] = server.serve()
@@ -128,6 +183,7 @@ def test_the_backlog_is_bounded_and_counts_what_it_loses(tmp_path, caplog):
         wait_for(lambda: not history.up)
     assert metrics(history) == ["tokometer_history_up 0.0", "tokometer_history_dropped_requests_total 7.0"]
     assert len(warnings(caplog)) == 1
+    wait_for(lambda: f"{MOST_WAITING + 7} of this server's requests are missing" in caplog.text)
 
 
 def test_a_deleted_file_is_made_again_with_its_setup(path):

@@ -38,7 +38,7 @@ def history(tmp_path_factory):
             server.now = START + 100 * number
             server.serve(output=output, streams=3, key=None if number % 2 else "ann")
         server.now += 100
-        server.serve(model="n", finish="failed", trace_id=TRACE, client=own_id("zażółć 1"))
+        server.serve(model="n", finish="failed", trace_id=TRACE, client=own_id("zażółć /1/"))
         server.refuse()
     with closing(History(path)) as history:
         yield history
@@ -81,6 +81,7 @@ def test_pages_hold_each_entry_once_and_in_order(app, order, field, limit):
         ({"since": datetime.fromtimestamp(START + 100, UTC).isoformat(), "key": "ann"}, 6),
         ({"last": 3600, "until": START + 50, "model": ""}, 3),
         ({"last": 5}, 0),
+        ({"since": "29991231"}, 0),
         ({"model": "m' OR 1 --"}, 0),
     ],
 )
@@ -95,7 +96,8 @@ def test_filters(app, filters, count):
         ("", "since", "yesterday"),
         ("", "since", "nan"),
         ("", "outcome", "done"),
-        ("", "cursor", "1_" + "9" * 30),
+        ("", "cursor", "newest_1_" + "9" * 30),
+        ("", "cursor", "slowest_1.5_3"),
         ("", "modle", "m"),
         ("/series", "last", 10**9),
         ("/report", "by", "day; --"),
@@ -109,23 +111,24 @@ def test_a_bad_parameter_is_named(app, path, name, value):
 
 def test_a_request_of_an_earlier_server_is_found_by_any_of_its_ids(app):
     [entry] = get(app, "/v1/history", model="n").json()["entries"]
-    for any_id in (entry["id"], TRACE, TRACE.upper(), "zażółć 1"):
+    for any_id in (entry["id"], entry["id"] + "/", TRACE, TRACE.upper(), "zażółć /1/"):
         found = get(app, f"/v1/requests/{any_id}").json()
         assert found.pop("explanation").startswith("It failed after")
         assert found == entry
     assert get(app, "/v1/requests/zażółć").status_code == 404
-    assert get(app, "/v1/requests").json() == {"entries": [], "next_cursor": 0}
+    for path in ("/v1/requests", "/v1/requests/"):
+        assert get(app, path).json() == {"entries": [], "next_cursor": 0}
 
 
 def test_a_request_is_found_in_flight_and_then_as_it_ended(app, ledger):
-    account = ledger.open("live", "m", ledger.clock() - 3, client=own_id("zażółć 1"))
-    for any_id in ("live", "zażółć 1"):
+    account = ledger.open("live", "m", ledger.clock() - 3, client=own_id("zażółć /1/"))
+    for any_id in ("live", "zażółć /1/"):
         found = get(app, f"/v1/requests/{any_id}").json()
         assert (found["id"], found["outcome"], found["finish"]) == ("live", "in_flight", None)
         assert found["causes"]["waiting"] == found["queue_seconds"] == found["seconds"] >= 3
     assert ledger.books["m"].work.queue_seconds == 0
     ledger.close(account, ledger.clock(), "aborted")
-    assert get(app, "/v1/requests/zażółć 1").json()["outcome"] == "aborted"
+    assert get(app, "/v1/requests/zażółć /1/").json()["outcome"] == "aborted"
 
 
 @pytest.mark.parametrize("path", ["/v1/history", "/v1/history/series", "/v1/history/report"])

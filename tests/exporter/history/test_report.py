@@ -1,6 +1,8 @@
 import math
 import random
 import time
+from collections import Counter
+from dataclasses import replace
 
 import pytest
 
@@ -52,15 +54,38 @@ def test_a_change_in_speed_is_found_through_a_change_in_traffic(path, seed, slow
         assert comparison["change"] == pytest.approx(1 / slowness - 1, abs=0.05)
 
 
-@pytest.mark.parametrize("seed", range(30))
-def test_a_mere_change_in_traffic_is_never_a_change_in_speed(path, seed):
-    draw = random.Random(seed)
-    for version in ("1.0", "1.1"):
-        shortest = round(2 ** draw.uniform(3, 12))
-        prompts = (shortest, round(shortest * draw.choice([1, 1.1, 4, 30])))
-        batches = draw.choice([(1,), (1, 8), (8, 9)])
-        run(path, draw, prompts, batches, scatter=draw.choice([0, 0.03, 0.2]), rounds=20, version=version)
-    assert set(verdicts(path).values()) <= {"within_noise", "too_few_requests"}
+def test_a_mere_change_in_traffic_is_never_a_change_in_speed(tmp_path):
+    found = Counter()
+    for seed in range(30):
+        draw = random.Random(seed)
+        path = tmp_path / f"{seed}.db"
+        for version in ("1.0", "1.1"):
+            shortest = round(2 ** draw.uniform(7, 10))
+            prompts = (shortest, round(shortest * draw.choice([1, 1.1, 4, 30])))
+            batches = draw.choice([(1,), (1, 8), (1, 9)])
+            run(path, draw, prompts, batches, scatter=draw.choice([0, 0.03, 0.2]), rounds=30, version=version)
+        found.update(verdicts(path).values())
+    assert set(found) == {"within_noise", "too_few_requests"}
+    assert found["within_noise"] >= 10
+
+
+def test_many_requests_show_a_slowdown_that_is_smaller_than_their_scatter(path):
+    draw = random.Random(0)
+    run(path, draw, prompts=(100, 100), scatter=0.25, rounds=1000, version="1.0")
+    run(path, draw, prompts=(100, 100), scatter=0.25, rounds=1000, slowness=1.2, version="1.1")
+    assert verdicts(path) == {"prefill": "slower", "decode": "slower"}
+
+
+def test_a_setup_that_ran_for_a_moment_hides_no_slowdown_and_lends_no_estimate(path):
+    draw = random.Random(0)
+    for version, rounds, slowness in (("1.0", 20, 1), ("1.1", 1, 2), ("1.2", 20, 2), ("1.3", 0, 2)):
+        run(path, draw, prompts=(100, 100), rounds=rounds, slowness=slowness, version=version)
+    found = report_of(path)
+    decode = [(each["changed"]["version"], each["verdict"]) for each in found["comparisons"][1::2]]
+    assert decode == [(["1.0", "1.1"], "too_few_requests"), (["1.0", "1.2"], "slower")]
+    assert [(each["setup"], each["users"]) for each in found["capacity"]] == [
+        (found["setups"][-1]["id"], None)
+    ]
 
 
 def test_longer_prompts_lower_the_plain_speed_and_not_the_comparison(path):
@@ -180,3 +205,15 @@ def test_there_is_no_estimate_from_a_few_requests_and_none_fit_a_machine_that_is
         for _ in range(5):
             server.serve(step_seconds=0.3)
     assert report_of(path)["capacity"][0]["users"] == 0
+
+
+def test_a_request_of_four_sequences_counts_as_four_users(tmp_path):
+    users = []
+    for sequences in (1, 4):
+        path = tmp_path / f"{sequences}.db"
+        with past(path) as server:
+            for _ in range(8):
+                [done] = server.serve(prompt=100 * sequences, output=1 + 50 * sequences)
+                server.backlog.done[-1] = replace(done, sequences=sequences)
+        users.append(report_of(path)["capacity"][0]["users"])
+    assert users[1] == pytest.approx(users[0] / 4, abs=1)

@@ -83,7 +83,7 @@ def test_two_servers_share_a_file_from_its_first_moment(path):
 
     with ThreadPoolExecutor(2) as pool:
         histories = list(pool.map(serve, range(2)))
-    wait_for(lambda: select(path, "SELECT sum(requests) FROM totals") == [(600,)])
+    wait_for(lambda: path.exists() and select(path, "SELECT sum(requests) FROM totals") == [(600,)])
     for history in histories:
         history.close()
         assert (history.up, history.dropped_requests) == (True, 0)
@@ -128,6 +128,26 @@ def test_the_oldest_totals_go_before_the_newest_requests(path):
     assert path.stat().st_size <= SMALL.nbytes
     assert len(entries_of(path)) == 1000
     assert 100 < len(days) < 2999
+
+
+def test_the_charts_seconds_go_before_any_totals(path):
+    with past(path, now=time.time() - 30 * DAY, retention=Retention(nbytes=300_000)) as server:
+        for _ in range(30):
+            server.serve()
+            server.now += DAY - 240
+        server.ledger.open("waits", "m", server.now)
+        for _ in range(7000):
+            server.now += 1
+            server.sample()
+    assert 1000 < select(path, "SELECT count(*) FROM samples WHERE width = 1")[0][0] < 7000
+    assert len(entries_of(path)) == sum(row["requests"] for row in report_of(path)["rows"]) == 30
+
+
+def test_a_clock_that_jumps_ahead_deletes_nothing(path, monkeypatch):
+    with past(path) as server:
+        server.serve()
+        monkeypatch.setattr(time, "time", lambda: server.now + 365 * DAY)
+    assert len(entries_of(path)) == 1
 
 
 def test_a_flood_of_refusals_pushes_out_nothing_else(path):
