@@ -38,7 +38,8 @@ class TraceWarnings(logging.Handler):
     @contextmanager
     def starting(self) -> Iterator[None]:
         """The values that the SDK passes over inside this block make one warning."""
-        self._complaints = complaints = []
+        complaints: list[str] = []
+        self._complaints = complaints
         yield
         self._complaints = None
         if complaints:
