@@ -9,6 +9,7 @@ from selenium.webdriver.common.keys import Keys
 
 from tests.monitoring.stage import error
 from tests.support.server import wait_for
+from tokometer_exporter.causes import CAUSES
 from tokometer_exporter.clients import Client
 from tokometer_exporter.records import Refusal
 
@@ -150,6 +151,15 @@ def test_a_request_opens_to_its_causes(page, stage, past, card, gesture):
     assert figures == ["8.0 s", "100 tok/s", "400 ms", "2.5", "9 of 12", "curl"]
     assert page.fits(f"{card} ol")
     assert page.fits("html")
+
+
+def test_each_cause_has_a_colour_of_its_own(page, stage, past):
+    past.request("all", 60, dict.fromkeys(CAUSES, 1.0))
+    page.open(stage.url)
+    page.shows("#recent .key")
+    parts = "[...document.querySelectorAll('#recent .bar span')]"
+    colours = page.evaluate(f"{parts}.map((part) => getComputedStyle(part).backgroundColor)")
+    assert len(set(colours)) == len(page.texts("#recent .key")) == len(CAUSES)
 
 
 @pytest.mark.parametrize("card", ["#recent", "#slowest"])

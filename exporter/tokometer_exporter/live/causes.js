@@ -13,6 +13,7 @@ const NAMES = {
   others_decode: "others' decode",
   other_models: "other models",
   preempted: "preempted",
+  unfinished_step: "unfinished step",
 };
 const VISIBLE_SHARE = 0.01; // of a bar's width: a thinner part needs no key
 const SHORTEST_SECONDS = 0.0005; // less would be written as 0 ms

@@ -174,5 +174,6 @@ export class History {
 
 function reason(error) {
   if (error.code === "history_unavailable") return sentence(error.message);
-  return `Cannot read the history. ${error instanceof ApiError ? sentence(error.message) : "No answer came."}`;
+  const why = error instanceof ApiError ? sentence(error.message) : "No answer came.";
+  return `Cannot read the history. ${why}`;
 }

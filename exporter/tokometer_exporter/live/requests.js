@@ -78,7 +78,7 @@ export class RequestList {
     if (text !== this.#legend.textContent) this.#legend.replaceChildren(...keys);
   }
 
-  // Scrolls so that new rows do not push away the one being read. A closed row that was merely clicked is not.
+  // Scrolls so that new rows do not push away one that is open, or that the keyboard is on.
   #holdStill(inUse, change) {
     const view = this.#list.getBoundingClientRect();
     const read = inUse.find(({ node }) => {
