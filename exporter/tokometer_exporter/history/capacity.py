@@ -10,6 +10,7 @@ from .cells import Cells
 
 MOST_USERS = 100_000
 LEAST_BATCH_VARIANCE = 0.2  # of the batches seen, below which they show no slope
+FIRST_BATCHES = 3  # kernels change their form among these, so their slope says nothing of larger ones
 # As the engine paces prompts: beside streams, a chunk takes the longer of this time and this many steps.
 STREAMING_STEP_SECONDS = 0.3
 STREAMING_STEP_FACTOR = 2
@@ -55,7 +56,9 @@ class StepTime:
         self._slope = prompt_token_seconds
         if variance >= LEAST_BATCH_VARIANCE:
             self._slope = max(0.0, fmean(products, weights) / variance)
-        self._slope_beyond = max(self._slope, prompt_token_seconds)
+        self._slope_beyond = prompt_token_seconds
+        if self.largest_batch > FIRST_BATCHES:
+            self._slope_beyond = max(self._slope, prompt_token_seconds)
 
     def __call__(self, batch: float) -> float:
         seen = min(batch, self.largest_batch)
@@ -98,11 +101,15 @@ class ClosedLoop:
 
         # The batch holds those who are past their prefill.
         streaming_share = request.decode_tokens / (request.decode_tokens + steps_to_first_token)
-        step_seconds = self.step_time(1 + (running - 1) * streaming_share)
-        first_token = steps_to_first_token * (chunk_seconds + step_seconds) + step_seconds
+        batch = 1 + (running - 1) * streaming_share
+        plain_seconds = self.step_time(batch)
+        # A chunk reads the weights anyway, so beside it a stream costs what a prompt token does.
+        mixed_seconds = chunk_seconds + min(plain_seconds, batch * request.token_seconds)
+
         # Each user's prompt is computed once in a cycle: before this first token, or during the reply.
-        chunks_during_reply = running * chunks - steps_to_first_token
-        return first_token, step_seconds + chunk_seconds * chunks_during_reply / request.decode_tokens
+        mixed_share = (running * chunks - steps_to_first_token) / request.decode_tokens
+        gap = mixed_share * mixed_seconds + (1 - mixed_share) * plain_seconds
+        return steps_to_first_token * mixed_seconds + plain_seconds, gap
 
 
 def queue_response(customers: int, service: float, away: float) -> float:
