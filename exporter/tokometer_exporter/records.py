@@ -116,13 +116,14 @@ class PlainSteps:
 
     steps: int = 0
     rows: int = 0  # the tokens that they computed, for any request
-    depth: int = 0
+    depth: int = 0  # summed over those rows
     seconds: float = 0.0
 
     def add(self, step: Step) -> None:
+        rows = step.prefill_tokens + step.decode_tokens
         self.steps += 1
-        self.rows += step.prefill_tokens + step.decode_tokens
-        self.depth += step.depth
+        self.rows += rows
+        self.depth += rows * step.depth
         self.seconds += step.seconds
 
 

@@ -65,7 +65,7 @@ def test_each_second_of_a_request_that_meets_everything_goes_to_its_cause():
         "preempted": 7,
     }
     assert (done.mean_batch, done.longest_gap, done.depth) == (3, 7, 42)
-    assert done.plain_steps["decode"] == PlainSteps(steps=1, rows=4, depth=77, seconds=0.25)
+    assert done.plain_steps["decode"] == PlainSteps(steps=1, rows=4, depth=4 * 77, seconds=0.25)
     assert ledger.books["m"].causes == done.causes
 
 

@@ -58,25 +58,39 @@ class Past:
         step_seconds=0.02,
         model="m",
         finish="stop",
+        chunk=None,
         **fields,
     ):
-        """So many requests arrive together, are prefilled in one step, and decode side by side."""
+        """So many requests arrive together, and are prefilled and decode side by side."""
         ledger = self.ledger
         accounts = [ledger.open(next(self._ids), model, self.now, **fields) for _ in range(streams)]
         for account in accounts:
             account.admit(self.now)
-        rows = streams * prompt
-        prefill = Step(rows * token_seconds, prefill_tokens=rows, sequences=streams, depth=prompt // 2)
-        decode = Step(step_seconds, decode_tokens=streams, sequences=streams, decoding_sequences=streams)
-        for step in (prefill, *(replace(decode, depth=prompt + made) for made in range(1, output))):
-            self.now += step.seconds
-            ledger.book_step(model, self.now, step)
+        chunk = chunk or prompt
+        for start in range(0, prompt, chunk):
+            tokens = min(chunk, prompt - start)
+            rows = streams * tokens
+            step = Step(
+                rows * token_seconds, prefill_tokens=rows, sequences=streams, depth=start + tokens // 2
+            )
+            self._book(model, step)
             for account in accounts:
-                account.join_step(step, prompt if step is prefill else 1, decoding=step is not prefill)
-                if step is prefill:
-                    account.prefill(self.now, prompt)
+                account.join_step(step, tokens, decoding=False)
+                account.prefill(self.now, tokens)
+        for account in accounts:
+            account.output(self.now, 1)
+        decode = Step(step_seconds, decode_tokens=streams, sequences=streams, decoding_sequences=streams)
+        for made in range(1, output):
+            step = replace(decode, depth=prompt + made)
+            self._book(model, step)
+            for account in accounts:
+                account.join_step(step, 1, decoding=True)
                 account.output(self.now, 1)
         return [ledger.close(account, self.now, finish) for account in accounts]
+
+    def _book(self, model, step):
+        self.now += step.seconds
+        self.ledger.book_step(model, self.now, step)
 
     def refuse(self, model="m", client=None, **fields):
         self.ledger.refuse(

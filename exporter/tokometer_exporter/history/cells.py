@@ -35,6 +35,7 @@ class Cell(NamedTuple):
 
     @property
     def step_seconds(self) -> float:
+        """Of a decode cell, whose rows are those of one step."""
         return math.exp(self.log_rows - self.log_speed)
 
 

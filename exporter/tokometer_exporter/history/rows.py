@@ -144,8 +144,9 @@ def cell_rows(done: Done) -> Iterator[Row]:
     for phase, plain in done.plain_steps.items():
         if not done.setup or plain.steps < LEAST_PLAIN_STEPS[phase] or plain.seconds <= 0:
             continue
-        depth = plain.depth / plain.steps + DEPTH_OFFSET
-        rows = plain.rows / plain.steps
+        depth = plain.depth / plain.rows + DEPTH_OFFSET
+        # A slower setup cuts the same prompt into smaller chunks, so a prefill counts as a whole.
+        rows = plain.rows if phase == "prefill" else plain.rows / plain.steps
         log_speed = math.log(plain.rows / plain.seconds)
         yield {
             "setup": done.setup,

@@ -101,7 +101,7 @@ VERSION_1 = (
         setup TEXT NOT NULL,
         phase TEXT NOT NULL,
         depth_bin INTEGER NOT NULL,  -- round(3 log2(depth + 256))
-        rows_bin INTEGER NOT NULL,  -- round(3 log2(rows of a step))
+        rows_bin INTEGER NOT NULL,  -- round(3 log2(rows)): of one step in decode, of all in prefill
         day TEXT NOT NULL,
         requests INTEGER NOT NULL,
         log_speed REAL NOT NULL,  -- ln(rows a second)

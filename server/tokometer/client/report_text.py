@@ -125,7 +125,7 @@ def _verdict(comparison: Json) -> str:
     change = comparison["change"]
     evidence = f"{comparison['noise']:.0%}, over {comparison['requests']:,} requests"
     if comparison["verdict"] == "within_noise":
-        return f"{change:+.0%}, which is within the noise of {evidence}"
+        return f"{change:+z.0%}, which is within the noise of {evidence}"
     return f"{abs(change):.0%} {comparison['verdict']}; the noise is {evidence}"
 
 

@@ -54,6 +54,16 @@ def test_a_change_in_speed_is_found_through_a_change_in_traffic(path, seed, slow
         assert comparison["change"] == pytest.approx(1 / slowness - 1, abs=0.05)
 
 
+@pytest.mark.parametrize("prompt", [300, 520, 700, 3000])
+def test_a_slower_prefill_is_found_though_its_chunks_shrink(path, prompt):
+    for days_ago, threads, chunk in ((2, 2, 512), (1, 1, 240)):
+        with past(path, now=time.time() - days_ago * DAY, threads=threads) as server:
+            for _ in range(5):
+                server.serve(prompt, token_seconds=0.002 / threads, chunk=chunk)
+    prefill, _ = report_of(path)["comparisons"]
+    assert (prefill["verdict"], prefill["change"]) == ("slower", pytest.approx(-0.5))
+
+
 def test_a_mere_change_in_traffic_is_never_a_change_in_speed(tmp_path):
     found = Counter()
     for seed in range(30):
