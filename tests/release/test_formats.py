@@ -22,6 +22,12 @@ def test_the_short_forms_of_version_1():
     assert (settings.models, settings.per_model) == (("owner/repo",), {"owner/repo": own})
 
 
+def test_the_history_keys_of_version_1():
+    settings = settings_of("--config", FORMATS / "config-1-history.toml")
+    assert settings.history == str(FORMATS / "state/history.db")
+    assert (settings.history_days, settings.history_size) == (30, 200 * 10**6)
+
+
 def test_a_config_file_of_version_1():
     first = ModelSettings(
         aliases=("chat", "gpt-4o"),
