@@ -122,7 +122,7 @@ def request_routes(
     return [
         Route("/v1/requests", several),
         Route("/v1/requests/{id:path}", one),  # a client's own id may hold a slash
-        *history_routes(ledger, history),
+        *history_routes(history),
     ]
 
 

@@ -15,6 +15,7 @@ class HistoryRows:
     def __init__(self, path):
         self.now = time.time()
         self._keeper = Keeper(path, Retention(), Objectives())
+        self._save(Backlog())  # this makes the file
 
     def close(self):
         self._keeper.close()

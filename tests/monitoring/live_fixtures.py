@@ -33,10 +33,8 @@ def stage():
 def past(stage, tmp_path):
     """Gives the stage a history, and writes to it."""
     path = tmp_path / "history.db"
-    with closing(HistoryRows(path)) as writer:
-        writer.server(started=0, seen=0, model="another")  # this makes the file
-        with closing(History(path)) as stage.history:
-            stage.start("alpha")
-            yield writer
-            with stage.lock:
-                stage.stop()
+    with closing(HistoryRows(path)) as writer, closing(History(path)) as stage.history:
+        stage.start("alpha")
+        yield writer
+        with stage.lock:
+            stage.stop()

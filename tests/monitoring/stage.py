@@ -100,7 +100,8 @@ class Reply:
         self.events = queue.Queue()
 
     def say(self, content, finish=None):
-        self.events.put(json.dumps({"choices": [{"delta": {"content": content}, "finish_reason": finish}]}))
+        choice = {"delta": {"content": content}, "finish_reason": finish}
+        self.events.put(json.dumps({"model": "alpha", "choices": [choice]}))
 
     def end(self, finish="stop"):
         self.say("", finish)

@@ -83,6 +83,38 @@ def test_an_error_goes_once_the_server_is_back(page, stage):
     assert page.find("#message").get_property("value") == "Hello"
 
 
+def test_an_error_goes_too_if_the_server_never_stopped_serving(page, stage):
+    visit(page, stage)
+    ask(page, stage).fail("The engine died")
+    page.shows("#chat-error", "The engine died")
+    page.reads("#chat-error")
+
+
+def test_a_stopped_message_stays_in_the_transcript_if_the_box_has_the_next(page, stage):
+    visit(page, stage)
+    ask(page, stage)
+    page.press("#message", "Next")
+    page.click("#stop")
+    page.reads(".user, .waiting, .ending", "Hello", "Not answered.")
+    assert page.find("#message").get_property("value") == "Next"
+
+
+def test_a_new_chat_does_not_get_the_old_ones_unanswered_message(page, stage):
+    visit(page, stage)
+    ask(page, stage)
+    page.click("#clear")
+    page.reads("#stop, .user")
+    assert page.find("#message").get_property("value") == ""
+
+
+def test_without_the_monitoring_token_a_reply_still_names_its_model(page, stage):
+    stage.token = "secret"
+    page.open(stage.url)
+    page.shows("#status", "Token needed")
+    ask(page, stage).end()
+    page.reads(".assistant .author", "alpha")
+
+
 def test_each_reply_names_the_model_that_wrote_it(page, stage):
     stage.start("alpha", "beta")
     visit(page, stage)

@@ -2,6 +2,7 @@
 
 import re
 import threading
+import time
 from datetime import UTC, datetime
 
 import pytest
@@ -11,6 +12,7 @@ from tests.monitoring.stage import error
 from tests.support.server import wait_for
 from tokometer_exporter.causes import CAUSES
 from tokometer_exporter.clients import Client
+from tokometer_exporter.history.retention import Retention
 from tokometer_exporter.records import Refusal
 
 pytest_plugins = ["tests.monitoring.live_fixtures"]
@@ -56,6 +58,7 @@ def test_charts_show_earlier_servers_with_their_starts_and_the_time_between(page
 
 
 def test_a_key_or_a_tap_reads_an_earlier_moment(page, stage, past):
+    past.server(started=20 * HOUR, seen=19 * HOUR)
     past.server(started=10 * HOUR, seen=0, instance_id=stage.ledger.instance_id)
     past.decoding(6 * HOUR, 50)
     past.decoding(3 * HOUR, 30)
@@ -73,6 +76,46 @@ def test_a_key_or_a_tap_reads_an_earlier_moment(page, stage, past):
     page.tap("#kv .plot", across=0.25)
     page.shows("#decode .note", "not running")
     assert page.texts("#decode strong") == [NONE, NONE]
+    page.tap("#kv .plot", across=0.1)
+    page.shows("#decode .note", "no record")
+    page.tap("#kv .plot", across=14.1 / 24)
+    started = time.strftime("%H:%M", time.localtime(past.now - 10 * HOUR))
+    assert re.search(f"started .*{started}$", page.shows("#decode .note", "started"))
+
+
+def test_nothing_is_claimed_of_the_time_that_the_history_no_longer_keeps(page, stage, past):
+    stage.history.retention = Retention(days=6)
+    past.server(started=20 * DAY, seen=0, instance_id=stage.ledger.instance_id)
+    page.open(f"{stage.url}/?range=30d")
+    wait_for(lambda: places(page, "#queue .line.decode"))
+    assert places(page, "#queue .line.decode") == pytest.approx([80], abs=0.5)
+    assert places(page, "#queue .outages") == []
+
+
+def test_a_model_that_is_no_longer_served_is_named_charted_and_can_be_chosen(page, stage, past):
+    past.server(started=3 * DAY, seen=DAY, model="former")
+    past.decoding(2 * DAY, 50, model="former")
+    past.request("old", 2 * DAY, SLOW, model="former")
+    for query in ("range=7d", "range=7d&model=former"):
+        page.open(f"{stage.url}/?{query}")
+        page.reads("#decode strong", "50.0", "50.0")
+        page.shows("#recent li", "former")
+        page.shows("#slowest li", "former")
+        assert page.driver.current_url.endswith(query)
+    page.click("#scope-model [value=alpha]")
+    page.shows("#slowest .empty", "No request ended")
+
+
+def test_a_long_range_shows_a_request_that_ends_after_it_was_read(page, stage, past):
+    stage.start("alpha", "beta")
+    page.open(f"{stage.url}/?range=30d&model=alpha")
+    page.shows("#slowest .empty", "No request ended")
+    page.shows("#depth .empty", "No request ran")
+    stage.request(model="beta")
+    new = stage.request()
+    wait_for(lambda: ids(page, "#slowest") == [new])
+    page.shows("#depth tbody th", "alpha")
+    assert len(stage.queries("/v1/history")) == 2  # the newest and the slowest, once each
 
 
 def test_the_range_and_the_model_survive_a_reload_and_a_long_range_is_read_rarely(page, stage, past):
@@ -99,7 +142,14 @@ def test_a_late_answer_for_another_range_is_dropped(page, stage, past):
 
     def series(query):
         if query["last"] == str(30 * DAY):
-            return 200, {"now": past.now, "step": 1, "points": [], "servers": []}
+            return 200, {
+                "now": past.now,
+                "step": 1,
+                "kept_since": 0,
+                "models": [],
+                "points": [],
+                "servers": [],
+            }
         released.wait(60)
         return error(503, "history_unavailable", "Too late")
 
@@ -127,7 +177,9 @@ def test_speed_against_depth_is_by_model_and_names_its_days(page, stage, past):
     assert widths == ["100%", "100%", "25%"]
     assert stage.queries("/v1/history/report")[-1] == {"by": "depth", "days": "8"}
     first = datetime.fromtimestamp(past.now - 7 * DAY, UTC)
-    assert re.fullmatch(rf"{first.day} {first:%b}\w? to .+, whole days \(UTC\)", page.shows("#depth-days"))
+    assert re.fullmatch(
+        rf"{first.day} {first:%b}\w? to .+, whole days \(UTC\), all setups", page.shows("#depth-days")
+    )
 
 
 @pytest.mark.parametrize(

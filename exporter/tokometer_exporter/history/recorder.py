@@ -40,8 +40,9 @@ class History:
         self, path: Path, retention: Retention | None = None, objectives: Objectives | None = None
     ) -> None:
         self.path = path
+        self.retention = retention or Retention()
         self.dropped_requests = 0
-        self._keeper = Keeper(path, retention or Retention(), objectives or Objectives())
+        self._keeper = Keeper(path, self.retention, objectives or Objectives())
         self._backlog = Backlog()
         self._lock = threading.Lock()  # for the backlog; nobody holds it over a system call
         self._wake = threading.Event()

@@ -10,7 +10,6 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from ..ledger import Ledger
 from ..responses import error_response, given_parameters, invalid_query, json_response
 from .database import HistoryError
 from .entries import EntriesQuery, Query, list_entries
@@ -21,11 +20,10 @@ from .series import SeriesQuery, series
 Q = TypeVar("Q", bound=Query)
 
 
-def history_routes(ledger: Ledger, history: History | None) -> list[Route]:
-    models = tuple(ledger.books)
-
+def history_routes(history: History | None) -> list[Route]:
     def points(connection: sqlite3.Connection, query: SeriesQuery) -> dict[str, Any]:
-        return series(connection, [query.model] if query.model else models, query.last, time.time())
+        assert history  # or the route would not have asked
+        return series(connection, query, history.retention, time.time())
 
     def totals(connection: sqlite3.Connection, query: ReportQuery) -> dict[str, Any]:
         return report(connection, query, time.time())

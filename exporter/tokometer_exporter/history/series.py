@@ -1,15 +1,13 @@
 """The points of the live page's charts."""
 
-import json
 import sqlite3
-from collections.abc import Iterable
 from typing import Annotated, Any
 
 from pydantic import Field
 
 from ..logline import rounded
 from .entries import Query
-from .retention import DAY, HOUR, SAMPLE_LIFETIMES
+from .retention import DAY, HOUR, SAMPLE_LIFETIMES, Retention
 
 MOST_POINTS = 360
 LONGEST_RANGE = 31 * DAY
@@ -30,14 +28,15 @@ POINTS = """
         max(peak_kv_usage) AS kv_usage,
         peak_kv_tokens AS kv_tokens  -- SQLite takes it from the row of that maximum
     FROM samples
-    WHERE width = :width AND time BETWEEN :first AND :now AND model IN (SELECT value FROM json_each(:models))
+    WHERE width = :width AND time BETWEEN :first AND :now AND (:model IS NULL OR model = :model)
     GROUP BY start ORDER BY start
 """
 SERVERS = """
     SELECT instance_id, started_at, seen_at FROM servers
-    WHERE seen_at >= :first AND model IN (SELECT value FROM json_each(:models))
+    WHERE seen_at >= :first AND (:model IS NULL OR model = :model)
     GROUP BY instance_id ORDER BY started_at
 """
+MODELS = "SELECT model, min(started_at) FROM servers GROUP BY model ORDER BY model"
 SPEEDS = ("prefill_tps", "decode_tps", "machine_prefill_tps", "machine_decode_tps")
 MEANS = ("running", "waiting", "waiting_choices")
 
@@ -46,19 +45,25 @@ class SeriesQuery(Query):
     last: Annotated[float, Field(gt=0, le=LONGEST_RANGE)] = 120  # seconds
 
 
-def series(connection: sqlite3.Connection, models: Iterable[str], last: float, now: float) -> dict[str, Any]:
-    """The models' samples together, over the last seconds."""
-    step = next(step for step in STEPS if last <= step * MOST_POINTS)
+def series(
+    connection: sqlite3.Connection, query: SeriesQuery, retention: Retention, now: float
+) -> dict[str, Any]:
+    """The samples of one model, or of all together, over the last seconds."""
+    step = next(step for step in STEPS if query.last <= step * MOST_POINTS)
     values = {
         "step": step,
         "width": max(width for width in SAMPLE_LIFETIMES if step % width == 0),
-        "first": int(now - last) // step * step,
+        "first": int(now - query.last) // step * step,
         "now": now,
-        "models": json.dumps(list(models)),
+        "model": query.model,
     }
+    first_starts = dict(connection.execute(MODELS).fetchall())
+    kept_since = max(min(first_starts.values(), default=now), now - retention.days * DAY)
     return {
         "now": round(now, 3),
         "step": step,
+        "kept_since": round(kept_since, 3),
+        "models": list(first_starts),
         "points": [_point(row, step, now) for row in connection.execute(POINTS, values)],
         "servers": [dict(row) for row in connection.execute(SERVERS, values)],
     }

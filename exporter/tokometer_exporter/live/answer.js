@@ -51,7 +51,8 @@ export class Answer {
     );
   }
 
-  add({ choices, timings }) {
+  add({ model, choices, timings }) {
+    if (!this.model) this.#author.textContent = model; // without the monitoring token, no model is chosen
     const { delta, finish_reason: finish } = choices[0] ?? {};
     if (delta?.reasoning_content) {
       this.#fold.hidden = false;
@@ -70,6 +71,7 @@ export class Answer {
   }
 
   cutShort(why) {
+    this.#waiting.remove();
     this.#ending.textContent = why;
   }
 }

@@ -50,13 +50,15 @@ function newest(chart, timelines) {
   return {};
 }
 
-function pointedAt(time, { span, samples, starts, outages }) {
+function pointedAt(time, { span, samples, known, starts, outages }) {
   const holds = ({ from, to }) => from <= time && time < to;
   const sample = samples.find(holds);
   const at = sample && !sample.idle ? sample.from : time;
   let state = sample?.idle && "idle";
   if (!sample && outages.some(holds)) state = "not running";
-  if (starts.some((start) => Math.abs(start - time) < NEAR_SHARE * span)) state = "started";
+  if (!sample && time < known) state = "no record";
+  const start = starts.findLast((each) => Math.abs(each - time) < NEAR_SHARE * span);
+  if (start) state = `started ${when(start, span)}`;
   return { sample, note: dotted(when(at, span), state), cursor: time };
 }
 

@@ -7,14 +7,14 @@ import { chunks } from "./events.js";
 import { Secret } from "./secret.js";
 
 const FOLLOW_PIXELS = 40; // a transcript scrolled further than this from its end is being read
-const UNREACHABLE = "Cannot reach the server.";
-const READING_MS = 5000; // how long that stays if no poll saw the outage
+const SERVER_ERROR = 500;
+const READING_MS = 5000; // how long the server's fault is shown if no poll saw an outage
 
 export class Chat {
   #messages = [];
   #running = null; // {controller, answer}
   #wasDown = false;
-  #failedAt = 0;
+  #faultAt = Infinity; // when the shown error came, unless the request itself was at fault
   #transcript = byId("transcript");
   #input = byId("message");
   #error = byId("chat-error");
@@ -59,8 +59,7 @@ export class Chat {
     const answer = this.#running?.answer;
     answer?.wait(health?.loading?.[answer.model]);
     const serving = health?.status === "ok";
-    const blipIsOver =
-      this.#error.textContent === UNREACHABLE && performance.now() - this.#failedAt > READING_MS;
+    const blipIsOver = performance.now() - this.#faultAt > READING_MS;
     if (serving && (this.#wasDown || blipIsOver)) this.#error.textContent = "";
     this.#wasDown = !serving;
   }
@@ -70,7 +69,7 @@ export class Chat {
     const messages = this.#messages;
     const turn = { role: "user", content };
     const question = element("li", "user", content);
-    const answer = new Answer(this.#model.value, !this.#model.hidden);
+    const answer = new Answer(this.#model.value, this.#model.length !== 1);
     this.#transcript.append(question, answer.node);
     this.#transcript.scrollTop = this.#transcript.scrollHeight;
     this.#input.value = this.#error.textContent = byId("spoken").textContent = "";
@@ -85,10 +84,12 @@ export class Chat {
     if (answered || !answer.empty) {
       messages.push(turn, { role: "assistant", content: answer.text });
       if (answer.node.isConnected) byId("spoken").textContent = answer.spoken;
-    } else {
+    } else if (this.#input.value) {
+      answer.cutShort("Not answered."); // the box has the next message, so this one stays where it is
+    } else if (question.isConnected) {
       question.remove();
       answer.node.remove();
-      this.#input.value ||= content;
+      this.#input.value = content;
     }
   }
 
@@ -114,8 +115,8 @@ export class Chat {
     } else if (!answer.empty) {
       answer.cutShort(`Cut off. ${lost ? "The connection was lost." : error.message}`);
     } else {
-      this.#error.textContent = lost ? UNREACHABLE : error.message;
-      this.#failedAt = performance.now();
+      this.#error.textContent = lost ? "Cannot reach the server." : error.message;
+      this.#faultAt = error.status < SERVER_ERROR ? Infinity : performance.now();
     }
   }
 

@@ -18,7 +18,7 @@ export function daysOf(seconds, now) {
   const days = Math.floor(now / DAY) - Math.floor((now - seconds) / DAY) + 1;
   const label =
     days === 1 ? `${utcDay(now)}, the whole day` : `${utcDay(now - seconds)} to ${utcDay(now)}, whole days`;
-  return { days, label: `${label} (UTC)` };
+  return { days, label: `${label} (UTC), all setups` };
 }
 
 function meter(value, fastest, colour) {

@@ -4,15 +4,18 @@ export class Feed {
   #read;
   #show;
   #fail;
+  #isEmpty;
   #turn = null; // the last read, until it has both ended and rested
 
-  constructor({ read, show, fail }) {
+  constructor({ read, show, fail, isEmpty = () => false }) {
     this.#read = read;
     this.#show = show;
     this.#fail = fail;
+    this.#isEmpty = isEmpty;
   }
 
-  // Reads, unless the last read began less than `seconds` ago. After a failure the rest is `retrySeconds`.
+  // Reads, unless the last read began less than `seconds` ago.
+  // After a failure or an empty answer, the rest is `retrySeconds`.
   async refresh(seconds, retrySeconds) {
     if (this.#turn) return;
     const turn = (this.#turn = Symbol());
@@ -20,7 +23,7 @@ export class Feed {
     const [{ status, value, reason }] = await Promise.allSettled([this.#read()]);
     if (this.#turn !== turn) return;
     const failed = status === "rejected";
-    (failed ? sleep(retrySeconds) : rest).then(() => {
+    (failed || this.#isEmpty(value) ? sleep(retrySeconds) : rest).then(() => {
       if (this.#turn === turn) this.reset();
     });
     if (failed) this.#fail(reason);

@@ -6,6 +6,7 @@ import { byId, setText } from "./dom.js";
 import { Feed } from "./feed.js";
 import { HOUR } from "./format.js";
 import { RequestList, SHOWN_REQUESTS } from "./requests.js";
+import { ALL_MODELS } from "./scope.js";
 import { emptyTimeline, fromSeries } from "./timeline.js";
 
 const TIMEOUT_MS = 30000;
@@ -25,10 +26,13 @@ export class History {
   #scope;
   #onChange;
   #stats = null;
+  #latest = []; // the entries of /v1/requests
+  #keptModels = [];
   #state = "unknown"; // then "on", "off" or "unavailable"
   #timeline = null;
   #clockOffset = 0; // the server's clock, less the browser's
   #slowest;
+  #hasSlowest = false; // for this scope
   #depth = new DepthTable();
   #feeds = {
     series: new Feed({
@@ -50,6 +54,7 @@ export class History {
       read: () => this.#readDepth(),
       show: ({ rows, label }) => this.#depth.show(rows, label),
       fail: (error) => this.#depth.sayIfEmpty(reason(error)),
+      isEmpty: ({ rows }) => !rows.length,
     }),
   };
 
@@ -75,14 +80,22 @@ export class History {
     return { ...(this.#timeline ?? emptyTimeline(0, this.#scope.range.seconds)), now: this.#now };
   }
 
+  // Those that the server has, and those that only the history remembers.
+  get models() {
+    return [...new Set([...Object.keys(this.#stats?.models ?? {}), ...this.#keptModels])];
+  }
+
   // Call it with each poll that succeeds: it reads whatever is due.
-  follow(stats) {
+  follow(stats, entries) {
     if (stats.instance_id !== this.#stats?.instance_id) {
       for (const feed of Object.values(this.#feeds)) feed.reset();
       this.earlier = null;
       if (this.#state === "off") this.#state = "unavailable"; // the new server may have one
     }
     this.#stats = stats;
+    this.#latest = entries;
+    if (this.#state !== "unknown") this.#scope.offerModels(this.models);
+    if (this.#hasSlowest) this.#showSlowest(this.#slowest.entries);
     this.#refresh();
   }
 
@@ -120,6 +133,7 @@ export class History {
     const { series, slowest, depth } = this.#feeds;
     for (const feed of [series, slowest, depth]) feed.reset();
     this.#timeline = null;
+    this.#hasSlowest = false;
     this.#slowest.clear(LOADING);
     this.#depth.clear(LOADING);
     setText(byId("slowest-range"), `last ${this.#scope.range.name}`);
@@ -132,11 +146,13 @@ export class History {
     byId("slowest").hidden = byId("depth").hidden = this.#missing;
     byId("charts").ariaBusy = false;
     this.#scope.offerRanges(!this.#missing);
+    this.#scope.offerModels(this.models);
     this.#onChange();
   }
 
   #takeSeries(series) {
     this.#clockOffset = series.now - localNow();
+    this.#keptModels = series.models;
     this.#timeline = fromSeries(series, this.#scope.range.seconds, this.#stats.instance_id);
     this.#setState("on", "");
     this.#refresh();
@@ -160,9 +176,15 @@ export class History {
     return this.#read("", { order: "slowest", last: range.seconds, model, limit: SHOWN_REQUESTS });
   }
 
+  // A long range is read rarely, so the requests that have ended since then come from the polls.
   #showSlowest(entries) {
-    this.#slowest.show(entries, Object.keys(this.#stats.models).length > 1);
-    this.#slowest.sayIfEmpty(`No request ended in the last ${this.#scope.range.name}.`);
+    const { range, model } = this.#scope;
+    const latest = this.#latest
+      .filter((entry) => entry.time > this.#now - range.seconds)
+      .filter((entry) => model === ALL_MODELS || entry.model === model);
+    this.#hasSlowest = true;
+    this.#slowest.show([...entries, ...latest], this.models.length > 1);
+    this.#slowest.sayIfEmpty(`No request ended in the last ${range.name}.`);
   }
 
   async #readDepth() {

@@ -29,7 +29,6 @@ class Monitor {
   #replicas = new Comparison(byId("replicas"), "Replica");
   #chat = new Chat();
   #instance = null;
-  #servesSeveral = false;
   #entries = null; // of /v1/requests, while the server answers
 
   async run() {
@@ -54,17 +53,14 @@ class Monitor {
   }
 
   #show(health, stats, entries) {
-    const names = Object.keys(stats.models);
     if (stats.instance_id !== this.#instance) this.#interrupt();
     this.#instance = stats.instance_id;
-    this.#servesSeveral = names.length > 1;
     this.#entries = entries;
     this.#polls.add(stats, Date.now() / 1000);
-    this.#scope.offerModels(names);
-    this.#history.follow(stats);
+    this.#history.follow(stats, entries);
     this.#models.show(stats.models, health.loading);
     this.#replicas.show(stats.replicas);
-    this.#chat.offer(names, stats.model.id);
+    this.#chat.offer(Object.keys(stats.models), stats.model.id);
     showTotals(stats);
     showHealth(health);
   }
@@ -89,12 +85,13 @@ class Monitor {
 
   #draw() {
     const { model } = this.#scope;
-    const { timeline, earlier } = this.#history;
+    const { timeline, earlier, models } = this.#history;
+    const severalModels = models.length > 1;
     const polled = this.#polls.timeline(model, Date.now() / 1000);
-    this.#charts.draw(timeline ?? polled, polled, this.#servesSeveral && model === ALL_MODELS);
+    this.#charts.draw(timeline ?? polled, polled, severalModels && model === ALL_MODELS);
     if (!this.#entries) return;
     // After a restart, the rows stay until the history has said which of them it has.
-    this.#recent.show([...(earlier ?? this.#recent.entries), ...this.#entries], this.#servesSeveral);
+    this.#recent.show([...(earlier ?? this.#recent.entries), ...this.#entries], severalModels);
     this.#recent.sayIfEmpty(earlier ? "No request has ended yet." : "Loading…");
   }
 }

@@ -40,13 +40,13 @@ export class RequestList {
     this.sayIfEmpty(text);
   }
 
-  // An entry may be given twice. `servesSeveral` is whether the server has several models.
-  show(entries, servesSeveral) {
+  // An entry may be given twice. `severalModels` is whether the page knows of several.
+  show(entries, severalModels) {
     const inUse = [...this.#rows.values()].filter((row) => row.inUse);
     const best = this.#ordered(entries).slice(0, SHOWN_REQUESTS);
     const shown = this.#ordered([...best, ...inUse.map(({ entry }) => entry)]);
     const longest = Math.max(SHORTEST_SCALE_SECONDS, ...shown.map(({ seconds }) => seconds));
-    const namesModel = servesSeveral || new Set(shown.map(({ model }) => model)).size > 1;
+    const namesModel = severalModels || new Set(shown.map(({ model }) => model)).size > 1;
     this.#holdStill(inUse, () => {
       this.#place(shown);
       for (const row of this.#rows.values()) row.update(longest, namesModel);

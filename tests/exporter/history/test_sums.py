@@ -13,7 +13,7 @@ from tests.support.server import wait_for
 from tokometer_exporter.history.database import reading
 from tokometer_exporter.history.recorder import History
 from tokometer_exporter.history.retention import DAY, HOUR, SAMPLE_LIFETIMES, Retention
-from tokometer_exporter.history.series import series
+from tokometer_exporter.history.series import SeriesQuery, series
 from tokometer_exporter.logline import timed_fields
 
 SUMMED = ("prompt_tokens", "completion_tokens", "decode_tokens", "prefill_seconds", "decode_seconds")
@@ -175,8 +175,9 @@ def test_every_range_shows_the_speeds_and_the_restart(path, last, step):
             server.sample()
             server.serve(step_seconds=1, model="n")
     with reading(path) as connection:
-        found = series(connection, ["m"], last, start + 100)
-    assert found["step"] == step
+        found = series(connection, SeriesQuery(model="m", last=last), Retention(), start + 100)
+    assert (found["step"], found["models"]) == (step, ["m", "n"])
+    assert found["kept_since"] == pytest.approx(start, abs=0.001)
     assert [each["started_at"] for each in found["servers"]] == [start, start + 50]
     assert found["points"]
     for point in found["points"]:
