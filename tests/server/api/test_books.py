@@ -97,9 +97,11 @@ def test_a_refusal_is_booked_and_can_be_looked_up(smol):
         f"INFO Request refused: 400 invalid_value, id {request_id}, model {SMOL}, param temperature"
     )
     assert smol.requests("refused") == before + 1
-    assert smol.http.get(f"/v1/requests/{request_id}").json() == pytest.approx(
-        smol.http.get("/v1/requests?since=&limit=1").json()["entries"][0], abs=0.01
-    )
+    found = smol.http.get(f"/v1/requests/{request_id}").json()
+    [listed] = smol.http.get("/v1/requests?since=&limit=1").json()["entries"]
+    assert "refused" in found.pop("explanation")
+    assert found.pop("causes") == listed.pop("causes")
+    assert found == pytest.approx(listed, abs=0.01)
     assert [smol.http.get(path).status_code for path in ("/v1/requests/none", "/v1/requests?limit=x")] == [
         404,
         400,

@@ -25,7 +25,7 @@ from tokometer.serving.prepare import Preparer
 from tokometer_kernels.blocks import Blocks
 from tokometer_kernels.cpu import CpuKernels
 
-QUESTION = "What is the capital of France?"
+QUESTION = "Name the capital of France."  # each token of its answer wins by more than rounding can move
 TURNS = "{{ bos_token }}{% for m in messages %}<start_of_turn>{{ m.content }}<end_of_turn>{% endfor %}"
 
 
@@ -48,7 +48,7 @@ def test_a_real_model_answers_from_the_file_alone(smol_file):
     prompt = AutoTokenizer.from_pretrained(SMOL).apply_chat_template(chat, add_generation_prompt=True)
     with serving(smol_file.name, "--quantize", "int4", cwd=smol_file.parent) as server:
         reply = server.chat(QUESTION, max_tokens=200).json()
-        assert "Paris" in reply["choices"][0]["message"]["content"]
+        assert reply["choices"][0]["message"]["content"] == "The capital of France is Paris."
         assert reply["choices"][0]["finish_reason"] == "stop"
         assert reply["usage"]["prompt_tokens"] == len(prompt["input_ids"])
         assert "--quantize does not apply" in server.line("quantised already")
