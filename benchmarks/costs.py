@@ -20,7 +20,7 @@ import click
 import httpx
 import psutil
 import torch
-from probes import repeating
+from probes import repeating, spread, timings_of
 
 from tokometer.client.local import local_server
 from tokometer.client.stream import chunks, connect
@@ -64,8 +64,7 @@ class Target:
         }
 
     def timings(self, path: str, body: dict[str, Any]) -> dict[str, float]:
-        timings: dict[str, float] = list(chunks(self.http, path, body))[-1]["timings"]
-        return timings
+        return timings_of(self.http, path, body)
 
     def decode_speed(self, prompt: int = 16, output: int = 64) -> float:
         return self.timings("/v1/completions", self.body(prompt, output))["predicted_per_second"]
@@ -86,11 +85,6 @@ def serving(model: str, **options: Any) -> Iterator[Target]:
         target = Target(model, options["quantize"], http, pid)
         target.decode_speed()
         yield target
-
-
-def spread(values: list[float]) -> str:
-    low, middle, high = statistics.quantiles(values, n=4)
-    return f"{middle:.3f} (quartiles {low:.3f}-{high:.3f}, {len(values)} pairs)"
 
 
 def memory(target: Target) -> None:

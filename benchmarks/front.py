@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import click
 import httpx
 import psutil
+from probes import cpu_seconds
 from stand_in import CONTEXT, reply
 
 from tokometer.client.local import local_server
@@ -146,11 +147,6 @@ def check(condition: bool, complaint: str) -> None:
 def counters(http: httpx.Client) -> tuple[int, int, int]:
     requests = http.get("/v1/stats").json()["requests"]
     return requests["completed"], requests["completion_tokens_total"], requests["decode_tokens_total"]
-
-
-def cpu_seconds(process: psutil.Process) -> float:
-    times = process.cpu_times()
-    return times.user + times.system
 
 
 def measure(http: httpx.Client, front: psutil.Process, api: Api, streams: int, tokens: int) -> list[str]:

@@ -16,6 +16,7 @@ from typing import Any
 import click
 import httpx
 import psutil
+from probes import cpu_seconds, spread, timings_of
 
 # Not the start of the path, where transformers would take kernels/ for a package that it knows.
 sys.path.append(str(Path(__file__).resolve().parent.parent))
@@ -23,7 +24,7 @@ sys.path.append(str(Path(__file__).resolve().parent.parent))
 from tests.monitoring.browser import Page, chromium
 from tests.support.history import Past
 from tokometer.client.local import local_server
-from tokometer.client.stream import chunks, connect
+from tokometer.client.stream import connect
 from tokometer.settings import DEFAULT_MODEL
 from tokometer_exporter.clients import Client
 from tokometer_exporter.history.recorder import WRITE_SECONDS
@@ -55,8 +56,7 @@ class Server:
     def ask(self, prompt: int, output: int) -> dict[str, float]:
         """Its `timings`. No prompt is cached."""
         body = {"prompt": random.choices(WORDS, k=prompt), "max_tokens": output, "ignore_eos": True}
-        timings: dict[str, float] = list(chunks(self.http, "/v1/completions", body))[-1]["timings"]
-        return timings
+        return timings_of(self.http, "/v1/completions", body)
 
     def load(self, users: int, prompt: int, output: int, requests: int) -> list[dict[str, float]]:
         """Each user sends so many, without a pause. Lengths vary by half, so users fall out of step."""
@@ -111,17 +111,16 @@ def cost(path: Path, model: str, pairs: int) -> None:
         speeds: dict[Server, list[float]] = {kept: [], plain: []}
         for server in speeds:
             server.ask(16, 16)
-        before = {server: sum(server.front.cpu_times()[:2]) for server in speeds}
+        before = {server: cpu_seconds(server.front) for server in speeds}
         busy = 0.0
         for pair in range(pairs):
             for server in (kept, plain) if pair % 2 else (plain, kept):
                 timings = server.ask(16, 100)
                 speeds[server].append(timings["predicted_per_second"])
                 busy += (timings["prompt_ms"] + timings["predicted_ms"]) / 1000 / len(speeds)
-        cpu = {server: sum(server.front.cpu_times()[:2]) - before[server] for server in speeds}
+        cpu = {server: cpu_seconds(server.front) - before[server] for server in speeds}
     ratios = [ours / theirs for ours, theirs in zip(speeds[kept], speeds[plain], strict=True)]
-    low, middle, high = statistics.quantiles(ratios, n=4)
-    print(f"decode speed, with over without: {middle:.3f} (quartiles {low:.3f} to {high:.3f})")
+    print(f"decode speed, with over without: {spread(ratios)}")
     print(f"the front's CPU: {cpu[kept] / busy:.2%} of a core with, {cpu[plain] / busy:.2%} without")
 
 

@@ -1,13 +1,17 @@
 """Watches a running server from outside."""
 
 import random
+import statistics
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+import httpx
 import psutil
+
+from tokometer.client.stream import chunks
 
 T = TypeVar("T")
 
@@ -16,6 +20,22 @@ class FamilyBytes(NamedTuple):
     front: int
     engines: int
     grammars: int
+
+
+def timings_of(http: httpx.Client, path: str, body: dict[str, Any]) -> dict[str, float]:
+    """Sends a request, and returns the server's own timings of it."""
+    timings: dict[str, float] = list(chunks(http, path, body))[-1]["timings"]
+    return timings
+
+
+def cpu_seconds(process: psutil.Process) -> float:
+    times = process.cpu_times()
+    return times.user + times.system
+
+
+def spread(values: list[float]) -> str:
+    low, middle, high = statistics.quantiles(values, n=4)
+    return f"{middle:.3f} (quartiles {low:.3f}-{high:.3f}, {len(values)} pairs)"
 
 
 @contextmanager
