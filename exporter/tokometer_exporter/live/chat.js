@@ -69,7 +69,7 @@ export class Chat {
     const messages = this.#messages;
     const turn = { role: "user", content };
     const question = element("li", "user", content);
-    const answer = new Answer(this.#model.value, this.#model.length !== 1);
+    const answer = new Answer(this.#model.value, !this.#model.hidden);
     this.#transcript.append(question, answer.node);
     this.#transcript.scrollTop = this.#transcript.scrollHeight;
     this.#input.value = this.#error.textContent = byId("spoken").textContent = "";

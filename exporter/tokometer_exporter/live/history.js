@@ -94,7 +94,6 @@ export class History {
     }
     this.#stats = stats;
     this.#latest = entries;
-    if (this.#state !== "unknown") this.#scope.offerModels(this.models);
     if (this.#hasSlowest) this.#showSlowest(this.#slowest.entries);
     this.#refresh();
   }
