@@ -16,6 +16,7 @@ WORDS: dict[Cause, str] = {
     "unfinished_step": "waiting for a step of the engine that had not ended",
 }
 OPENINGS = {"completed": "It took", "aborted": "Its client left after", "failed": "It failed after"}
+UNTIMED_OPENINGS = {"completed": "It ended", "aborted": "Its client left", "failed": "It failed"}
 MOST_CAUSES = 3
 LEAST_SHARE = 0.1  # of a cause after the first that is worth naming
 LEAST_SHARED_BATCH = 1.05
@@ -29,7 +30,7 @@ def duration(seconds: float) -> str:
     return f"{1000 * seconds:.0f} ms" if seconds >= 0.01 else f"{1000 * seconds:.1f} ms"
 
 
-def tokens(count: int) -> str:
+def tokens(count: float) -> str:
     return "1 token" if count == 1 else f"{count:,} tokens"
 
 
@@ -37,6 +38,8 @@ def explain(request: Done | Refusal, in_flight: bool = False) -> str:
     if isinstance(request, Refusal):
         field = f" in {request.param}" if request.param else ""
         return f"It was refused after {duration(request.seconds)}: {request.status} {request.code}{field}."
+    if request.watched and not request.seconds:
+        return f"{UNTIMED_OPENINGS[request.outcome]}, and its engine does not tell when.{_work(request)}"
     opening = "It is in flight, and has so far taken" if in_flight else OPENINGS[request.outcome]
     return f"{opening} {duration(request.seconds)}{_causes(request)}.{_work(request)}"
 
@@ -56,18 +59,25 @@ def _causes(done: Done) -> str:
 
 
 def _work(done: Done) -> str:
-    work = done.work
-    if not work.prompt_tokens:
+    figures = done.figures
+    generated = figures.get("completion_tokens")
+    if prompt := figures.get("prompt_tokens"):
+        text = f" It read {tokens(prompt)}"
+        if cached := figures.get("cached_prompt_tokens"):
+            text += f" ({cached:,} cached)"
+        if generated is not None:
+            text += f" and generated {generated:,}"
+    elif generated:
+        text = f" It generated {tokens(generated)}"
+    else:
         return ""
-    text = f" It read {tokens(work.prompt_tokens)}"
-    if work.cached_prompt_tokens:
-        text += f" ({work.cached_prompt_tokens:,} cached)"
-    text += f" and generated {work.completion_tokens:,}"
-    if work.decode_tokens:
-        text += f" at {work.decode_speed:,.1f} tok/s"
+    decode_tokens = figures.get("decode_tokens", 0)
+    decode_seconds = figures.get("decode_seconds", 0)
+    if decode_tokens:
+        text += f" at {ratio(decode_tokens, decode_seconds):,.1f} tok/s"
     if done.mean_batch and done.mean_batch >= LEAST_SHARED_BATCH:
         text += f", in a batch of {done.mean_batch:.1f} on average"
-    notable = max(NOTABLE_GAP_SECONDS, NOTABLE_GAP_FACTOR * ratio(work.decode_seconds, work.decode_tokens))
+    notable = max(NOTABLE_GAP_SECONDS, NOTABLE_GAP_FACTOR * ratio(decode_seconds, decode_tokens))
     if done.longest_gap and done.longest_gap >= notable:
         text += f", with a pause of {duration(done.longest_gap)}"
     return f"{text}."

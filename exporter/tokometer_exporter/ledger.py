@@ -27,11 +27,24 @@ class Objectives:
 
     def verdict(self, done: Done) -> bool | None:
         """Whether the request met both. None for a client that left before either was missed."""
+        if done.watched:
+            return self._verdict_on_told(done)
         waited = done.seconds if done.time_to_first_token is None else done.time_to_first_token
         gap = ratio(done.work.decode_seconds, done.work.decode_tokens)
         if done.outcome == "failed" or waited > self.time_to_first_token or gap > self.token_gap:
             return False
         return None if done.outcome == "aborted" else True
+
+    def _verdict_on_told(self, done: Done) -> bool | None:
+        """By those times that are known, and None if none is."""
+        figures = done.figures
+        waited = (
+            figures.get("prefill_seconds") if done.time_to_first_token is None else done.time_to_first_token
+        )
+        gap = ratio(figures.get("decode_seconds", 0), figures.get("decode_tokens", 0))
+        if done.outcome == "failed" or (waited or 0) > self.time_to_first_token or gap > self.token_gap:
+            return False
+        return None if done.outcome == "aborted" or not (waited or gap) else True
 
 
 class Entry(NamedTuple):
@@ -186,7 +199,8 @@ class Ledger:
         """List a request that has already been counted, here or by a replica, and hand it to the sinks."""
         if isinstance(request, Done):
             self.recent.append(request)
-            self.books[request.model].recent.append(request)
+            if not request.watched:
+                self.books[request.model].recent.append(request)
         self.cursor += 1
         self.entries.append(Entry(self.cursor, self.clock() if at is None else at, request))
         deliver(request, self._sinks)

@@ -1,10 +1,11 @@
 """One log line for each generation request."""
 
 import logging
+from collections import defaultdict
 from typing import Any
 
 from .causes import CAUSES
-from .records import DECIMALS, Done, Refusal
+from .records import DECIMALS, Done, Refusal, ratio
 
 log = logging.getLogger("tokometer.requests")
 
@@ -15,6 +16,24 @@ DONE = (
     "finish {finish}, id {id}, model {model}"
 )
 REFUSED = "Request refused: {status} {code}, id {id}"
+FIGURES = (
+    "prompt_tokens",
+    "cached_prompt_tokens",
+    "completion_tokens",
+    "prefill_tokens",
+    "decode_tokens",
+    "queue_seconds",
+    "prefill_seconds",
+    "decode_seconds",
+)
+DRAFTS = ("drafted_tokens", "accepted_tokens")
+
+
+class Untold:
+    """Stands in the line for a figure that a watched engine does not tell."""
+
+    def __format__(self, specification: str) -> str:
+        return "-"
 
 
 def labels(request: Done | Refusal) -> dict[str, str]:
@@ -43,13 +62,39 @@ def diagnosis(request: Done | Refusal) -> dict[str, Any]:
             "time_to_first_token_seconds": rounded(request.time_to_first_token),
             "longest_gap_seconds": rounded(request.longest_gap),
             "mean_batch": rounded(request.mean_batch),
-            "drafted_tokens": request.work.drafted_tokens,
-            "accepted_tokens": request.work.accepted_tokens,
+            **{name: value for name, value in request.figures.items() if name in DRAFTS},
             "setup": request.setup,
         }
     if request.trace:
         fields["trace_id"] = request.trace.trace_id
     return fields
+
+
+def work_fields(done: Done) -> dict[str, Any]:
+    figures = done.figures
+    fields = {name: round(figures[name], DECIMALS) for name in FIGURES if name in figures}
+    for phase in ("prefill", "decode"):
+        tokens = figures.get(f"{phase}_tokens")
+        seconds = figures.get(f"{phase}_seconds")
+        if tokens is not None and seconds is not None:
+            fields[f"{phase}_tps"] = round(ratio(tokens, seconds), DECIMALS)
+    if "prompt_tokens" in figures and "completion_tokens" in figures:
+        fields["kv_tokens"] = figures["prompt_tokens"] + figures["completion_tokens"]
+    return fields | {"ctx": done.ctx}
+
+
+def only_told(done: Done, fields: dict[str, Any]) -> dict[str, Any]:
+    """A watched request's fields lose what is unknown, and say where the rest comes from."""
+    if not done.watched:
+        return fields
+    changed = {
+        "ctx": done.ctx or None,
+        "seconds": fields["seconds"] or None,
+        "causes": {cause: rounded(seconds) for cause, seconds in done.causes.items()},
+        "engine": done.watched.engine,
+        "timed_by": done.watched.timed_by,
+    }
+    return {name: value for name, value in (fields | changed).items() if value is not None}
 
 
 def request_fields(request: Done | Refusal) -> dict[str, Any]:
@@ -58,23 +103,9 @@ def request_fields(request: Done | Refusal) -> dict[str, Any]:
     if isinstance(request, Refusal):
         fields |= {"outcome": "refused", "status": request.status, "code": request.code, **fault(request)}
     else:
-        work = request.work
-        fields |= {
-            "outcome": request.outcome,
-            "finish": request.finish,
-            "prompt_tokens": work.prompt_tokens,
-            "cached_prompt_tokens": work.cached_prompt_tokens,
-            "completion_tokens": work.completion_tokens,
-            "decode_tokens": work.decode_tokens,
-            "queue_seconds": round(work.queue_seconds, DECIMALS),
-            "prefill_seconds": round(work.prefill_seconds, DECIMALS),
-            "decode_seconds": round(work.decode_seconds, DECIMALS),
-            "prefill_tps": round(work.prefill_speed, DECIMALS),
-            "decode_tps": round(work.decode_speed, DECIMALS),
-            "kv_tokens": work.prompt_tokens + work.completion_tokens,
-            "ctx": request.ctx,
-        }
-    return fields | labels(request) | diagnosis(request)
+        fields |= {"outcome": request.outcome, "finish": request.finish, **work_fields(request)}
+    fields |= labels(request) | diagnosis(request)
+    return only_told(request, fields) if isinstance(request, Done) else fields
 
 
 def timed_fields(request: Done | Refusal) -> dict[str, Any]:
@@ -84,7 +115,7 @@ def timed_fields(request: Done | Refusal) -> dict[str, Any]:
 def log_request(request: Done | Refusal) -> None:
     """The sink that writes the line. Control characters are escaped, so that no name can break it in two."""
     fields = request_fields(request)
-    line = (REFUSED if isinstance(request, Refusal) else DONE).format_map(fields)
+    line = (REFUSED if isinstance(request, Refusal) else DONE).format_map(defaultdict(Untold, fields))
     ending = labels(request)
     if isinstance(request, Refusal):  # after the labels, since a released line may grow only at its end
         ending |= {"model": request.model, **fault(request)}

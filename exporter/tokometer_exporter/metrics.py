@@ -214,6 +214,9 @@ REQUESTS = (
         "work.late_prompt_tokens",
         "Prompt tokens computed after their request's first output, as in a list of prompts.",
     ),
+    counter(
+        "work.prefill_tokens", "Prompt tokens computed within the prefill seconds: neither cached nor late."
+    ),
     counter("work.completion_tokens", "All generated tokens."),
     counter("work.decode_tokens", "Generated tokens after a choice's first output."),
     counter("work.queue_seconds", "Seconds from arrival to admission, summed per request."),
@@ -231,6 +234,7 @@ REQUESTS = (
         ("model", "reason"),
         refusals,
     ),
+    gauge("requests_active", lambda books, _: len(books.accounts), "Requests that are running or waiting."),
     gauge("requests_running", "running", "Requests that the engine is computing."),
     gauge("requests_waiting", "waiting", "Requests that are queued or preempted."),
     gauge(
@@ -294,6 +298,13 @@ ENGINE = (
         "engine_last_step_age_seconds",
         lambda books, now: now - books.last_step_at,
         "Time since the last engine step ended. It also grows while the server is idle.",
+    ),
+    Metric(
+        "gauge",
+        "engine_up",
+        "1 while a watched engine answers, and 0 otherwise. Only a watcher that can tell has it.",
+        (),
+        lambda _: [],
     ),
     gauge("engine_ready", "ready", "1 while requests for the model are accepted, loaded or not."),
     counter(
@@ -382,6 +393,13 @@ SERVER = (
         "Always 1.",
         ("version", "python"),
         lambda sources: [((sources.version, platform.python_version()), 1)],
+    ),
+    Metric(
+        "gauge",
+        "engine_info",
+        "Always 1. `way` is serve, poll, log or proxy. `timed_by` is engine, watcher or both.",
+        ("engine", "version", "way", "timed_by"),
+        lambda sources: [(("tokometer", sources.version, "serve", "engine"), 1)],
     ),
     Metric(
         "gauge",

@@ -12,7 +12,8 @@ INTRODUCTION = """\
 
 `GET /metrics` serves these in Prometheus's text format, or in OpenMetrics if the scraper asks for it.
 In OpenMetrics, each bucket of a request histogram carries an exemplar: the `request_id` of the last request
-that fell into it, and the `trace_id` of its `traceparent` header.
+that fell into it, and the `trace_id` of its `traceparent` header. A [watcher](watching.md) serves those
+that its engine tells.
 
 A speed is tokens over the seconds that they took. Request seconds give what one user sees; `engine_` seconds,
 which count a shared step once, give the machine's speed. The `> 0` makes idle time a gap.
@@ -22,9 +23,7 @@ which count a shared step once, give the machine's speed. The `> 0` makes idle t
 sum(rate(tokometer_decode_tokens_total[1m])) / (sum(rate(tokometer_decode_seconds_total[1m])) > 0)
 
 # prefill
-sum(rate(tokometer_prompt_tokens_total[1m]) - rate(tokometer_cached_prompt_tokens_total[1m])
-    - rate(tokometer_late_prompt_tokens_total[1m]))
-  / (sum(rate(tokometer_prefill_seconds_total[1m])) > 0)
+sum(rate(tokometer_prefill_tokens_total[1m])) / (sum(rate(tokometer_prefill_seconds_total[1m])) > 0)
 ```"""
 
 # Their name, ours, and how the two differ.
@@ -54,7 +53,7 @@ VLLM: Equivalents = (
 )
 
 LLAMA_CPP: Equivalents = (
-    ("prompt_tokens_total", "prompt_tokens_total", "Subtract the cached tokens to get those processed."),
+    ("prompt_tokens_total", "prefill_tokens_total", ""),
     ("prompt_seconds_total", "prefill_seconds_total", ""),
     ("tokens_predicted_total", "completion_tokens_total", ""),
     ("tokens_predicted_seconds_total", "decode_seconds_total", ""),
@@ -72,7 +71,7 @@ FREETOKEN: Equivalents = (
     ("requests.prompt_tokens_total", "prompt_tokens_total", ""),
     ("requests.completion_tokens_total", "completion_tokens_total", ""),
     ("requests.completed", "requests_total", 'With `outcome="completed"`.'),
-    ("requests.active", "requests_running", "Add the waiting requests."),
+    ("requests.active", "requests_active", ""),
     ("requests.ttft_mean_ms", "time_to_first_token_seconds", "Its `_sum` over its `_count`."),
     ("requests.p95_ms", "request_duration_seconds", "Its 0.95 quantile."),
     ("throughput.decode_tps", "decode_tokens_total", "Its rate, which is over wall time."),

@@ -1,7 +1,7 @@
 """The /metrics view."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import accumulate
 
@@ -25,8 +25,9 @@ def bucket_labels(bounds: tuple[float, ...]) -> tuple[str, ...]:
 class LedgerCollector(Collector):
     """Reads every declared metric at each scrape. It keeps no figure of its own, and uses no registry."""
 
-    def __init__(self, sources: Sources) -> None:
+    def __init__(self, sources: Sources, metrics: Sequence[Metric] = METRICS) -> None:
         self._sources = sources
+        self._metrics = metrics
         self._reported: set[str] = set()  # the metrics whose sensors have failed, which is logged once
 
     def render(self, accept: str = "") -> tuple[bytes, str]:
@@ -37,7 +38,7 @@ class LedgerCollector(Collector):
     def collect(self) -> Iterator[prometheus_client.Metric]:
         for meter in (*self._sources.processes.values(), *self._sources.engines.values()):
             meter.refresh()
-        for metric in METRICS:
+        for metric in self._metrics:
             try:
                 family = self._family(metric)
             except (OSError, ValueError) as error:  # a sensor that fails must not fail the scrape

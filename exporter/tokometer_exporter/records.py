@@ -3,11 +3,12 @@
 import re
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Literal, Self
 
 from .causes import Cause
 from .clients import Client
+from .figures import Watched
 
 Finish = Literal["stop", "length", "tool_calls", "aborted", "failed"]
 Outcome = Literal["completed", "aborted", "failed", "refused"]
@@ -151,8 +152,13 @@ class Work:
         return self.prompt_tokens - self.cached_prompt_tokens
 
     @property
+    def prefill_tokens(self) -> int:
+        """Those that were computed within `prefill_seconds`."""
+        return self.computed_prompt_tokens - self.late_prompt_tokens
+
+    @property
     def prefill_speed(self) -> float:
-        return ratio(self.computed_prompt_tokens - self.late_prompt_tokens, self.prefill_seconds)
+        return ratio(self.prefill_tokens, self.prefill_seconds)
 
     @property
     def decode_speed(self) -> float:
@@ -180,12 +186,16 @@ class Trace:
 
 @dataclass(frozen=True, slots=True)
 class Done:
-    """A request that was queued, and has ended. `arrived_at` and `ended_at` are Unix times."""
+    """A request that was queued, and has ended. `arrived_at` and `ended_at` are Unix times.
+
+    If it is `watched`, its `work` is empty: `figures` has what is known. A `ctx` or `seconds` of 0 is then
+    unknown, and its `causes` need not add up.
+    """
 
     id: str
     model: str
     key: str | None
-    finish: Finish
+    finish: Finish | None  # None if a watched engine tells only that it completed
     work: Work
     ctx: int
     seconds: float  # from arrival to end
@@ -201,6 +211,15 @@ class Done:
     plain_steps: Mapping[Phase, PlainSteps] = field(default_factory=dict, compare=False)
     client: Client = field(default_factory=Client, compare=False)
     setup: str | None = field(default=None, compare=False)  # its id
+    watched: Watched | None = None
+
+    @property
+    def figures(self) -> dict[str, float]:
+        """Its tokens and seconds by name, without those that are unknown."""
+        if self.watched:
+            return self.watched.figures.told()
+        names = (*(each.name for each in fields(Work)), "prefill_tokens")
+        return {name: getattr(self.work, name) for name in names}
 
     @property
     def arrived_at(self) -> float:

@@ -4,7 +4,7 @@
 these routes check nothing. Their endpoints are coroutines, so that they read the ledger on its own thread.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Annotated, Any
 
@@ -22,8 +22,8 @@ from .history.recorder import History
 from .history.routes import history_routes
 from .ledger import Ledger
 from .lookup import ReadInFlight, look_up
-from .metrics import Sources
-from .page import LivePage
+from .metrics import METRICS, Metric, Sources
+from .page import GREETING, LivePage
 from .prometheus import LedgerCollector
 from .responses import RETRY_AFTER_SECONDS, error_response, given_parameters, invalid_query, json_response
 from .stats import recent_requests, stats
@@ -75,8 +75,8 @@ def health_route(read_health: Callable[[], Health]) -> Route:
     return Route("/health", endpoint)
 
 
-def metrics_route(sources: Sources) -> Route:
-    collector = LedgerCollector(sources)
+def metrics_route(sources: Sources, metrics: Sequence[Metric] = METRICS) -> Route:
+    collector = LedgerCollector(sources, metrics)
 
     async def endpoint(request: Request) -> Response:
         page, content_type = collector.render(request.headers.get("accept", ""))
@@ -126,8 +126,8 @@ def request_routes(
     ]
 
 
-def page_routes(chat: bool) -> list[Route]:
-    page = LivePage(chat)
+def page_routes(chat: bool, greeting: str = GREETING) -> list[Route]:
+    page = LivePage(chat, greeting)
     return [Route("/", page.index), Route("/live/{name}", page.asset)]
 
 

@@ -6,7 +6,7 @@ from typing import Any, get_args
 
 from .ledger import Entry, Ledger
 from .logline import request_fields
-from .records import DECIMALS, Done, Outcome, ratio
+from .records import DECIMALS, Done, Outcome
 from .summary import Summary
 
 # The fields of Work that /v1/stats shows.
@@ -19,6 +19,7 @@ REQUEST_COUNTERS = (
     "prefill_seconds",
     "decode_seconds",
     "late_prompt_tokens",
+    "prefill_tokens",
 )
 
 
@@ -98,15 +99,13 @@ def memory(summaries: Sequence[Summary]) -> dict[str, Any]:
 def requests(summaries: Sequence[Summary], recent: Collection[Done]) -> dict[str, Any]:
     running = sum(summary.running for summary in summaries)
     waiting = sum(summary.waiting for summary in summaries)
-    first_tokens = [done.time_to_first_token for done in recent if done.time_to_first_token is not None]
     return {
         "active": running + waiting,
         "running": running,
         "waiting": waiting,
         "preparing": sum(summary.preparing for summary in summaries),
         **{outcome: sum(s.outcomes[outcome] for s in summaries) for outcome in get_args(Outcome)},
-        "p95_ms": round(1000 * _quantile([done.seconds for done in recent], 0.95)),
-        "ttft_mean_ms": round(1000 * ratio(sum(first_tokens), len(first_tokens))),
+        **{"p95_ms": 0, "ttft_mean_ms": 0} | latencies(recent),
         **{
             f"{name}_total": round(sum(getattr(s.work, name) for s in summaries), DECIMALS)
             for name in REQUEST_COUNTERS
@@ -114,11 +113,14 @@ def requests(summaries: Sequence[Summary], recent: Collection[Done]) -> dict[str
     }
 
 
-def _quantile(values: Collection[float], fraction: float) -> float:
-    """By the nearest rank, and 0 if there are no values."""
-    if not values:
-        return 0.0
-    return sorted(values)[math.ceil(fraction * len(values)) - 1]
+def latencies(recent: Collection[Done]) -> dict[str, int]:
+    """Each is left out if no request has it. The quantile is by the nearest rank."""
+    fields = {}
+    if durations := sorted(done.seconds for done in recent if done.seconds or not done.watched):
+        fields["p95_ms"] = round(1000 * durations[math.ceil(0.95 * len(durations)) - 1])
+    if firsts := [done.time_to_first_token for done in recent if done.time_to_first_token is not None]:
+        fields["ttft_mean_ms"] = round(1000 * sum(firsts) / len(firsts))
+    return fields
 
 
 def entry_fields(ledger: Ledger, entry: Entry) -> dict[str, Any]:

@@ -76,7 +76,7 @@ def attributes_of(request: Done | Refusal) -> dict[str, Value]:
 def done_attributes(done: Done) -> Mapping[str, Value | None]:
     seconds = {name: phase.end - phase.start for name, phase in phases_of(done).items()}
     return {
-        "gen_ai.response.finish_reasons": (done.finish,),
+        "gen_ai.response.finish_reasons": (done.finish,) if done.finish else None,
         "gen_ai.usage.input_tokens": done.work.prompt_tokens,
         "gen_ai.usage.output_tokens": done.work.completion_tokens,
         "gen_ai.usage.cache_read.input_tokens": done.work.cached_prompt_tokens,

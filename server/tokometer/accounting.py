@@ -1,11 +1,9 @@
 """Makes a server's ledger, and chooses its sinks."""
 
-import logging
 from collections.abc import Iterable
 from importlib.metadata import version
 
-from tokometer_exporter.history.database import HistoryError
-from tokometer_exporter.history.recorder import History
+from tokometer_exporter.history.opening import open_history
 from tokometer_exporter.history.retention import Retention
 from tokometer_exporter.history.sampler import ReadSummaries
 from tokometer_exporter.ledger import Ledger, Objectives
@@ -13,10 +11,7 @@ from tokometer_exporter.logline import log_request
 from tokometer_exporter.sinks import Sink
 from tokometer_exporter.tracing import open_traces
 
-from .settings import OFF, Settings
-from .state import history_path
-
-log = logging.getLogger("tokometer")
+from .settings import Settings
 
 
 def objectives_of(settings: Settings) -> Objectives:
@@ -28,17 +23,6 @@ def replica_ledger(settings: Settings, key_names: Iterable[str]) -> Ledger:
     return Ledger(settings.models, key_names, objectives_of(settings), sinks=[])
 
 
-def open_history(settings: Settings) -> History | None:
-    if settings.history == OFF:
-        return None
-    try:
-        path = history_path(settings.history)
-    except HistoryError as error:
-        log.warning("Cannot keep a history: %s", error)
-        return None
-    return History(path, Retention(settings.history_days, settings.history_size), objectives_of(settings))
-
-
 class Accounting:
     """The ledger of a single server or an entry point, with the log line, the history and the traces.
 
@@ -46,7 +30,8 @@ class Accounting:
     """
 
     def __init__(self, settings: Settings, key_names: Iterable[str]) -> None:
-        self.history = open_history(settings)
+        retention = Retention(settings.history_days, settings.history_size)
+        self.history = open_history(settings.history, retention, objectives_of(settings))
         self._traces = open_traces(version("tokometer"))
         sinks: list[Sink] = [log_request]
         sinks += [sink for sink in (self.history, self._traces) if sink]

@@ -5,12 +5,13 @@ from typing import Any
 
 import click
 
-from .client import history_commands
+from tokometer_exporter.commands.main import COMMANDS
+from tokometer_exporter.commands.options import json_option
+
 from .client.local import local_server
-from .client.stats import stats
 from .configuration import server_settings
 from .library.commands import list_models, pull
-from .options import COUNT, engine_options, json_option, serve_parameters
+from .options import COUNT, engine_options, serve_parameters
 from .settings import DEFAULT_MODEL
 
 
@@ -36,9 +37,8 @@ def serve(**_: Any) -> None:
 
 main.add_command(pull)
 main.add_command(list_models)
-main.add_command(stats)
-main.add_command(history_commands.report)
-main.add_command(history_commands.explain)
+for command in COMMANDS:
+    main.add_command(command)
 
 api_key_option = click.option(
     "--api-key", envvar="TOKOMETER_API_KEY", show_envvar=True, help="The server's key, if it has one."

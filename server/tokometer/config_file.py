@@ -12,10 +12,11 @@ from typing import Annotated, Any
 import click
 from pydantic import Field
 
+from tokometer_exporter.commands.options import FileOrOff
+
 from .errors import BadValue
 from .models import rules
 from .models.files import Number, Rules, checked
-from .options import FileOrOff
 from .settings import OFF, ModelSettings
 
 VERSION = 1

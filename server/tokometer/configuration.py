@@ -1,18 +1,19 @@
 """Makes the settings of `tokometer serve` from its flags, its variables and its config file."""
 
 from collections.abc import Mapping
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 from click.core import ParameterSource
+
+from tokometer_exporter.commands.options import build
 
 from .config_file import ConfigFile, read_config_file
 from .options import distinct_names
 from .settings import OLLAMA_TAG, AccessSettings, EngineSettings, ModelSettings, Settings
 
-T = TypeVar("T")
 ONE_MODEL_OPTIONS = ("alias", "chat_template")
 
 
@@ -88,9 +89,3 @@ def check_names(models: tuple[str, ...], per_model: Mapping[str, ModelSettings],
         for alias in own.aliases:
             if (other := meanings.setdefault(alias.removesuffix(OLLAMA_TAG), model)) != model:
                 raise click.ClickException(f"{file}: aliases: {alias} of {model} already means {other}")
-
-
-def build(owner: type[T], options: dict[str, Any]) -> T:
-    """The dataclass, from those options that are its fields."""
-    names = {field.name for field in fields(owner)}  # type: ignore[arg-type]
-    return owner(**{name: value for name, value in options.items() if name in names})

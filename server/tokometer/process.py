@@ -1,13 +1,12 @@
 """Sets up and ends a process that serves HTTP: a single server, an entry point or a replica."""
 
-import logging
 import os
 import resource
 import sys
-from typing import NoReturn
+
+from tokometer_exporter.logs import configure_logging
 
 from .heap import map_large_blocks
-from .logs import configure_logging
 from .settings import Settings
 
 MOST_OPEN_FILES = 65536
@@ -30,10 +29,3 @@ def raise_open_file_limit() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = OPEN_FILES_WITHOUT_A_HARD_LIMIT if hard == resource.RLIM_INFINITY else min(hard, MOST_OPEN_FILES)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
-
-
-def exit_now(status: int) -> NoReturn:
-    """A thread that is downloading or tokenising cannot be stopped, and a normal exit would wait for it."""
-    sys.stderr.flush()
-    logging.shutdown()
-    os._exit(status)

@@ -11,15 +11,16 @@ from typing import NoReturn, Protocol
 
 from starlette.types import ASGIApp
 
+from tokometer_exporter.access import Access, is_loopback
+from tokometer_exporter.listener import authority, listen
+from tokometer_exporter.logs import exit_now
 from tokometer_exporter.summary import Summary
 
 from .accounting import Accounting
-from .api.access import Access, is_loopback
 from .api.app import create_app
 from .connections.port import Port
 from .errors import StartupError
-from .listener import authority, listen
-from .process import exit_now, prepare_process
+from .process import prepare_process
 from .serving.service import Service
 from .settings import Settings
 from .waiting import first_of
@@ -59,7 +60,7 @@ async def announce(backend: Backend, accounting: Accounting, url: str, metrics_p
 
 
 async def start(settings: Settings) -> None:
-    listener = listen(settings)
+    listener = listen(settings.host, settings.port, settings.client_timeout)
     on_loopback = is_loopback(listener.getsockname()[0])
     access = Access(settings.access, on_loopback)
     log.info("Listening on http://%s", authority(listener))

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from tokometer_exporter.access_settings import AccessSettings as AccessSettings
+from tokometer_exporter.state import OFF as OFF
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-OFF = "off"
 OLLAMA_TAG = ":latest"  # Ollama's clients add it to a name, or leave it out
 USUAL_HELD_BODIES = 32  # of the largest size
 LEAST_USUAL_BODY_BUDGET = 256 << 20
@@ -27,15 +29,6 @@ class EngineSettings:
     max_batch: int = 32
     prefill_chunk: int = 512
     step_timeout: float = 120
-
-
-@dataclass(frozen=True)
-class AccessSettings:
-    api_key: str | None = field(default=None, repr=False)
-    api_key_file: Path | None = None
-    monitoring_token: str | None = field(default=None, repr=False)
-    allow_origin: tuple[str, ...] = ()
-    allow_host: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

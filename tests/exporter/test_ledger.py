@@ -85,7 +85,12 @@ def test_the_contracts_example_as_stats(ledger):
                 "cached_prompt_tokens_total": 200,
             },
             **{"completion_tokens_total": 6, "decode_tokens_total": 5, "queue_seconds_total": 0.5},
-            **{"prefill_seconds_total": 2.0, "decode_seconds_total": 1.0, "late_prompt_tokens_total": 0},
+            **{
+                "prefill_seconds_total": 2.0,
+                "decode_seconds_total": 1.0,
+                "late_prompt_tokens_total": 0,
+                "prefill_tokens_total": 800,
+            },
         },
         "engine": {"prefill_seconds_total": 2.0, "decode_seconds_total": 1.0},
     }

@@ -12,9 +12,9 @@ import yaml
 from starlette.datastructures import Headers
 
 from tests.monitoring.tools import ROOT, RULES, run
-from tokometer.api.access import Access
 from tokometer.errors import RequestError
 from tokometer.settings import AccessSettings
+from tokometer_exporter.access import Access
 
 DOCKERFILE = (ROOT / "Dockerfile").read_text()
 

@@ -8,9 +8,9 @@ import pytest
 from click.testing import CliRunner
 
 from tests.support.server import Server, serving, wait_for
-from tokometer.client.stats import stats
-from tokometer.client.stats_table import Poll, Table
 from tokometer_exporter.books import Step
+from tokometer_exporter.commands.stats import stats
+from tokometer_exporter.commands.stats_table import Poll, Table
 from tokometer_exporter.ledger import Ledger
 from tokometer_exporter.stats import stats as stats_view
 
@@ -120,5 +120,5 @@ def test_watch_outlives_a_restart(scripted_folder, tmp_path):
 
 
 def test_the_command_imports_no_http_client_until_it_runs():
-    check = "import sys, tokometer.client.stats; print('httpx' in sys.modules)"
+    check = "import sys, tokometer_exporter.commands.stats; print('httpx' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", check], text=True) == "False\n"

@@ -1,6 +1,8 @@
 """Files that users wrote or stored with an earlier release."""
 
 import shutil
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -14,6 +16,7 @@ from tokometer_exporter.history.retention import Retention
 from tokometer_exporter.history.schema import MIGRATIONS
 
 FORMATS = Path(__file__).parent / "formats"
+SUMS = ("totals", "samples")
 
 
 def test_the_short_forms_of_version_1():
@@ -119,4 +122,30 @@ def test_a_history_of_version_1(tmp_path, served):
     assert select(path, "SELECT started_at FROM servers WHERE model = 'm' ORDER BY 1") == [
         (1790000000,),
         (1790002000,),
+    ]
+
+
+def test_the_speeds_of_version_1_survive_its_migration(tmp_path):
+    path = Path(shutil.copy(FORMATS / "history-1.db", tmp_path))
+    computed = "sum(prompt_tokens - cached_prompt_tokens - late_prompt_tokens)"
+    with closing(sqlite3.connect(path)) as stored:
+        before = [stored.execute(f"SELECT count(*), {computed} FROM {table}").fetchone() for table in SUMS]
+    assert [select(path, f"SELECT count(*), sum(prefill_tokens) FROM {table}")[0] for table in SUMS] == before
+    assert all(tokens for _, tokens in before)
+
+
+def test_a_history_of_version_2(tmp_path):
+    path = Path(shutil.copy(FORMATS / "history-2.db", tmp_path))
+    own, proxied = entries_of(path, order="oldest")
+    assert (own["prefill_tokens"], own["cached_prompt_tokens"], "engine" in own) == (100, 0, False)
+    assert {"engine": "ollama", "timed_by": "engine", "decode_tps": 40}.items() <= proxied.items()
+    assert not proxied.keys() & {"cached_prompt_tokens", "prefill_tps", "queue_seconds"}
+    with reading(path) as connection:
+        assert find_entry(connection, "chatcmpl-956").id == proxied["id"]
+
+    names = ("model", "requests", "prompt_tokens", "cached_prompt_tokens", "prefill_tps", "decode_tps")
+    assert [tuple(row[name] for name in names) for row in report_of(path)["rows"]] == [
+        ("m", 1, 100, 0, pytest.approx(1000), pytest.approx(50)),
+        ("polled", None, None, None, 80, None),
+        ("proxied", 1, 15, None, None, 40),
     ]

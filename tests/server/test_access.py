@@ -3,9 +3,9 @@ from starlette.datastructures import Headers
 
 from tests.support.apis import PATHS, error_message, request_body
 from tests.support.server import Server, serving
-from tokometer.api.access import Access, read_key_file
 from tokometer.errors import RequestError, StartupError
 from tokometer.settings import AccessSettings
+from tokometer_exporter.access import Access, read_key_file
 
 ALICE, BOB = {"Authorization": "Bearer secret-a"}, {"x-api-key": "secret-b"}
 MONITOR = {"Authorization": "Bearer secret-m"}

@@ -11,9 +11,9 @@ from click.testing import CliRunner
 from tests.support.exporter import exporter_alone
 from tests.support.history import past
 from tokometer.cli import main
-from tokometer.client import history_source
-from tokometer.client.history_commands import GROUPINGS
-from tokometer.state import history_path
+from tokometer_exporter.commands.history_commands import GROUPINGS
+from tokometer_exporter.commands.local import Local
+from tokometer_exporter.history.opening import history_path
 from tokometer_exporter.history.report import Grouping
 
 HOSTILE = '=cmd|"x",\x1b[2J\n'
@@ -70,8 +70,7 @@ def test_with_no_server_the_users_own_history_is_read(tmp_path, monkeypatch):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{closed.getsockname()[1]}"
-        monkeypatch.setattr(history_source, "DEFAULT_URL", url)
-        result = run("explain", done.id)
+        result = CliRunner().invoke(main, ["explain", done.id], obj=Local(url))
         assert "Cannot reach" in run("explain", done.id, url).output
     assert f"so this reads {tmp_path}/tokometer/history.db" in result.stderr
     assert "It took 260 ms: 160 ms (62%) generating its reply" in result.stdout

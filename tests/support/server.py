@@ -65,14 +65,19 @@ def stream_payloads(text):
 
 
 class Server:
-    def __init__(self, *arguments, env=None, command=(sys.executable, "-m", "tokometer"), cwd=None):
+    subcommand = "serve"
+
+    def __init__(
+        self, *arguments, env=None, command=(sys.executable, "-m", "tokometer"), cwd=None, stdin=None
+    ):
         ours = {name: value for name, value in os.environ.items() if not name.startswith("TOKOMETER_")}
         self._state = tempfile.TemporaryDirectory()
         self.history_path = Path(self._state.name, "tokometer", "history.db")
         usual = {"TOKOMETER_PORT": "0", "TOKOMETER_DEVICE": "cpu", "XDG_STATE_HOME": self._state.name}
         self.process = subprocess.Popen(
-            [*command, "serve", *map(str, arguments)],
+            [*command, self.subcommand, *map(str, arguments)],
             env=ours | usual | (env or {}),
+            stdin=stdin,
             stderr=subprocess.PIPE,
             text=True,
             cwd=cwd,

@@ -17,11 +17,12 @@ class Backlog:
     refusals: deque[Refusal] = field(default_factory=lambda: deque(maxlen=MOST_WAITING))
     refusal_counts: Counter[tuple[str, str, str]] = field(default_factory=Counter)  # by day, model and client
     samples: deque[Row] = field(default_factory=lambda: deque(maxlen=MOST_WAITING))
+    polled: deque[Row] = field(default_factory=lambda: deque(maxlen=MOST_WAITING))  # for the totals
     setups: dict[str, Row] = field(default_factory=dict)  # by id
     servers: dict[str, Row] = field(default_factory=dict)  # by model
 
     def __bool__(self) -> bool:
-        return any((self.done, self.refusals, self.samples, self.setups, self.servers))
+        return any((self.done, self.refusals, self.samples, self.polled, self.setups, self.servers))
 
     def add(self, request: Done | Refusal) -> int:
         """Returns how many requests were lost to make room. A refusal's count is never lost."""
@@ -40,6 +41,7 @@ class Backlog:
         self.refusals += newer.refusals
         self.refusal_counts += newer.refusal_counts
         self.samples += newer.samples
+        self.polled += newer.polled
         self.setups |= newer.setups
         self.servers |= newer.servers
         return lost

@@ -116,7 +116,7 @@ class Keeper:
             write(connection, backlog, self._objectives)
             trim_refusals(connection, self._retention)
             more = trim_by_age(connection, self._retention, now)
-            if backlog.done or self.trimming:  # never for refusals, whose room is set aside
+            if backlog.done or backlog.polled or self.trimming:  # never for refusals, whose room is set aside
                 more |= trim_by_size(connection, self._retention)
             shrink(connection, self._retention)
         self.trimming = more

@@ -68,7 +68,11 @@ class History:
 
     async def follow(self, ledger: Ledger, read_summaries: ReadSummaries | None = None) -> None:
         """Sample the ledger at each full second, until cancelled. With replicas, give their summaries."""
-        self._sampler = Sampler(ledger, read_summaries or ledger.summaries)
+        await self.sample(Sampler(ledger, read_summaries or ledger.summaries))
+
+    async def sample(self, sampler: Sampler) -> None:
+        """The same, with a sampler of the caller's."""
+        self._sampler = sampler
         while not self._closing.is_set():
             self._hand_over(self._sampler.take(time.time()))
             await asyncio.sleep(1 - time.time() % 1)

@@ -28,12 +28,14 @@ COUNTS = {
     "requests": "sum(requests)",
     "failed": "sum(requests * (outcome = 'failed'))",
     "refused": "sum(requests * (outcome = 'refused'))",
-    "prompt_tokens": "sum(prompt_tokens)",
-    "cached_prompt_tokens": "sum(cached_prompt_tokens)",
-    "completion_tokens": "sum(completion_tokens)",
+    # Refusals have no tokens. Any other NULL is a figure that a watched engine did not tell.
+    **{
+        name: f"CASE WHEN min(outcome = 'refused') THEN 0 ELSE sum({name}) END"
+        for name in ("prompt_tokens", "cached_prompt_tokens", "completion_tokens")
+    },
 }
 RATIOS = {
-    "prefill_tps": "sum(prompt_tokens - cached_prompt_tokens - late_prompt_tokens) / sum(prefill_seconds)",
+    "prefill_tps": "sum(prefill_tokens) / sum(prefill_seconds)",
     "decode_tps": "sum(decode_tokens) / sum(decode_seconds)",
     "decode_tps_alone": "sum(decode_tokens * (batch = 1)) / sum(cause_own_decode * (batch = 1))",
     "mean_batch": "sum(batch_tokens) / sum(decode_tokens * (batch > 0))",
@@ -42,7 +44,7 @@ RATIOS = {
 }
 FIGURES = (*COUNTS, *RATIOS, "main_cause")
 # The requests that have a place in each grouping.
-GROUPED = {"setup": "setup != ''", "depth": "prompt_tokens > 0", "batch": "batch > 0"}
+GROUPED = {"setup": "setup != ''", "depth": "prompt_tokens > 0 AND outcome != ''", "batch": "batch > 0"}
 
 
 class ReportQuery(Query):
@@ -103,7 +105,7 @@ def _rows(connection: sqlite3.Connection, query: ReportQuery, first_day: str) ->
         GROUP BY model, {query.by} ORDER BY model, {query.by}
     """
     for row in connection.execute(statement, [first_day, query.model]):
-        seconds = {cause: row[CAUSE_COLUMNS[cause]] for cause in CAUSES}
+        seconds = {cause: row[CAUSE_COLUMNS[cause]] or 0.0 for cause in CAUSES}
         yield {
             **{name: row[name] for name in ("model", query.by, *COUNTS)},
             **{name: rounded(row[name]) for name in RATIOS},

@@ -2,13 +2,15 @@
 
 import math
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import fields
 from datetime import UTC, datetime
 from typing import Any
 
 from ..causes import CAUSES
-from ..clients import Client
+from ..clients import UNKNOWN, Client
 from ..depths import DEPTH_BANDS, band_of
+from ..figures import Figures, Watched
 from ..ledger import Objectives
 from ..records import Done, Refusal, Trace, Work
 
@@ -26,6 +28,7 @@ WORK_COLUMNS = (
     "prefill_seconds",
     "decode_seconds",
 )
+FIGURE_COLUMNS = (*WORK_COLUMNS, "prefill_tokens")
 CAUSE_COLUMNS = {cause: f"cause_{cause}" for cause in CAUSES}
 
 # These and DEPTH_BANDS are part of the format: rows sorted by other bounds could not be summed.
@@ -45,10 +48,10 @@ def batch_band(mean_batch: float | None) -> int:
     return max((bound for bound in BATCH_BANDS if bound <= sequences), default=0)
 
 
-def figures_of(done: Done) -> Row:
-    work = {name: getattr(done.work, name) for name in WORK_COLUMNS}
-    causes = {column: done.causes.get(cause, 0.0) for cause, column in CAUSE_COLUMNS.items()}
-    return {"sequences": done.sequences, **work, **causes}
+def figures_of(done: Done, figures: Mapping[str, float]) -> Row:
+    missing = None if done.watched else 0.0
+    causes = {column: done.causes.get(cause, missing) for cause, column in CAUSE_COLUMNS.items()}
+    return {"sequences": done.sequences, **{name: figures.get(name) for name in FIGURE_COLUMNS}, **causes}
 
 
 def request_row(request: Done | Refusal) -> Row:
@@ -79,7 +82,9 @@ def request_row(request: Done | Refusal) -> Row:
         "time_to_first_token": request.time_to_first_token,
         "longest_gap": request.longest_gap,
         "mean_batch": request.mean_batch,
-        **figures_of(request),
+        "engine": request.watched.engine if request.watched else None,
+        "timed_by": request.watched.timed_by if request.watched else None,
+        **figures_of(request, request.figures),
     }
 
 
@@ -89,6 +94,11 @@ def request_of(row: sqlite3.Row) -> Done | Refusal:
     common["trace"] = Trace(row["trace_id"]) if row["trace_id"] else None
     if row["outcome"] == "refused":
         return Refusal(**common, status=row["status"], code=row["code"], param=row["param"])
+    if row["engine"]:
+        figures = Figures(**{each.name: row[each.name] for each in fields(Figures)})
+        common |= {"work": Work(), "watched": Watched(row["engine"], row["timed_by"], figures)}
+    else:
+        common["work"] = Work(**{name: row[name] for name in WORK_COLUMNS})
     return Done(
         **common,
         finish=row["finish"],
@@ -99,8 +109,7 @@ def request_of(row: sqlite3.Row) -> Done | Refusal:
         time_to_first_token=row["time_to_first_token"],
         longest_gap=row["longest_gap"],
         mean_batch=row["mean_batch"],
-        work=Work(**{name: row[name] for name in WORK_COLUMNS}),
-        causes={cause: row[column] for cause, column in CAUSE_COLUMNS.items()},
+        causes={cause: row[column] for cause, column in CAUSE_COLUMNS.items() if row[column] is not None},
     )
 
 
@@ -121,7 +130,23 @@ def totals_row(done: Done, objectives: Objectives) -> Row:
         "first_tokens": 0 if done.time_to_first_token is None else 1,
         "first_token_seconds": done.time_to_first_token or 0.0,
         "batch_tokens": (done.mean_batch or 0.0) * done.work.decode_tokens,
-        **figures_of(done),
+        **figures_of(done, done.watched.figures.countable() if done.watched else done.figures),
+    }
+
+
+def polled_row(day: str, model: str, setup: str, outcome: str, amounts: Mapping[str, float]) -> Row:
+    """What the counters of an engine that lists no requests have gained."""
+    return {
+        "day": day,
+        "model": model,
+        "setup": setup,
+        "key": "",
+        "client": UNKNOWN,
+        "outcome": outcome,
+        "depth": 0,
+        "batch": 0,
+        **{name: amounts.get(name) for name in ("requests", "first_tokens", "first_token_seconds")},
+        **{name: amounts.get(name) for name in FIGURE_COLUMNS},
     }
 
 

@@ -150,4 +150,80 @@ VERSION_1 = (
     ) WITHOUT ROWID""",
 )
 
-MIGRATIONS = (VERSION_1,)  # a file's `user_version` says how many it has had
+# For watched engines: a figure that is not told is NULL. SQLite lifts a NOT NULL only by a new table.
+VERSION_2 = (
+    "ALTER TABLE requests ADD COLUMN prefill_tokens INTEGER",  # NULL in older rows, whose others give it
+    "ALTER TABLE requests ADD COLUMN engine TEXT",
+    "ALTER TABLE requests ADD COLUMN timed_by TEXT",
+    "ALTER TABLE totals RENAME TO totals_1",
+    """CREATE TABLE totals (  -- sums that outlast a request's row; NULL where no engine told the figure
+        day TEXT NOT NULL,  -- in UTC
+        model TEXT NOT NULL,
+        setup TEXT NOT NULL,  -- empty if the model had not loaded, and for refusals
+        key TEXT NOT NULL,  -- empty without one, and for refusals
+        client TEXT NOT NULL,
+        outcome TEXT NOT NULL,  -- empty for the counters of a polled engine that lists no requests
+        depth INTEGER NOT NULL,  -- the band's lower bound
+        batch INTEGER NOT NULL,  -- likewise; 0 for requests that did not decode, and for watched ones
+        requests INTEGER,
+        sequences INTEGER,
+        objectives_met INTEGER,
+        objectives_missed INTEGER,
+        first_tokens INTEGER,  -- requests that had one
+        first_token_seconds REAL,
+        batch_tokens REAL,  -- mean batch times decode tokens
+        prompt_tokens INTEGER,
+        cached_prompt_tokens INTEGER,
+        late_prompt_tokens INTEGER,
+        completion_tokens INTEGER,
+        decode_tokens INTEGER,
+        drafted_tokens INTEGER,
+        accepted_tokens INTEGER,
+        queue_seconds REAL,
+        prefill_seconds REAL,
+        decode_seconds REAL,
+        cause_preparing REAL,
+        cause_model_load REAL,
+        cause_waiting REAL,
+        cause_own_prefill REAL,
+        cause_own_decode REAL,
+        cause_others_prefill REAL,
+        cause_others_decode REAL,
+        cause_other_models REAL,
+        cause_preempted REAL,
+        cause_unfinished_step REAL,
+        prefill_tokens INTEGER,
+        PRIMARY KEY (day, model, setup, key, client, outcome, depth, batch)
+    ) WITHOUT ROWID""",
+    "INSERT INTO totals SELECT *, prompt_tokens - cached_prompt_tokens - late_prompt_tokens FROM totals_1",
+    "DROP TABLE totals_1",
+    "ALTER TABLE samples RENAME TO samples_1",
+    """CREATE TABLE samples (  -- what the counters gained in an interval; an idle one has no row
+        width INTEGER NOT NULL,  -- in seconds
+        time INTEGER NOT NULL,  -- its start
+        model TEXT NOT NULL,
+        prompt_tokens INTEGER,
+        cached_prompt_tokens INTEGER,
+        late_prompt_tokens INTEGER,
+        completion_tokens INTEGER,
+        decode_tokens INTEGER,
+        prefill_seconds REAL,
+        decode_seconds REAL,
+        engine_prefill_seconds REAL,
+        engine_decode_seconds REAL,
+        running_seconds REAL,  -- requests times seconds
+        waiting_seconds REAL,
+        waiting_choice_seconds REAL,
+        peak_kv_usage REAL,
+        peak_kv_tokens INTEGER,
+        prefill_tokens INTEGER,
+        active_seconds REAL,
+        PRIMARY KEY (width, time, model)
+    ) WITHOUT ROWID""",
+    """INSERT INTO samples
+        SELECT *, prompt_tokens - cached_prompt_tokens - late_prompt_tokens, running_seconds + waiting_seconds
+        FROM samples_1""",
+    "DROP TABLE samples_1",
+)
+
+MIGRATIONS = (VERSION_1, VERSION_2)  # a file's `user_version` says how many it has had

@@ -17,11 +17,11 @@ STEPS = (1, 2, 5, 10, 60, 120, 300, 600, HOUR, 2 * HOUR, 3 * HOUR)
 POINTS = """
     SELECT
         time / :step * :step AS start,
-        sum(prompt_tokens - cached_prompt_tokens - late_prompt_tokens) / sum(prefill_seconds)
-            AS prefill_tps,
+        sum(prefill_tokens) / sum(prefill_seconds) AS prefill_tps,
         sum(decode_tokens) / sum(decode_seconds) AS decode_tps,
         sum(prompt_tokens - cached_prompt_tokens) / sum(engine_prefill_seconds) AS machine_prefill_tps,
         sum(decode_tokens) / sum(engine_decode_seconds) AS machine_decode_tps,
+        sum(active_seconds) AS active,
         sum(running_seconds) AS running,
         sum(waiting_seconds) AS waiting,
         sum(waiting_choice_seconds) AS waiting_choices,
@@ -38,7 +38,7 @@ SERVERS = """
 """
 MODELS = "SELECT model, min(started_at) FROM servers GROUP BY model ORDER BY model"
 SPEEDS = ("prefill_tps", "decode_tps", "machine_prefill_tps", "machine_decode_tps")
-MEANS = ("running", "waiting", "waiting_choices")
+MEANS = ("active", "running", "waiting", "waiting_choices")
 
 
 class SeriesQuery(Query):
@@ -74,7 +74,7 @@ def _point(row: sqlite3.Row, step: int, now: float) -> dict[str, Any]:
     return {
         "time": row["start"],
         **{name: rounded(row[name]) for name in SPEEDS},
-        **{name: round(row[name] / seconds, 2) for name in MEANS},
+        **{name: None if row[name] is None else round(row[name] / seconds, 2) for name in MEANS},
         "kv_usage": rounded(row["kv_usage"]),
         "kv_tokens": row["kv_tokens"],
     }

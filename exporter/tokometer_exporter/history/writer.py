@@ -24,6 +24,7 @@ def write(connection: sqlite3.Connection, backlog: Backlog, objectives: Objectiv
     refusals = (refusals_row(*group, requests) for group, requests in backlog.refusal_counts.items())
     _add(connection, "totals", TOTALS_KEY, refusals)
     _add(connection, "totals", TOTALS_KEY, (totals_row(done, objectives) for done in backlog.done))
+    _add(connection, "totals", TOTALS_KEY, backlog.polled)
     _add(connection, "cells", CELLS_KEY, (row for done in backlog.done for row in cell_rows(done)))
     for width in SAMPLE_LIFETIMES:
         widened = (row | {"width": width, "time": row["time"] // width * width} for row in backlog.samples)
@@ -48,6 +49,7 @@ def _add(connection: sqlite3.Connection, table: str, key: Collection[str], rows:
 
 
 def _update(column: str) -> str:
-    if column.startswith(PEAK_PREFIX):
-        return f"{column} = max({column}, excluded.{column})"
-    return f"{column} = {column} + excluded.{column}"
+    """A NULL is a figure that was not told, and leaves the other as it is."""
+    new = f"excluded.{column}"
+    both = f"max({column}, {new})" if column.startswith(PEAK_PREFIX) else f"{column} + {new}"
+    return f"{column} = coalesce({both}, {column}, {new})"

@@ -8,6 +8,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from tokometer_exporter.access import Access
+from tokometer_exporter.guard import guard
 from tokometer_exporter.history.recorder import History
 from tokometer_exporter.ledger import Ledger
 from tokometer_exporter.routes import (
@@ -18,11 +20,9 @@ from tokometer_exporter.routes import (
 from ..errors import QUOTED_CHARACTERS, RequestError, drop_traceback
 from ..serving.service import Service
 from ..settings import Settings
-from .access import Access
 from .caller import Resources, TrackCallers
 from .catalog import Catalog
 from .generate import LocalRoutes
-from .guard import guard
 from .monitoring import monitoring_routes
 from .ollama_missing import missing_ollama_routes
 from .openai_responses import stored_response_routes

@@ -10,6 +10,7 @@ from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import Response
 
+from tokometer_exporter.access import Access
 from tokometer_exporter.records import ModelFacts
 from tokometer_exporter.responses import json_response
 
@@ -19,7 +20,6 @@ from ..generation import Chat
 from ..json_size import VALUE_BYTES
 from ..serving.service import Service
 from ..serving.supervisor import Supervisor
-from .access import Access
 from .adapter import Json
 from .anthropic import MessagesRequest
 from .caller import caller_of

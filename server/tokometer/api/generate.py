@@ -11,6 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from tokometer_exporter.access import Access
 from tokometer_exporter.clients import Client
 from tokometer_exporter.ledger import Ledger
 from tokometer_exporter.records import Refusal, Trace
@@ -20,7 +21,6 @@ from ..errors import RequestError, drop_traceback, internal_error
 from ..serving.names import ModelNames
 from ..serving.service import RequestInfo, Service
 from ..settings import Settings
-from .access import Access
 from .adapter import Adapter, Json
 from .caller import caller_of
 from .protocols import PROTOCOLS

@@ -6,18 +6,18 @@ from pathlib import Path
 
 from starlette.routing import Route
 
+from tokometer_exporter.access import Access
+from tokometer_exporter.guard import guard
 from tokometer_exporter.history.recorder import History
 from tokometer_exporter.host import ProcessMeter
+from tokometer_exporter.logs import dropped_lines
 from tokometer_exporter.metrics import Sources
 from tokometer_exporter.routes import health_route, metrics_route, request_routes, stats_route
 from tokometer_exporter.starvation import EngineMeter, ThrottleMeter
 
 from ..engine.hardware import cgroup_folders
-from ..logs import dropped_lines
 from ..serving.service import Service
 from ..serving.supervisor import Supervisor
-from .access import Access
-from .guard import guard
 
 
 def engine_meter(supervisor: Supervisor) -> EngineMeter:

@@ -10,8 +10,9 @@ from ray.serve.config import AutoscalingConfig
 from ray.serve.handle import DeploymentHandle
 from starlette.applications import Starlette
 
+from tokometer_exporter.access import Access
+
 from ..accounting import Accounting
-from ..api.access import Access
 from ..config_file import as_list
 from ..configuration import server_settings
 from ..options import serve_parameters

@@ -9,14 +9,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from tokometer_exporter.access import Access
+from tokometer_exporter.guard import guard
 from tokometer_exporter.responses import json_response
 from tokometer_exporter.routes import health_route, page_routes, request_routes
 
 from ..accounting import Accounting
-from ..api.access import Access
 from ..api.app import assemble
 from ..api.caller import caller_of
-from ..api.guard import guard
 from ..api.openai_responses import stored_response_routes
 from ..api.store import Store
 from ..errors import RequestError

@@ -2,7 +2,8 @@
 
 from starlette.responses import Response
 
-from ..api.access import Access
+from tokometer_exporter.access import Access
+
 from ..api.adapter import Adapter
 from ..api.caller import BodyError
 from ..api.generate import GenerationRoutes, Incoming

@@ -13,8 +13,9 @@ import ray
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
+from tokometer_exporter.access import Access
+
 from ..accounting import Accounting
-from ..api.access import Access
 from ..engine.hardware import available_memory, usable_cores
 from ..errors import StartupError
 from ..settings import Settings

@@ -14,7 +14,7 @@ from ray._common.tls_utils import add_port_to_grpc_server
 from ray._private import node, ray_constants
 from ray.serve._private import replica
 
-from ..api.access import is_loopback
+from tokometer_exporter.access import is_loopback
 
 OBJECT_STORE_BYTES = 256 << 20  # only large request bodies pass through it
 

@@ -9,13 +9,14 @@ from dataclasses import replace
 import ray
 from ray import serve
 
+from tokometer_exporter.access import Access
+from tokometer_exporter.listener import authority, listen
+
 from ..accounting import replica_ledger
-from ..api.access import Access
 from ..api.app import assemble, create_app
 from ..api.generate import RECORDS
 from ..api.monitoring import monitoring_routes
 from ..connections.port import Port
-from ..listener import authority, listen
 from ..process import prepare_process
 from ..serving.service import Service
 from ..settings import Settings
@@ -103,7 +104,7 @@ class Replica:
                 raise RuntimeError("the replica has stopped") from task.exception()
 
     def _serve_monitoring(self, settings: Settings, host: str) -> asyncio.Task[None]:
-        listener = listen(replace(settings, host=host, port=0))
+        listener = listen(host, 0, settings.client_timeout)
         self._address = authority(listener)
         access = Access(replace(settings.access, allow_host=(self._address,)), on_loopback=False)
         app = assemble(monitoring_routes(self._service, access), settings, self._service.ledger, access)

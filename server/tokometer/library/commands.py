@@ -2,7 +2,9 @@
 
 import click
 
-from ..options import Models, json_option
+from tokometer_exporter.commands.options import json_option
+
+from ..options import Models
 
 
 @click.command()

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 import pytest
 
 from tests.support.server import Server, wait_for
-from tokometer.log_buffer import CAPACITY_BYTES
+from tokometer_exporter.log_buffer import CAPACITY_BYTES
 
 LONG_NAME = "m" * 250
 REFUSALS = 2 * CAPACITY_BYTES // 800  # each JSON line has the long name twice, and is about this long
@@ -21,7 +21,7 @@ REFUSALS = 2 * CAPACITY_BYTES // 800  # each JSON line has the long name twice, 
 NOISY = """
 import logging, sys, warnings
 import huggingface_hub
-from tokometer.logs import configure_logging, dropped_lines
+from tokometer_exporter.logs import configure_logging, dropped_lines
 
 configure_logging("text")
 from transformers.utils import logging as _

@@ -4,10 +4,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from tokometer_exporter.access import Access
 from tokometer_exporter.responses import json_response
 
 from ...errors import RequestError
-from ..access import Access
 from ..caller import caller_of
 from ..sending import LargeJsonResponse
 from ..store import Store

@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING
 
 import click
 
-from ..options import LONGEST_HISTORY_DAYS, json_option, variable
+from .local import Local, pass_local
+from .options import LONGEST_HISTORY_DAYS, json_option, variable
+from .printing import printable
 from .stats import token_option
 
 if TYPE_CHECKING:
@@ -16,10 +18,10 @@ GROUPINGS = ("day", "setup", "depth", "batch", "client")
 source_argument = click.argument("source", required=False, envvar="TOKOMETER_URL", metavar="[URL|FILE]")
 
 
-def open_source(source: str | None, token: str) -> "Source":
+def open_source(source: str | None, token: str, local: Local) -> "Source":
     from .history_source import source_of  # puts off httpx and pydantic
 
-    return source_of(source, token)
+    return source_of(source, token, local)
 
 
 @click.command()
@@ -46,7 +48,9 @@ def open_source(source: str | None, token: str) -> "Source":
     "--csv", "as_csv", is_flag=True, envvar=variable("--csv"), show_envvar=True, help="Print the rows as CSV."
 )
 @token_option
+@pass_local
 def report(
+    local: Local,
     source: str | None,
     by: str,
     days: int | None,
@@ -58,13 +62,13 @@ def report(
     """Sum up each model's speed history, compare its setups, and estimate how many users fit.
 
     It asks the server at URL (TOKOMETER_URL), or reads a history FILE. With neither, it asks
-    http://127.0.0.1:8000, and reads this user's history if no server is there.
+    http://127.0.0.1:8000 (under tokometer-exporter, :8100), and reads its history if nothing is there.
     """
-    from .report_text import as_csv_text, as_table, printable  # puts off pydantic
+    from .report_text import as_csv_text, as_table  # puts off pydantic
 
     if as_json and as_csv:
         raise click.UsageError("give --json or --csv, not both")
-    history = open_source(source, monitoring_token)
+    history = open_source(source, monitoring_token, local)
     found = history.report(by, days, model)
     if model and not found["rows"]:
         known = sorted({row["model"] for row in history.report("day", None, None)["rows"]})
@@ -82,16 +86,15 @@ def report(
 @source_argument
 @json_option
 @token_option
-def explain(request_id: str, source: str | None, as_json: bool, monitoring_token: str) -> None:
+@pass_local
+def explain(local: Local, request_id: str, source: str | None, as_json: bool, monitoring_token: str) -> None:
     """Say where a request's time went. ID is the response's id, your own X-Request-Id, or a trace id.
 
-    URL and FILE are as for `tokometer report`.
+    URL and FILE are as for `report`.
     """
-    from .report_text import printable  # puts off pydantic
-
     if not request_id.strip() or not request_id.isprintable():
         raise click.BadParameter("expected printable text", param_hint="ID")
-    entry = open_source(source, monitoring_token).entry(request_id.strip())
+    entry = open_source(source, monitoring_token, local).entry(request_id.strip())
     if as_json:
         click.echo(json.dumps(entry, indent=2))
     else:

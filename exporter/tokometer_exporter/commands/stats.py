@@ -2,7 +2,7 @@
 
 import click
 
-DEFAULT_URL = "http://127.0.0.1:8000"
+from .local import Local
 
 
 def checked_token(context: click.Context, parameter: click.Parameter, given: str | None) -> str:
@@ -22,7 +22,7 @@ token_option = click.option(
 
 
 @click.command()
-@click.argument("url", default=DEFAULT_URL, envvar="TOKOMETER_URL")
+@click.argument("url", default=Local.url, envvar="TOKOMETER_URL")
 @click.option("--watch", is_flag=True, envvar="TOKOMETER_WATCH", show_envvar=True, help="Poll until Ctrl-C.")
 @click.option(
     "--interval",
@@ -35,12 +35,15 @@ token_option = click.option(
 )
 @token_option
 def stats(url: str, watch: bool, interval: float, monitoring_token: str) -> None:
-    """Print the speeds of the server at URL (TOKOMETER_URL; default http://127.0.0.1:8000)."""
+    """Print the speeds of the server or the watcher at URL (TOKOMETER_URL).
+
+    Default: http://127.0.0.1:8000, and :8100 under tokometer-exporter.
+    """
     from . import polling  # it imports httpx, which would slow down --help
 
     address = polling.stats_url(url)
     if address is None:
-        raise click.BadParameter(f"expected an address such as {DEFAULT_URL}", param_hint="URL")
+        raise click.BadParameter(f"expected an address such as {Local.url}", param_hint="URL")
     with polling.open_client(address, monitoring_token) as client:
         try:
             polling.report(client, address, interval, watch)

@@ -11,15 +11,14 @@ from urllib.parse import quote
 import click
 import httpx
 
-from tokometer_exporter.history.database import HistoryError, reading
-from tokometer_exporter.history.entries import find_entry
-from tokometer_exporter.history.report import ReportQuery, report
-from tokometer_exporter.lookup import explained_fields
-
-from ..state import history_path
+from ..history.database import HistoryError, reading
+from ..history.entries import find_entry
+from ..history.opening import history_path
+from ..history.report import ReportQuery, report
+from ..lookup import explained_fields
+from .local import Local
 from .polling import HINTS, Unreachable, open_client, stats_url
-from .report_text import printable
-from .stats import DEFAULT_URL
+from .printing import printable
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -94,8 +93,9 @@ class ServerSource:
 class LocalSource:
     """The server on this machine, which also knows the requests in flight, or else the file that it left."""
 
-    def __init__(self, server: ServerSource) -> None:
+    def __init__(self, server: ServerSource, local: Local) -> None:
         self._server = server
+        self._local = local
 
     def report(self, by: str, days: int | None, model: str | None) -> Json:
         return self._ask(lambda source: source.report(by, days, model))
@@ -108,10 +108,10 @@ class LocalSource:
             return question(self._server)
         except Unreachable as unreachable:
             try:
-                path = history_path()
+                path = history_path(usual_name=self._local.history)
             except HistoryError:
                 raise unreachable from None
-            click.echo(f"No server is at {DEFAULT_URL}, so this reads {path}", err=True)
+            click.echo(f"No server is at {self._local.url}, so this reads {path}", err=True)
             return question(FileSource(path))
 
 
@@ -120,13 +120,11 @@ def is_file(given: str) -> bool:
     return "://" not in given and (looks_like_one or os.path.lexists(given))
 
 
-def source_of(given: str | None, token: str) -> Source:
+def source_of(given: str | None, token: str, local: Local) -> Source:
     if given and is_file(given):
         return FileSource(history_path(given))
-    address = stats_url(given or DEFAULT_URL)
+    address = stats_url(given or local.url)
     if address is None:
-        raise click.BadParameter(
-            f"expected a file, or an address such as {DEFAULT_URL}", param_hint="URL|FILE"
-        )
+        raise click.BadParameter(f"expected a file, or an address such as {local.url}", param_hint="URL|FILE")
     server = ServerSource(address, token)
-    return server if given else LocalSource(server)
+    return server if given else LocalSource(server, local)

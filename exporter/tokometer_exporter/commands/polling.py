@@ -16,19 +16,24 @@ class Unreachable(click.ClickException):
     """A fault that may pass, so --watch carries on."""
 
 
-def stats_url(address: str) -> httpx.URL | None:
+def root_url(address: str) -> httpx.URL | None:
     """Takes what people have at hand: host:port, the server's root, or a client's base URL.
 
     Anything else gives None.
     """
     with_scheme = address if "://" in address else f"http://{address}"
-    root = with_scheme.rstrip("/").removesuffix("/v1/stats").removesuffix("/v1")
+    root = with_scheme.rstrip("/").removesuffix("/v1/stats").removesuffix("/metrics").removesuffix("/v1")
     try:
-        url = httpx.URL(f"{root}/v1/stats")
+        url = httpx.URL(root)
     except httpx.InvalidURL:
         return None
     usable = url.scheme in ("http", "https") and url.host and (url.port or 0) <= MAX_PORT
     return url if usable else None
+
+
+def stats_url(address: str) -> httpx.URL | None:
+    root = root_url(address)
+    return root and httpx.URL(f"{root}/v1/stats")
 
 
 def open_client(url: httpx.URL, token: str) -> httpx.Client:
@@ -49,7 +54,7 @@ def fetch(client: httpx.Client, url: httpx.URL) -> Poll:
         raise click.ClickException(status + HINTS.get(response.status_code, ""))
     try:
         return Poll.read(response.json(), time.monotonic())
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise click.ClickException(f"{url} does not answer with Tokometer's statistics") from error
 
 

@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
-from tokometer_exporter.depths import DEPTH_BANDS
-from tokometer_exporter.explanation import duration
-from tokometer_exporter.history.report import HEADLINE_PARTS, columns_of
-from tokometer_exporter.history.rows import BATCH_BANDS
-from tokometer_exporter.history.users import LEAST_REQUESTS
+from ..depths import DEPTH_BANDS
+from ..explanation import duration
+from ..history.report import HEADLINE_PARTS, columns_of
+from ..history.rows import BATCH_BANDS
+from ..history.users import LEAST_REQUESTS
+from .printing import printable
 
 Json = dict[str, Any]
 
@@ -41,11 +42,6 @@ FIGURES = (
     Column("objectives_met", ("met", "SLO"), "{:.0%}".format),
     Column("main_cause", ("", "most time"), str, str.ljust),
 )
-
-
-def printable(text: str) -> str:
-    """A name must not steer the terminal."""
-    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
 
 
 def band_names(bounds: Sequence[int]) -> dict[int, str]:

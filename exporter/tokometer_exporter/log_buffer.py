@@ -10,6 +10,7 @@ from typing import Any
 
 CAPACITY_BYTES = 1 << 20
 RESUME_BYTES = CAPACITY_BYTES // 2  # so that a slow reader sees a few long gaps, and not many short ones
+ATOMIC_BYTES = getattr(select, "PIPE_BUF", 512)  # Windows names no limit, so it gets POSIX's least
 
 
 class LogBuffer(io.RawIOBase):
@@ -85,7 +86,7 @@ class LogBuffer(io.RawIOBase):
         with self._changed:
             self._changed.wait_for(lambda: self._lines)
             batch = self._lines.popleft()
-            while self._lines and len(batch) + len(self._lines[0]) <= select.PIPE_BUF:
+            while self._lines and len(batch) + len(self._lines[0]) <= ATOMIC_BYTES:
                 batch += self._lines.popleft()
             return batch
 

@@ -3,8 +3,10 @@
 import io
 import json
 import logging
+import os
 import sys
 from datetime import UTC, datetime
+from typing import NoReturn
 
 from .log_buffer import LogBuffer
 
@@ -80,3 +82,10 @@ def dropped_lines() -> int:
     """How many lines this process has not been able to write to its log."""
     handlers = logging.getLogger().handlers
     return sum(handler.buffer.dropped for handler in handlers if isinstance(handler, BufferedHandler))
+
+
+def exit_now(status: int) -> NoReturn:
+    """A thread that reads, downloads or tokenises cannot be stopped, and a normal exit would wait for it."""
+    sys.stderr.flush()
+    logging.shutdown()
+    os._exit(status)

@@ -1,0 +1,1 @@
+"""The commands of `tokometer-exporter`, which `tokometer` has too."""

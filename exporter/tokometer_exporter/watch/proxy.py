@@ -1,0 +1,169 @@
+"""Stands between clients and the engine, and books each generation request that passes."""
+
+import asyncio
+import time
+from dataclasses import dataclass, replace
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from ..access import Access
+from ..clients import Client
+from ..engines.engine import Engine, Status
+from ..errors import CLIENT_LEFT, RequestError
+from ..records import Finish, Refusal, Trace
+from ..responses import error_json, json_response
+from .ledger import WatchLedger, new_id
+from .lookout import Lookout
+from .relay import Incoming, Relay
+from .replies import Reply, reply_to
+from .timing import timed
+from .upstream import Upstream
+from .usage import Order, UsageRemover
+
+# A body past either limit passes unread, as it arrives. Its stream's usage is then not asked for.
+MOST_READ_BYTES = 8 << 20
+MOST_HELD_BYTES = 32 << 20  # of all open requests together
+
+EXPECTED = (
+    *("completed", "aborted", "failed", "refused", "slo_met", "slo_missed"),
+    *("active", "seconds", "time_to_first_token"),
+)
+REFUSALS = {  # the engine's statuses; any other from 500 up is a failure
+    401: "invalid_api_key",
+    404: "model_not_found",
+    408: "request_timeout",
+    413: "body_too_large",
+    429: "queue_full",
+    503: "unavailable",
+}
+
+
+@dataclass
+class Caller:
+    """What is known of a generation request before its reply."""
+
+    arrival: float
+    client: Client
+    trace: Trace | None
+    own_id: str
+    key: str | None = None
+    model: str | None = None  # its own word
+
+
+async def expect_replies(ledger: WatchLedger, engine: Engine, status: Status) -> None:
+    ledger.expect((*engine.tells, *EXPECTED), engine.timed_by)
+
+
+class Proxy:
+    """An ASGI application. Every request gets the server's access checks, and then goes to the engine.
+
+    Each generation request is booked once, however it ends. Nothing of its headers or its text is logged.
+    """
+
+    def __init__(self, upstream: Upstream, lookout: Lookout, ledger: WatchLedger, access: Access) -> None:
+        self._upstream = upstream
+        self._lookout = lookout
+        self._ledger = ledger
+        self._access = access
+        self._held_bytes = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        reply = reply_to(scope["path"]) if scope["method"] == "POST" else None
+        trace = Trace.from_traceparent(headers.get("traceparent", ""))
+        caller = Caller(
+            time.monotonic(), Client.from_headers(headers), trace, headers.get("x-request-id", "")
+        )
+        incoming = Incoming(receive)
+        relay = Relay(self._upstream, scope, incoming, send)
+        try:
+            self._access.check_browser(headers)
+            caller.key = self._access.check_key(headers)
+            self._upstream.check_target(scope)
+            if reply:
+                await self._generate(incoming, relay, reply, caller)
+            else:
+                await incoming.read_more()
+                await relay.run()
+        except ClientDisconnect:
+            if reply:
+                self._refuse(caller, CLIENT_LEFT, "client_closed")
+        except RequestError as error:
+            if reply:
+                self._refuse(caller, error.status, error.code)
+            await json_response(error_body(scope["path"], error), error.status)(scope, receive, send)
+
+    async def _generate(self, incoming: Incoming, relay: Relay, reply: Reply, caller: Caller) -> None:
+        try:
+            await self._read_body(incoming)
+            await self._lookout.look_if_down()
+            engine = self._lookout.engine
+            body = bytes(incoming.start) if incoming.ended.is_set() else b""
+            order = Order.of(body)
+            caller.model = order.model if isinstance(order.model, str) else None
+            asking = order.asking_for_usage(body) if reply.hides_usage and engine.needs_usage else None
+            del body
+            with self._ledger.in_flight_under(self._ledger.names.of_request(caller.model)):
+                try:
+                    await relay.run(reply, asking, UsageRemover(engine.moves_to_usage) if asking else None)
+                except asyncio.CancelledError:  # the shutdown's deadline
+                    relay.broke_off = True
+            self._book(relay, reply, engine, caller)
+        finally:
+            self._held_bytes -= len(incoming.start)
+
+    async def _read_body(self, incoming: Incoming) -> None:
+        """As much of it as there is room for."""
+        while not incoming.ended.is_set():
+            before = len(incoming.start)
+            await incoming.read_more()
+            self._held_bytes += len(incoming.start) - before
+            if len(incoming.start) > MOST_READ_BYTES or self._held_bytes > MOST_HELD_BYTES:
+                return
+
+    def _book(self, relay: Relay, reply: Reply, engine: Engine, caller: Caller) -> None:
+        status = relay.status
+        if status and status >= 300 and (status < 500 or status in REFUSALS):
+            return self._refuse(caller, status, REFUSALS.get(status, "other"))
+        if not reply.generates:
+            return None
+        streamed = bool(relay.tap and relay.tap.streamed)
+        request = timed(reply, engine, caller.arrival, time.monotonic(), streamed)
+        request = replace(
+            request, finish=finish_of(relay, reply), key=caller.key, client=caller.client, trace=caller.trace
+        )
+        if caller.own_id and caller.own_id in (reply.id or ""):  # vLLM makes its id of the client's
+            request = replace(request, id=None)
+        names = self._ledger.names
+        served = reply.ended and request.finish != "failed"
+        model = names.of_reply(reply.model or caller.model) if served else names.of_request(caller.model)
+        return self._ledger.book(model, request)
+
+    def _refuse(self, caller: Caller, status: int, code: str) -> None:
+        model = self._ledger.names.of_request(caller.model)
+        seconds = time.monotonic() - caller.arrival
+        self._ledger.refuse(
+            Refusal(
+                new_id(), model, caller.key, status, code, None, seconds, caller.trace, client=caller.client
+            )
+        )
+
+
+def finish_of(relay: Relay, reply: Reply) -> Finish | None:
+    """A reply that had ended counts as that, whoever then closed the connection."""
+    if reply.ended:
+        return reply.finish
+    if relay.client_left:
+        return "aborted"
+    cut_short = relay.tap and relay.tap.streamed and not relay.tap.gave_up and reply.outputs
+    return "failed" if relay.broke_off or cut_short or (relay.status or 0) >= 500 else None
+
+
+def error_body(path: str, error: RequestError) -> object:
+    """In the shape of the API that was called."""
+    body = error_json(error.status, error.message, error.param, error.code)
+    if path.startswith("/api/"):
+        return {"error": error.message}
+    return {"type": "error", **body} if path.startswith("/v1/messages") else body

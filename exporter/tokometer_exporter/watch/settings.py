@@ -1,0 +1,44 @@
+"""What an operator can set of a watcher. commands/watch.py holds each option's help text."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ..access_settings import AccessSettings
+
+Way = Literal["poll", "log", "proxy"]
+
+WATCHER_PORT = 8100  # no engine's usual one
+STANDARD_INPUT = "-"
+POLL_SECONDS = 1.0
+CHECK_SECONDS = 5.0  # of an engine that is only asked whether it is up; some log each request
+
+
+@dataclass(frozen=True)
+class WatchSettings:
+    url: str | None = None
+    log: str | None = None  # a file, or STANDARD_INPUT
+    proxy: bool = False
+    engine_key: str | None = field(default=None, repr=False)
+    interval: float | None = None
+    model: str | None = None
+    host: str = "127.0.0.1"
+    port: int = WATCHER_PORT
+    log_format: Literal["text", "json"] = "text"
+    slo_ttft: float = 5
+    slo_token_gap: float = 0.2
+    history: str | None = None  # a file, or OFF
+    history_days: int = 90
+    history_size: int = 10**9
+    shutdown_timeout: float = 30
+    access: AccessSettings = field(default_factory=AccessSettings)
+
+    @property
+    def way(self) -> Way:
+        if self.proxy:
+            return "proxy"
+        return "log" if self.log else "poll"
+
+    @property
+    def pause(self) -> float:
+        """Between two looks at the engine."""
+        return self.interval or (POLL_SECONDS if self.way == "poll" else CHECK_SECONDS)

@@ -1,0 +1,82 @@
+"""Reads a reply's bytes on their way to the client."""
+
+import re
+from typing import Any
+
+from ..engines.values import parsed
+from .replies import Reply
+from .usage import UsageRemover
+
+MOST_HELD_BYTES = 8 << 20  # of one event or body; the rest of a larger one passes unread
+EVENT_END = re.compile(rb"\r\n\r\n|\n\n")
+LINE_END = re.compile(rb"\n")
+LONGEST_END = 4
+
+
+def data_of(event: bytes) -> bytes:
+    """Of a server-sent event."""
+    return b"\n".join(line.removeprefix(b"data:") for line in event.splitlines() if line.startswith(b"data:"))
+
+
+class Tap:
+    """Gives a `Reply` the events in the pieces that pass, however they were cut.
+
+    Each piece passes at once. Only with a `remover` is an event held until it is whole.
+    """
+
+    def __init__(self, reply: Reply, content_type: str, remover: UsageRemover | None) -> None:
+        self.has_events = "text/event-stream" in content_type
+        self.streamed = self.has_events or "ndjson" in content_type
+        self._reply = reply
+        self._remover = remover if self.has_events else None
+        self._unfinished = bytearray()
+        self.gave_up = False
+
+    @property
+    def changes_the_body(self) -> bool:
+        return self._remover is not None
+
+    def feed(self, piece: bytes, at: float) -> bytes:
+        """Returns what the client gets now."""
+        if self.gave_up:
+            return piece
+        searched = max(0, len(self._unfinished) - LONGEST_END)
+        self._unfinished += piece
+        passed = b""
+        while self.streamed and (end := self._end_of_event(searched)):
+            passed += self._read(bytes(self._unfinished[:end]), at)
+            del self._unfinished[:end]
+            searched = 0
+        if len(self._unfinished) > MOST_HELD_BYTES:
+            self.gave_up = True
+            passed += self._rest()
+        return passed if self._remover else piece
+
+    def end(self, at: float) -> bytes:
+        """The body has ended. Returns what the client has yet to get."""
+        rest = bytes(self._unfinished)
+        if self.streamed:
+            self._reply.take(self._json(rest), at)
+        else:  # it may be lines of JSON under the wrong type, or a list of replies
+            body = parsed(rest)
+            events = [parsed(line) for line in rest.splitlines()] if body is None else [body]
+            for event in body if isinstance(body, list) else events:
+                self._reply.take(event, at)
+        return self._rest()
+
+    def _end_of_event(self, start: int) -> int | None:
+        match = (EVENT_END if self.has_events else LINE_END).search(self._unfinished, start)
+        return match.end() if match else None
+
+    def _json(self, raw: bytes) -> Any:
+        return parsed(data_of(raw) if self.has_events else raw)
+
+    def _read(self, raw: bytes, at: float) -> bytes:
+        event = self._json(raw)
+        self._reply.take(event, at)
+        return self._remover.without_usage(raw, event) if self._remover else b""
+
+    def _rest(self) -> bytes:
+        rest = self._remover.rest() + self._unfinished if self._remover else b""
+        self._unfinished.clear()
+        return rest

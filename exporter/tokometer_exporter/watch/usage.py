@@ -1,0 +1,81 @@
+"""Asks for a stream's usage where the client did not, and takes it out of the reply again."""
+
+import json
+import re
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from ..engines.values import count_at, objects_at
+
+ASK = b'"stream_options":{"include_usage":true},'
+# Within a string every quote is escaped, so this can match only a field.
+EMPTY_USAGE = re.compile(rb',\s*"usage":\s*(?:null|\{[^{}]*\})|"usage":\s*(?:null|\{[^{}]*\}),\s*')
+
+
+class Order(BaseModel):
+    """The few fields of a request that the proxy reads."""
+
+    model: Any = None
+    stream: Any = None
+    stream_options: Any = None
+
+    @classmethod
+    def of(cls, body: bytes) -> "Order":
+        """A body that is not JSON is the engine's to refuse."""
+        try:
+            return cls.model_validate_json(body)
+        except ValidationError:
+            return cls()
+
+    def asking_for_usage(self, body: bytes) -> bytes | None:
+        """The body that asks, or None if there is no need."""
+        if self.stream is not True:
+            return None
+        if "stream_options" not in self.model_fields_set:
+            return body.replace(b"{", b"{" + ASK, 1)  # every other byte stays
+        options = {} if self.stream_options is None else self.stream_options
+        if not isinstance(options, dict) or options.get("include_usage"):
+            return None
+        # Without include_usage, vLLM ignores the other option.
+        options = {name: value for name, value in options.items() if name != "continuous_usage_stats"}
+        return json.dumps(json.loads(body) | {"stream_options": options | {"include_usage": True}}).encode()
+
+
+class UsageRemover:
+    """Gives back each event of a stream as it would have been if nobody had asked for the usage.
+
+    `moved` are the fields that the engine then takes from the last chunk to the usage's. If there are any,
+    a chunk that ends a choice waits for the event after it.
+    """
+
+    def __init__(self, moved: tuple[str, ...]) -> None:
+        self._moved = moved
+        self._held = b""
+
+    def without_usage(self, raw: bytes, event: Any) -> bytes:
+        """`raw` is a whole event, and `event` its JSON."""
+        held = self.rest()
+        if not isinstance(event, dict):
+            return held + raw
+        if event.get("usage") and not event.get("choices") and "error" not in event:
+            return with_fields(held, {name: event[name] for name in self._moved if name in event})
+        # Real counts beside a choice come from an engine that sends them unasked.
+        if "usage" in event and not count_at(event, "usage", "prompt_tokens"):
+            raw = EMPTY_USAGE.sub(b"", raw, 1)
+        if self._moved and any(choice.get("finish_reason") for choice in objects_at(event, "choices")):
+            self._held = raw
+            return held
+        return held + raw
+
+    def rest(self) -> bytes:
+        held = self._held
+        self._held = b""
+        return held
+
+
+def with_fields(raw: bytes, fields: dict[str, Any]) -> bytes:
+    if not (raw and fields):
+        return raw
+    start, _, ending = raw.rpartition(b"}")
+    return start + b"," + json.dumps(fields, separators=(",", ":")).encode()[1:] + ending
