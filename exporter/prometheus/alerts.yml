@@ -9,6 +9,15 @@ groups:
           summary: 'Prometheus cannot scrape {{ or $labels.instance "any Tokometer" }}.'
           runbook: docs/runbook.md#tokometerdown
 
+      # The wait lets an engine restart and load its model.
+      - alert: TokometerWatchedEngineDown
+        expr: tokometer_engine_up == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "The engine that {{ $labels.instance }} watches has been down for 2 minutes."
+          runbook: docs/runbook.md#tokometerwatchedenginedown
+
       - alert: TokometerEngineNotReady
         expr: tokometer_engine_ready == 0
         for: 15m
@@ -135,15 +144,27 @@ groups:
 
       # More users lower each one's speed and raise the machine's; fewer do the reverse.
       # So only a fall in both means that the server itself became slower.
+      # Most watched engines tell no machine speed. Their fall counts while each request runs alone: the gauge
+      # never passes 1, and has not missed the work between two scrapes. FastFlowLM never runs two at once.
       - alert: TokometerDecodeSlow
         expr: |
           model:tokometer_user_decode_tokens_per_second:rate5m
             < 0.5 * rate(tokometer_decode_tokens_total[1d] offset 1h)
                   / rate(tokometer_decode_seconds_total[1d] offset 1h)
-          and model:tokometer_machine_decode_tokens_per_second:rate5m
-            < 0.5 * rate(tokometer_decode_tokens_total[1d] offset 1h)
-                  / rate(tokometer_engine_decode_seconds_total[1d] offset 1h)
-          and increase(tokometer_engine_decode_seconds_total[1d] offset 1h) > 300
+          and (
+            model:tokometer_machine_decode_tokens_per_second:rate5m
+              < 0.5 * rate(tokometer_decode_tokens_total[1d] offset 1h)
+                    / rate(tokometer_engine_decode_seconds_total[1d] offset 1h)
+            and increase(tokometer_engine_decode_seconds_total[1d] offset 1h) > 300
+            or
+            increase(tokometer_decode_seconds_total[1d] offset 1h) > 300
+            and max_over_time(tokometer_requests_active[5m]) <= 1
+            and avg_over_time(tokometer_requests_active[5m]) > 0.5 * rate(tokometer_decode_seconds_total[5m])
+            unless tokometer_engine_decode_seconds_total
+            or
+            increase(tokometer_decode_seconds_total[1d] offset 1h) > 300
+            and on (job, instance) tokometer_engine_info{engine="fastflowlm"}
+          )
         for: 15m
         labels: {severity: warning}
         annotations:

@@ -4,12 +4,8 @@
 groups:
   - name: tokometer-speeds
     rules:
-      # Late prompt tokens have no prefill seconds under them.
       - record: model:tokometer_user_prefill_tokens_per_second:rate5m
-        expr: |
-          (rate(tokometer_prompt_tokens_total[5m]) - rate(tokometer_cached_prompt_tokens_total[5m])
-            - rate(tokometer_late_prompt_tokens_total[5m]))
-          / (rate(tokometer_prefill_seconds_total[5m]) > 0)
+        expr: rate(tokometer_prefill_tokens_total[5m]) / (rate(tokometer_prefill_seconds_total[5m]) > 0)
       - record: model:tokometer_user_decode_tokens_per_second:rate5m
         expr: rate(tokometer_decode_tokens_total[5m]) / (rate(tokometer_decode_seconds_total[5m]) > 0)
       - record: model:tokometer_machine_prefill_tokens_per_second:rate5m

@@ -9,8 +9,8 @@ tests:
         values: 0+1200x10 12000x10
       - series: tokometer_cached_prompt_tokens_total{model="m"}
         values: 0+300x10 3000x10
-      - series: tokometer_late_prompt_tokens_total{model="m"}
-        values: 0+150x10 1500x10
+      - series: tokometer_prefill_tokens_total{model="m"}
+        values: 0+750x10 7500x10
       - series: tokometer_engine_cpu_seconds_total{model="m"}
         values: 0+24x10 240x10
       - series: tokometer_engine_cpu_wait_seconds_total{model="m"}
