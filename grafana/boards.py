@@ -22,6 +22,8 @@ from .panels import DATA_SOURCE, Rows
 from .promql import SERVER
 
 TAG = "tokometer"
+# A model that is still loading has only the first, and a watched one only the second.
+MODELS = f'{{__name__=~"tokometer_engine_ready|tokometer_setup_info", {SERVER}}}'
 
 
 def label_variable(label: str, series: str) -> dashboard.QueryVariable:
@@ -57,7 +59,7 @@ def board(name: str, description: str, rows: Rows) -> str:
         # "All" jobs is the list, not a wildcard: `up` would match other programs' jobs.
         .with_variable(label_variable("job", "tokometer_build_info"))
         .with_variable(label_variable("instance", 'up{job=~"$job"}').all_value(".+"))
-        .with_variable(label_variable("model", f"tokometer_engine_ready{{{SERVER}}}").all_value(".+"))
+        .with_variable(label_variable("model", MODELS).all_value(".+"))
     )
     ids = count(1)
     for title, panels in rows.items():

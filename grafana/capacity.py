@@ -1,7 +1,7 @@
 """The dashboard of caches, batches and the hardware's limits."""
 
 from .panels import COUNT, MODEL, SHARE, SPEED, Panel, Rows, bars, distribution, lines, stacked
-from .promql import SERVER, engine_busy, mean, over, per_second, rate, ratio, series, total
+from .promql import SERVER, engine_busy, mean, over, per_second, rate, ratio, ratio_of_told, series, total
 
 PER_SECOND = "suffix:/s"
 ENGINE = "{{instance}} {{model}}"
@@ -106,7 +106,7 @@ def caches() -> list[Panel]:
             "Prefix cache hits",
             "The share of prompt tokens that did not have to be computed.",
             SHARE,
-            {MODEL: ratio("cached_prompt_tokens_total", "prompt_tokens_total")},
+            {MODEL: ratio_of_told("cached_prompt_tokens_total", "prompt_tokens_total")},
             8,
         ).axis_soft_max(1),
         bars(
@@ -159,7 +159,7 @@ def batching() -> list[Panel]:
             "Tokens from speculation",
             "The share of decode tokens that needed no step of their own.",
             SHARE,
-            {MODEL: ratio("accepted_tokens_total", "decode_tokens_total")},
+            {MODEL: ratio_of_told("accepted_tokens_total", "decode_tokens_total")},
         ).axis_soft_max(1),
     ]
 

@@ -1,7 +1,7 @@
 """The dashboard of where a request's time goes."""
 
 from .panels import COUNT, MODEL, SECONDS, SHARE, Panel, Rows, bars, distribution, lines, stacked
-from .promql import in_range, mean, over_all, quantile, rate, ratio, series
+from .promql import in_range, mean, over_all, per_second, quantile, rate, ratio_of_told, series, total
 
 PHASES = ("queue", "prefill", "decode")
 DOTS = "Each dot is a request, and links to its figures."
@@ -30,7 +30,10 @@ def rows() -> Rows:
 
 def by_cause() -> list[Panel]:
     counter = "request_cause_seconds_total"
-    ended = rate("request_duration_seconds_count", "")
+    # A watched engine's requests have no causes.
+    ended = total(
+        f"{per_second('request_duration_seconds_count')} and ignoring (cause) {series(counter)}", ""
+    )
     return [
         stacked(
             "Seconds by cause",
@@ -88,7 +91,7 @@ def causes() -> list[Panel]:
             "Decode time lost to prefill",
             "The share of decode time spent on others' prompts. A smaller --prefill-chunk evens it out.",
             SHARE,
-            {MODEL: ratio("decode_stall_seconds_total", "decode_seconds_total")},
+            {MODEL: ratio_of_told("decode_stall_seconds_total", "decode_seconds_total")},
             8,
         ),
         lines(

@@ -5,10 +5,12 @@ from grafana_foundation_sdk.models.dashboard import ValueMap, ValueMappingResult
 
 from tokometer_exporter.refusals import SERVER_REASONS
 
-from . import compare
+from . import compare, engines
 from .panels import (
     COUNT,
+    IDLE_OR_NOT_TOLD,
     MODEL,
+    NOT_TOLD,
     REQUESTS,
     SECONDS,
     SHARE,
@@ -25,19 +27,22 @@ from .panels import (
 )
 from .promql import (
     SERVER,
-    computed_prompt_tokens,
-    decode_speed,
     in_range,
+    machine_decode_speed,
     machine_prefill_speed,
     over,
+    per_second,
     quantile,
     rate,
     series,
     total,
+    uncached_prompt_tokens,
+    user_decode_speed,
     user_prefill_speed,
 )
 
 NO_KEYS = "No API keys are in use"
+NO_KEYS_OR_NOT_TOLD = "No API keys, or not told"
 
 
 def rows() -> Rows:
@@ -50,6 +55,7 @@ def rows() -> Rows:
         "Who uses it": users(),
         "Models": compare.models(),
         "Replicas": compare.replicas(),
+        "Engines": engines.panels(),
     }
 
 
@@ -57,14 +63,33 @@ def objectives_met(by: str) -> str:
     return over(rate("slo_requests_total", by, 'result="met"'), rate("slo_requests_total", by))
 
 
+def failed_share() -> str:
+    """Of the servers that count failures. The requests of a watched engine that does not would dilute it."""
+    failed = per_second("requests_total", 'outcome="failed"')
+    queued = per_second("requests_total", 'outcome!="refused"')
+    return over(total(failed, ""), total(f"{queued} and ignoring (outcome) {failed}", ""))
+
+
 def status() -> Panel:
-    states = {"0": ("Down", "red"), "1": ("Not ready", "orange"), "2": ("Serving", "green")}
+    states = {
+        "0": ("Down", "red"),
+        "1": ("Not ready", "orange"),
+        "2": ("Serving", "green"),
+        "3": ("Log only", "blue"),
+    }
+    sources = (
+        f"{series('engine_ready')} + 1",
+        f"{series('engine_up')} * 2",
+        f"up{{{SERVER}}} == 0",
+        series("engine_info", 'way="log"') + " * 3",
+    )
     return (
         number(
             "Status",
-            "The worst of the selected servers. Down: the scrape fails. Not ready: the model is loading.",
+            "The worst of the selected servers. Down: the scrape fails, or a watched engine does not answer. "
+            "Not ready: the model is loading. Log only: a watcher with no URL cannot tell.",
             "none",
-            f"min({series('engine_ready')} + 1 or up{{{SERVER}}} == 0)",
+            f"min({' or '.join(sources)})",
         )
         .mappings([ValueMap({value: ValueMappingResult(*state) for value, state in states.items()})])
         .color_mode(BigValueColorMode.BACKGROUND)
@@ -80,7 +105,7 @@ def headline() -> list[Panel]:
             "Decode",
             "How fast one user's answer appears: decode tokens over the requests' decode seconds.",
             SPEED,
-            decode_speed("decode_seconds_total", ""),
+            user_decode_speed(""),
         ).decimals(1),
         number(
             "Prefill",
@@ -104,10 +129,7 @@ def headline() -> list[Panel]:
             "Failed",
             "Share of queued requests that ended by the server's fault.",
             SHARE,
-            over(
-                rate("requests_total", "", 'outcome="failed"'),
-                rate("requests_total", "", 'outcome!="refused"'),
-            ),
+            failed_share(),
         ).thresholds(colours("text", [(0, "green"), (0.001, "orange"), (0.05, "red")])),
         number(
             "Waiting", "Requests that are queued or preempted.", COUNT, total(series("requests_waiting"), "")
@@ -128,7 +150,7 @@ def speed() -> list[Panel]:
         speed_lines(
             "Decode speed per user",
             "Decode tokens over the requests' decode seconds. It falls as more users share a step.",
-            decode_speed("decode_seconds_total"),
+            user_decode_speed(),
         ),
         speed_lines(
             "Prefill speed per user",
@@ -138,7 +160,7 @@ def speed() -> list[Panel]:
         speed_lines(
             "Decode speed per machine",
             "Decode tokens over the engine's decode seconds. It rises as more users share a step.",
-            decode_speed("engine_decode_seconds_total"),
+            machine_decode_speed(),
         ),
         speed_lines(
             "Prefill speed per machine",
@@ -160,43 +182,50 @@ def speed_by_depth(phase: str) -> Panel:
         "Per user, over the time range, by the tokens that the context already held. A band is named by its "
         "lower bound. Batch sizes are mixed, so a band that was used at busy times looks slower.",
         over(tokens, seconds),
-    ).no_value("-")
+    ).no_value(IDLE_OR_NOT_TOLD)
 
 
 def traffic() -> list[Panel]:
+    # Some watched engines tell only the tokens that they computed, and some only a prompt's length.
+    computed = f"{uncached_prompt_tokens()} or {per_second('prefill_tokens_total')}"
+    undivided = f"{per_second('prompt_tokens_total')} unless ({computed})"
+    by_state = {
+        f"{state} {MODEL}": total(series(f"requests_{state}"))
+        for state in ("running", "waiting", "preparing")
+    }
+    active = total(f"{series('requests_active')} unless {series('requests_running')}")
     return [
         stacked(
             "Requests by outcome",
             "Aborted: the client left. Failed: the server's fault. Refused: never queued.",
             REQUESTS,
             {"{{outcome}}": rate("requests_total", "outcome")},
-        ),
+        ).no_value(NOT_TOLD),
         lines(
             "Token throughput",
             "Tokens per second of wall time. This is demand, not speed, so it is 0 while idle.",
             SPEED,
             {
-                "prompt, computed": computed_prompt_tokens(""),
+                "prompt, computed": total(computed, ""),
                 "prompt, cached": rate("cached_prompt_tokens_total", ""),
                 "generated": rate("completion_tokens_total", ""),
+                "prompt, cached or not": total(undivided, ""),
             },
         ),
         lines(
             "Running and waiting",
             "A queue that does not return to 0 means that the server is not keeping up. "
-            "Preparing: not yet queued, at a tokenizer thread or the grammar compiler.",
+            "Preparing: not yet queued, at a tokenizer thread or the grammar compiler. "
+            "Active: running or waiting, where a watcher cannot tell which.",
             COUNT,
-            {
-                f"{state} {MODEL}": total(series(f"requests_{state}"))
-                for state in ("running", "waiting", "preparing")
-            },
-        ),
+            by_state | {f"active {MODEL}": active},
+        ).no_value(NOT_TOLD),
         lines(
             "Sequences",
             "One for each choice. A request counts as running while its other choices wait for a slot.",
             COUNT,
             {f"{state} {MODEL}": total(series(f"sequences_{state}")) for state in ("running", "waiting")},
-        ),
+        ).no_value(NOT_TOLD),
     ]
 
 
@@ -212,7 +241,7 @@ def latency_and_errors() -> list[Panel]:
             percentiles("time_to_first_token_seconds"),
             8,
             exemplars=True,
-        ),
+        ).no_value(IDLE_OR_NOT_TOLD),
         lines(
             "Gap between tokens",
             "Time from one token to the next. Each dot is a request, and links to its figures.",
@@ -220,32 +249,35 @@ def latency_and_errors() -> list[Panel]:
             percentiles("token_gap_seconds"),
             8,
             exemplars=True,
-        ),
+        ).no_value(IDLE_OR_NOT_TOLD),
         lines(
             "Goodput",
             "Requests that met both latency objectives, and those that missed one or failed.",
             REQUESTS,
             {"{{result}} {{model}}": rate("slo_requests_total", "model, result")},
             8,
-        ),
+        ).no_value(NOT_TOLD),
         lines(
             "HTTP errors",
             "Responses with a 4xx or 5xx status. A series begins with its first error, so the rate misses "
-            "that one. A stream that fails midway has already sent its 200.",
+            "that one. A stream that fails midway has already sent its 200. "
+            "A watcher sees its engine's responses only as a proxy.",
             REQUESTS,
             {"{{status}} {{route}}": rate("http_requests_total", "route, status", 'status=~"[45].."')},
-        ).no_value("No errors"),
+        ).no_value("No errors seen"),
         lines(
             "Engine restarts",
             "Restarts after a crash or a hang, since the server started.",
             COUNT,
             {MODEL: total(series("engine_restarts_total"))},
-        ).decimals(0),
+        )
+        .decimals(0)
+        .no_value(NOT_TOLD),
     ]
 
 
-def unserved_share() -> str:
-    """Of the whole server, since a refusal can come before its model is known."""
+def unserved_shares() -> dict[str, str]:
+    """By legend. Of the whole server, since a refusal can come before its model is known."""
 
     def rate_of(counter: str, where: str) -> str:
         return total(f"rate(tokometer_{counter}{{{SERVER}, {where}}}[$__rate_interval])", "instance")
@@ -253,7 +285,10 @@ def unserved_share() -> str:
     refused = rate_of("refusals_total", f'reason=~"{"|".join(SERVER_REASONS)}"')
     failed = rate_of("requests_total", 'outcome="failed"')
     queued = rate_of("requests_total", 'outcome!="refused"')
-    return over(f"({refused} + {failed})", f"{refused} + {queued}")
+    return {
+        "{{instance}}": over(f"({refused} + {failed})", f"{refused} + {queued}"),
+        "{{instance}}, failures only": f"{over(failed, queued)} unless {refused}",
+    }
 
 
 def availability() -> list[Panel]:
@@ -261,11 +296,13 @@ def availability() -> list[Panel]:
         lines(
             "Unserved requests",
             "The share that the server failed, or refused as too busy or not ready, for all models together. "
-            "The budget is 1%. Clients' mistakes are left out.",
+            "The budget is 1%. Clients' mistakes are left out. A poll tells no reasons for refusals.",
             SHARE,
-            {"{{instance}}": unserved_share()},
+            unserved_shares(),
             8,
-        ).axis_soft_max(0.01),
+        )
+        .axis_soft_max(0.01)
+        .no_value(IDLE_OR_NOT_TOLD),
         stacked(
             "Refusals by reason",
             f"The server's doing: {', '.join(SERVER_REASONS)}. The others are the clients'. "
@@ -273,7 +310,7 @@ def availability() -> list[Panel]:
             REQUESTS,
             {"{{reason}}": f"{rate('refusals_total', 'reason')} > 0"},
             8,
-        ).no_value("No refusals"),
+        ).no_value("No refusals seen"),
         lines(
             "Dropped log lines",
             "Lines that were lost because nothing read the log. The counters miss none of those requests.",
@@ -287,7 +324,7 @@ def availability() -> list[Panel]:
 def users() -> list[Panel]:
     def by_key(title: str, description: str, counter: str) -> Panel:
         used = in_range(counter, "key")
-        return bars(title, description, COUNT, "{{key}}", used).decimals(0).no_value(NO_KEYS)
+        return bars(title, description, COUNT, "{{key}}", used).decimals(0).no_value(NO_KEYS_OR_NOT_TOLD)
 
     return [
         stacked(
@@ -295,7 +332,7 @@ def users() -> list[Panel]:
             "The share of an engine's time that each API key takes, for all models together.",
             SHARE,
             {"{{key}}": rate("key_engine_seconds_total", "key")},
-        ).no_value(NO_KEYS),
+        ).no_value(NO_KEYS_OR_NOT_TOLD),
         stacked(
             "Requests by key",
             "Requests queued with each API key, for all models together.",

@@ -34,6 +34,9 @@ P = TypeVar("P", stat.Panel, timeseries.Panel, heatmap.Panel, bargauge.Panel, ba
 DATA_SOURCE = kinds.DataSourceRef("prometheus", "${datasource}")
 SPEED, SECONDS, SHARE, COUNT, REQUESTS = "suffix: tok/s", "s", "percentunit", "short", "reqps"
 MODEL = "{{model}}"
+# For a panel that is empty because a watched engine does not tell its figure.
+NOT_TOLD = "Not told by this engine"
+IDLE_OR_NOT_TOLD = "Idle, or not told"
 
 
 def query(expression: str, legend: str = "", number: int = 0) -> prometheus.Dataquery:
@@ -76,7 +79,7 @@ def number(title: str, description: str, unit: str, expression: str, width: int 
         .graph_mode(kinds.BigValueGraphMode.NONE)
         .color_mode(kinds.BigValueColorMode.VALUE)
         .thresholds(colours("text"))
-        .no_value("idle")
+        .no_value(IDLE_OR_NOT_TOLD)
     )
 
 
@@ -116,7 +119,7 @@ def speed_lines(title: str, description: str, expression: str) -> timeseries.Pan
         DynamicConfigValue("custom.fillOpacity", 0),
     ]
     description = f"{description} The dashed line is the same time yesterday."
-    return lines(title, description, SPEED, queries).override_by_query("B", faint)
+    return lines(title, description, SPEED, queries).override_by_query("B", faint).no_value(IDLE_OR_NOT_TOLD)
 
 
 def stacked(

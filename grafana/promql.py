@@ -48,6 +48,13 @@ def ratio(amount: str, whole: str, by: str = "model") -> str:
     return over(rate(amount, by), rate(whole, by))
 
 
+def ratio_of_told(amount: str, whole: str, by: str = "model") -> str:
+    """Over the servers that have both. A watched engine with only one of them would falsify the ratio."""
+    amounts = per_second(amount)
+    wholes = per_second(whole)
+    return over(total(f"{amounts} and {wholes}", by), total(f"{wholes} and {amounts}", by))
+
+
 def mean(histogram: str, by: str = "model") -> str:
     return ratio(f"{histogram}_sum", f"{histogram}_count", by)
 
@@ -58,22 +65,26 @@ def quantile(share: float, histogram: str, by: str = "model") -> str:
     return f"histogram_quantile({share}, {buckets}) >= 0"
 
 
-def computed_prompt_tokens(by: str = "model") -> str:
-    return total(f"{per_second('prompt_tokens_total')} - {per_second('cached_prompt_tokens_total')}", by)
+def uncached_prompt_tokens() -> str:
+    return f"{per_second('prompt_tokens_total')} - {per_second('cached_prompt_tokens_total')}"
 
 
 def user_prefill_speed(by: str = "model") -> str:
-    """Late prompt tokens have no prefill seconds under them."""
-    timed_tokens = f"({computed_prompt_tokens(by)} - {rate('late_prompt_tokens_total', by)})"
-    return over(timed_tokens, rate("prefill_seconds_total", by))
+    return ratio("prefill_tokens_total", "prefill_seconds_total", by)
 
 
 def machine_prefill_speed() -> str:
-    return over(computed_prompt_tokens(), rate("engine_prefill_seconds_total"))
+    """Most watched engines have the tokens without the seconds."""
+    seconds = per_second("engine_prefill_seconds_total")
+    return over(total(f"{uncached_prompt_tokens()} and {seconds}"), total(seconds))
 
 
-def decode_speed(seconds: str, by: str = "model") -> str:
-    return ratio("decode_tokens_total", seconds, by)
+def user_decode_speed(by: str = "model") -> str:
+    return ratio("decode_tokens_total", "decode_seconds_total", by)
+
+
+def machine_decode_speed() -> str:
+    return ratio_of_told("decode_tokens_total", "engine_decode_seconds_total")
 
 
 def engine_busy() -> str:

@@ -35,7 +35,7 @@ class Prometheus:
         wait_for(lambda: self.query(f"min(timestamp(up)) > {now} and min(up) == 1"))
 
 
-def configure(folder, port, token, name):
+def configure(folder, port, token, name, more_ports):
     shutil.copytree(RULES, folder, dirs_exist_ok=True)
     (folder / "monitoring-token").write_text(f"{token}\n")
     text = (folder / name).read_text()
@@ -43,7 +43,7 @@ def configure(folder, port, token, name):
     config["global"] |= {"scrape_interval": "250ms", "evaluation_interval": "500ms"}
     [job] = config["scrape_configs"]
     for static in job.get("static_configs", []):
-        static["targets"] = [f"127.0.0.1:{port}"]
+        static["targets"] = [f"127.0.0.1:{each}" for each in (port, *more_ports)]
     for discovery in job.get("http_sd_configs", []):
         discovery["url"] = discovery["url"].replace("localhost:8000", f"127.0.0.1:{port}")
         discovery["refresh_interval"] = "1s"
@@ -51,8 +51,8 @@ def configure(folder, port, token, name):
 
 
 @contextmanager
-def scraping(folder, port, token, name="prometheus.yml"):
-    configure(folder, port, token, name)
+def scraping(folder, port, token, name="prometheus.yml", more_ports=()):
+    configure(folder, port, token, name, more_ports)
     flags = yaml.safe_load((ROOT / "compose.yaml").read_text())["services"]["prometheus"]["command"]
     command = [
         tool("prometheus"),

@@ -3,7 +3,7 @@
 import pytest
 import yaml
 
-from tests.monitoring.boards import BOARDS, PANELS, expand, queries
+from tests.monitoring.boards import BOARDS, PANELS, expand, line, queries
 from tests.monitoring.tools import run
 
 SERVER = 'job="tokometer", model="m"'
@@ -97,7 +97,7 @@ def test_each_speed_panel_shows_the_speed_of_a_day_ago_beside_todays(tmp_path):
         "engine_decode_seconds": (30, 30),
         "prompt_tokens": (7200, 3600),
         "cached_prompt_tokens": (1200, 600),
-        "late_prompt_tokens": (0, 0),
+        "prefill_tokens": (6000, 3000),
         "prefill_seconds": (60, 60),
         "engine_prefill_seconds": (30, 30),
     }
@@ -118,3 +118,54 @@ def test_each_speed_panel_shows_the_speed_of_a_day_ago_beside_todays(tmp_path):
         f'tokometer_{name}_total{{{SERVER}, instance="x"}}': counter(*rise) for name, rise in rises.items()
     }
     check(tmp_path, series, cases)
+
+
+def counters(instance, **rises):
+    """Ten minutes of each, from its rise in a minute. An outcome's name stands for its requests."""
+    labels = f'{SERVER}, instance="{instance}"'
+    series = {}
+    for name, rise in rises.items():
+        if name in ("completed", "failed"):
+            series[f'tokometer_requests_total{{{labels}, outcome="{name}"}}'] = f"0+{rise}x10"
+        else:
+            series[f"tokometer_{name}_total{{{labels}}}"] = f"0+{rise}x10"
+    return series
+
+
+def test_what_one_engine_does_not_tell_neither_blanks_nor_falsifies_a_sum_of_several(tmp_path):
+    series = {
+        **counters("ours", prompt_tokens=1200, cached_prompt_tokens=600, engine_prefill_seconds=6),
+        **counters("ours", prefill_tokens=540, decode_tokens=600, engine_decode_seconds=30),
+        **counters("ours", completed=9, failed=1),
+        **counters("log", prompt_tokens=2400, cached_prompt_tokens=1200, decode_tokens=6000, completed=90),
+        **counters("computed only", prefill_tokens=60),
+        **counters("length only", prompt_tokens=1800),
+    }
+    model = '{model="m"}'
+    expected = {
+        line("overview: Failed", "__auto"): {"{}": 0.1},
+        line("overview: Decode speed per machine", "{{model}}"): {model: 20},
+        line("overview: Prefill speed per machine", "{{model}}"): {model: 100},
+        line("overview: Token throughput", "prompt, computed"): {"{}": 31},
+        line("overview: Token throughput", "prompt, cached or not"): {"{}": 30},
+        line("overview: Unserved requests", "{{instance}}, failures only"): {'{instance="ours"}': 0.1},
+        line("capacity: Prefix cache hits", "{{model}}"): {model: 0.5},
+    }
+    check(tmp_path, series, [(f"round({query}, 0.1)", 10, samples) for query, samples in expected.items()])
+
+
+def test_engines_that_took_turns_behind_one_watcher_are_compared(tmp_path):
+    watcher = 'job="tokometer", instance="x"'
+    series = {
+        f'tokometer_engine_info{{{watcher}, engine="first"}}': "1x20 stale",
+        f'tokometer_engine_info{{{watcher}, engine="second"}}': "_x21 1x19",
+        f'tokometer_decode_tokens_total{{{watcher}, model="m"}}': "0+600x10 6000x19 6000+1800x9",
+        f'tokometer_decode_seconds_total{{{watcher}, model="m"}}': "0+60x10 600x19 600+60x9",
+    }
+    [query] = queries("overview: Decode speed by engine", window="4m", subquery_step="1m")
+    query = query.replace("[4m:", "[40m:")  # the time range is longer than a rate's window
+    speeds = {
+        f'{{engine="{engine}", instance="x", model="m"}}': speed
+        for engine, speed in (("first", 10), ("second", 30))
+    }
+    check(tmp_path, series, [(f"round({query}, 0.5)", 40, speeds)])

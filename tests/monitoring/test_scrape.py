@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from tests.monitoring.boards import BOARDS, PANELS, expand, queries
+from tests.monitoring.boards import BOARDS, FOR_WATCHERS, PANELS, expand, queries, variable_values
 from tests.monitoring.prometheus import scraping
 from tests.monitoring.receiver import receiving
 from tests.monitoring.tools import RULES, run
@@ -113,6 +113,24 @@ def test_each_query_of_a_panel_returns_finite_data(stack, panel):
         assert all(map(math.isfinite, values)), expression
 
 
+def test_the_lines_for_watchers_repeat_nothing_of_our_own_server(stack):
+    targets = [
+        (name, target)
+        for name, panel in PANELS.items()
+        for target in panel["targets"]
+        if target["legendFormat"] in FOR_WATCHERS
+    ]
+    assert len(targets) == len(FOR_WATCHERS)
+    for name, target in targets:
+        assert shown(stack, name, expand(target["expr"])) == [], name
+
+
+@pytest.mark.parametrize("phase", ["prefill", "decode"])
+def test_our_own_engine_is_among_those_compared(stack, phase):
+    [bar] = stack.prometheus.query(*queries(f"overview: {phase.capitalize()} speed by engine"))
+    assert bar["metric"].items() >= {"engine": "tokometer", "way": "serve", "timed_by": "engine"}.items()
+
+
 def test_the_panels_that_depend_on_hardware_say_so():
     saying = {name for name, panel in PANELS.items() if "Depends on hardware" in panel["description"]}
     assert saying == set(DEPEND_ON_HARDWARE)
@@ -209,10 +227,7 @@ def test_the_status_is_serving_and_each_key_has_its_series(stack):
 
 
 def test_the_variables_find_their_values(stack):
-    found = {}
-    for variable in BOARDS["overview"]["templating"]["list"][1:]:
-        series, label = re.fullmatch(r"label_values\((.+), (\w+)\)", variable["query"]).groups()
-        found[variable["name"]] = stack.prometheus.get(f"label/{label}/values", **{"match[]": expand(series)})
+    found = variable_values(stack.prometheus)
     assert found == {"job": ["tokometer"], "instance": [f"127.0.0.1:{stack.server.port}"], "model": [SMOL]}
 
 
