@@ -10,19 +10,23 @@ PIP := $(VENV)/bin/python -m pip install --constraint constraints.txt
 EDITABLE := $(PIP) --no-build-isolation --config-settings build-dir=build/kernels --editable
 CPP_SOURCES := $(shell find kernels tests -name '*.cpp' -o -name '*.h')
 
-.PHONY: serve test test-monitoring test-cluster test-cross test-arm test-x86 test-threads sanitize lint format clean
+.PHONY: serve test test-monitoring test-cluster test-engines test-cross test-arm test-x86 test-threads sanitize lint format clean
 
 serve: $(VENV)/.installed  ## make serve ARGS="--quantize int8"
 	$(VENV)/bin/tokometer serve $(ARGS)
 
 test: $(VENV)/.dev
-	$(VENV)/bin/pytest --numprocesses 2 --dist loadfile --ignore tests/monitoring --ignore tests/cluster $(ARGS)
+	$(VENV)/bin/pytest --numprocesses 2 --dist loadfile --ignore tests/monitoring --ignore tests/cluster \
+	  --ignore tests/engines $(ARGS)
 
 test-monitoring: $(VENV)/.dev  ## needs prometheus, promtool, chromium, chromedriver, docker-compose, otel-tui and tmux
 	$(VENV)/bin/pytest tests/monitoring
 
 test-cluster: $(VENV)/.dev  ## needs prometheus
 	$(VENV)/bin/pytest tests/cluster
+
+test-engines: $(VENV)/.dev  ## needs llama-server; also tests ollama and vllm if they are on the path
+	$(VENV)/bin/pytest tests/engines
 
 test-cross: test-arm test-x86  ## on x86-64; needs qemu-user and g++-aarch64-linux-gnu
 

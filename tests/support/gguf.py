@@ -7,10 +7,12 @@ from dataclasses import dataclass
 import gguf
 import torch
 from gguf import GGUFValueType, TokenType
+from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from tests.support.blocks import random_blocks
-from tests.support.checkpoints import byte_tokenizer
+from tests.support.checkpoints import SMOL, byte_tokenizer
+from tokometer.models.hub import locate
 from tokometer_kernels.blocks import Blocks, block_size, format_of, ggml_type
 
 ARCHITECTURES = {
@@ -137,7 +139,7 @@ def shape_keys(config):
 def rope_keys(config):
     rope = config.rope_parameters.get("full_attention", config.rope_parameters)
     rotated = int(head_dim(config) * rope.get("partial_rotary_factor", 1))
-    keys = {"rope.freq_base": rope["rope_theta"], "rope.dimension_count": rotated}
+    keys = {"rope.freq_base": float(rope["rope_theta"]), "rope.dimension_count": rotated}
     if "sliding_attention" in config.rope_parameters:
         keys["rope.freq_base_swa"] = config.rope_parameters["sliding_attention"]["rope_theta"]
     if rope["rope_type"] in ("linear", "yarn"):
@@ -248,3 +250,17 @@ def in_blocks(tensor, block_rows):
     if None in rows:
         return tensor
     return Blocks(rows[0][0], torch.stack([data for _, data in rows]).view(*tensor.shape[:-1], -1))
+
+
+def smol_q8_0():
+    """A real model, with its own tokenizer and template."""
+    tokenizer = AutoTokenizer.from_pretrained(locate(SMOL))
+    model = AutoModelForCausalLM.from_pretrained(locate(SMOL), dtype=torch.float32).requires_grad_(False)
+    file = as_gguf(model, tokenizer)
+    file.keys |= byte_level_keys(tokenizer, "smollm")
+    file.keys["general.file_type"] = int(gguf.LlamaFileType.MOSTLY_Q8_0)
+    for name, tensor in file.tensors.items():
+        if tensor.ndim == 2:
+            data = gguf.quantize(tensor.numpy(), gguf.GGMLQuantizationType.Q8_0)
+            file.tensors[name] = Blocks("q8_0", torch.from_numpy(data))
+    return file

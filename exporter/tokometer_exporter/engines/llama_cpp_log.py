@@ -92,7 +92,10 @@ class LlamaCppLog(LogReader):
             self._timed[child] = match[1]
             if begins:  # ids start again with each process, so one may be left over
                 self._tasks[child, match[1]] = Task(child, shares_prompt="is_child = 1" in line)
-            self._read_task(line, self._task(child))
+            task = self._task(child)
+            self._read_task(line, task)
+            if task.released and (task.decode or task.cancelled):  # a busy log may never go quiet
+                yield from self._settled(child)
         if match := TIME.match(line):
             timing = (float(match[2].replace(",", ".")) / MILLISECONDS, int(match[3]))
             if match[1] == "eval":
@@ -104,8 +107,8 @@ class LlamaCppLog(LogReader):
         elif match := DRAFTS.match(line):
             self._task(child).accepted = int(match[1])
             self._task(child).drafted = int(match[2])
-        elif (match := CANCEL.match(line)) and (task := self._tasks.get((child, match[1]))):
-            task.cancelled = True
+        elif (match := CANCEL.match(line)) and (child, match[1]) in self._tasks:
+            self._tasks[child, match[1]].cancelled = True
 
     def settle(self) -> Iterator[Observation]:
         for child in {task.child for task in self._tasks.values()}:

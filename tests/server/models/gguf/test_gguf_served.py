@@ -3,26 +3,22 @@
 import json
 import re
 
-import gguf
 import ollama
 import pytest
-import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 from tests.server.models.gguf.test_gguf_families import WHOLE_BLOCKS, tiny
 from tests.server.test_startup import refusal
 from tests.support.checkpoints import SMOL
 from tests.support.engines import load
-from tests.support.gguf import as_gguf, byte_level_keys, quantise
+from tests.support.gguf import as_gguf, quantise, smol_q8_0
 from tests.support.sentencepiece import sentencepiece_keys, trained
 from tests.support.server import serving
 from tokometer.engine.sizing import weight_bytes
 from tokometer.generation import Chat, Message
 from tokometer.models.checkpoint import read_checkpoint
 from tokometer.models.formats import open_weights
-from tokometer.models.hub import locate
 from tokometer.serving.prepare import Preparer
-from tokometer_kernels.blocks import Blocks
 from tokometer_kernels.cpu import CpuKernels
 
 QUESTION = "Name the capital of France."  # each token of its answer wins by more than rounding can move
@@ -31,16 +27,7 @@ TURNS = "{{ bos_token }}{% for m in messages %}<start_of_turn>{{ m.content }}<en
 
 @pytest.fixture(scope="module")
 def smol_file(tmp_path_factory):
-    tokenizer = AutoTokenizer.from_pretrained(locate(SMOL))
-    model = AutoModelForCausalLM.from_pretrained(locate(SMOL), dtype=torch.float32).requires_grad_(False)
-    file = as_gguf(model, tokenizer)
-    file.keys |= byte_level_keys(tokenizer, "smollm")
-    file.keys["general.file_type"] = int(gguf.LlamaFileType.MOSTLY_Q8_0)
-    for name, tensor in file.tensors.items():
-        if tensor.ndim == 2:
-            data = gguf.quantize(tensor.numpy(), gguf.GGMLQuantizationType.Q8_0)
-            file.tensors[name] = Blocks("q8_0", torch.from_numpy(data))
-    return file.save(tmp_path_factory.mktemp("smol") / "smol Q8_0.gguf")
+    return smol_q8_0().save(tmp_path_factory.mktemp("smol") / "smol Q8_0.gguf")
 
 
 def test_a_real_model_answers_from_the_file_alone(smol_file):
