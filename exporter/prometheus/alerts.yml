@@ -93,9 +93,11 @@ groups:
           summary: "{{ $labels.instance }} keeps turning requests away with 429."
           runbook: docs/runbook.md#tokometerqueuefull
 
+      # FreeToken renews its usage only when it sends a reply, so an idle one may show an old value.
       - alert: TokometerKvPressure
         expr: |
           avg_over_time(tokometer_kv_cache_usage_ratio[5m]) > 0.9
+            unless max_over_time(tokometer_requests_active[5m]) == 0
           or increase(tokometer_preemptions_total[5m]) > 5
         for: 10m
         labels: {severity: warning}

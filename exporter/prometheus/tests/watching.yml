@@ -1,6 +1,6 @@
 rule_files: [../recording.yml, ../alerts.yml]
 evaluation_interval: 1m
-group_eval_order: [tokometer-speeds, tokometer-ratios, tokometer-health, tokometer-latency]
+group_eval_order: [tokometer-speeds, tokometer-ratios, tokometer-health, tokometer-load, tokometer-latency]
 
 tests:
   - name: a watched engine stops, and comes back
@@ -123,3 +123,23 @@ tests:
             exp_annotations:
               summary: m on a decodes at under half of its usual speed.
               runbook: docs/runbook.md#tokometerdecodeslow
+
+  - name: two caches read full, and one of the engines is idle
+    interval: 1m
+    input_series:
+      - series: tokometer_kv_cache_usage_ratio{instance="busy", model="m"}
+        values: 0.95x15
+      - series: tokometer_requests_active{instance="busy", model="m"}
+        values: 2x15
+      - series: tokometer_kv_cache_usage_ratio{instance="idle", model="m"}
+        values: 0.95x15
+      - series: tokometer_requests_active{instance="idle", model="m"}
+        values: 0x15
+    alert_rule_test:
+      - alertname: TokometerKvPressure
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: busy, model: m}
+            exp_annotations:
+              summary: The KV cache of m on busy is too small for its traffic.
+              runbook: docs/runbook.md#tokometerkvpressure
