@@ -34,6 +34,19 @@ function runs(samples, key) {
   return found;
 }
 
+function withNodes(reading) {
+  const name = element("span", reading.colour ? `key ${reading.colour}` : "", reading.label);
+  const value = element("strong");
+  return {
+    ...reading,
+    name,
+    value,
+    node: element("p", "", value, name),
+    area: svg("path", { class: `area ${reading.colour}` }),
+    line: svg("path", { class: `line ${reading.colour}` }),
+  };
+}
+
 export class Chart {
   #readings;
   #scale;
@@ -44,19 +57,16 @@ export class Chart {
   #note = element("span", "note");
   #top = element("span", "scale");
   #start = element("span");
+  #untold = element("p", "untold");
+  #main; // the reading that a sample must have
   plot = element("div", "plot", this.#top);
 
   // A reading is {key, label, format, colour}; one without a colour is a figure with no line.
   // The scale is {least, format}: the lowest value for the top of the axis, and how to write it.
   constructor(figure, readings, scale) {
     this.#scale = scale;
-    this.#readings = readings.map((reading) => ({
-      ...reading,
-      name: element("span", reading.colour ? `key ${reading.colour}` : "", reading.label),
-      value: element("strong"),
-      area: svg("path", { class: `area ${reading.colour}` }),
-      line: svg("path", { class: `line ${reading.colour}` }),
-    }));
+    this.#readings = readings.map(withNodes);
+    [this.#main] = this.#readings;
     const grid = svg("path", { class: "grid", d: `M0 0H${SIZE}M0 ${SIZE / 2}H${SIZE}M0 ${SIZE}H${SIZE}` });
     const layers = this.#drawn.toReversed().flatMap(({ area, line }) => [area, line]);
     this.plot.append(
@@ -66,7 +76,8 @@ export class Chart {
     this.plot.ariaLabel = `${figure.querySelector("h2").textContent} over time`;
     figure.append(
       this.#note,
-      element("div", "readings", ...this.#readings.map(({ value, name }) => element("p", "", value, name))),
+      element("div", "readings", ...this.#readings.map(({ node }) => node)),
+      this.#untold,
       this.plot,
       setAttributes(element("div", "axis", this.#start, element("span", "", "now")), { "aria-hidden": true }),
     );
@@ -78,13 +89,24 @@ export class Chart {
 
   // What it shows, for a screen reader.
   get spoken() {
-    const figures = this.#readings.map(({ value, name }) => `${value.textContent} ${name.textContent}`);
+    const figures = this.#readings
+      .filter(({ node }) => !node.hidden)
+      .map(({ value, name }) => `${value.textContent} ${name.textContent}`);
     return [this.#note.textContent || "now", ...figures].join(", ");
   }
 
   // Whether the sample has this chart's main figure.
   covers(sample) {
-    return has(sample, this.#readings[0].key);
+    return has(sample, this.#main.key);
+  }
+
+  // Keeps the readings that are told now, or that a sample has. With none, the note takes the plot's place.
+  offer({ keys, note }, samples) {
+    const shown = this.#readings.filter(({ key }) => keys.has(key) || samples.some((each) => has(each, key)));
+    this.#main = shown.find(({ key }) => keys.has(key)) ?? shown[0] ?? this.#readings[0];
+    for (const reading of this.#readings) reading.node.hidden = !shown.includes(reading);
+    if (!shown.length && !note) this.#main.node.hidden = false; // a dash, until more is known
+    setText(this.#untold, shown.length ? "" : note);
   }
 
   rename(key, label) {

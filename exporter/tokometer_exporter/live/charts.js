@@ -21,6 +21,7 @@ function queueChart() {
     { key: "running", label: "running", format: mean, colour: "decode" },
     { key: "waiting", label: "waiting", format: mean, colour: "queue" },
     { key: "waiting_choices", label: "choices waiting", format: mean },
+    { key: "in_flight", label: "in flight", format: mean, colour: "in-flight" },
   ];
   return new Chart(byId("queue"), readings, { least: 1, format: count });
 }
@@ -54,8 +55,9 @@ function pointedAt(time, { span, samples, known, starts, outages }) {
   const holds = ({ from, to }) => from <= time && time < to;
   const sample = samples.find(holds);
   const at = sample && !sample.idle ? sample.from : time;
-  let state = sample?.idle && "idle";
-  if (!sample && outages.some(holds)) state = "not running";
+  // Without a count of requests, one may be under way that has not been told yet.
+  let state = sample?.idle && ("running" in sample || "in_flight" in sample ? "idle" : "nothing told");
+  if (!sample && outages.some(holds)) state = byId("outage-key").textContent;
   if (!sample && time < known) state = "no record";
   const start = starts.findLast((each) => Math.abs(each - time) < NEAR_SHARE * span);
   if (start) state = `started ${when(start, span)}`;
@@ -75,8 +77,10 @@ export class Charts {
   #cursor = new Cursor(() => this.#showFigures());
   #timeline;
   #polled;
+  #told;
 
-  constructor() {
+  constructor(told) {
+    this.#told = told;
     for (const chart of this.#charts) this.#cursor.attach(chart);
   }
 
@@ -84,7 +88,10 @@ export class Charts {
   draw(timeline, polled, coversSeveralModels) {
     this.#timeline = this.#cursor.timeline = timeline;
     this.#polled = polled;
-    for (const chart of this.#charts) chart.draw(timeline);
+    for (const chart of this.#charts) {
+      chart.offer(this.#told, timeline.samples);
+      chart.draw(timeline);
+    }
     this.#kv.rename("kv_usage", coversSeveralModels ? "fullest model" : "in use");
     byId("charts").classList.toggle("long", timeline.span >= DAY);
     showKeys(timeline);

@@ -1,14 +1,23 @@
 // A table that sets models, or replicas, side by side. It shows only when there are several.
 
 import { element, heading, setAttributes, setText } from "./dom.js";
-import { NONE, count, duration, orNone, percent, speed } from "./format.js";
+import { NONE, count, countPair, duration, orNone, percent, speed } from "./format.js";
 import { kvUsage, speeds } from "./polls.js";
+import { inFlight } from "./timeline.js";
 
-const rate = (tokens, seconds) => (seconds > 0 ? speed(tokens / seconds) : NONE);
+const rate = (tokens, seconds) => (seconds > 0 && tokens >= 0 ? speed(tokens / seconds) : NONE);
+
+// A replica has no `loaded`, and a watched engine may tell neither that nor its cache.
+const isUnloaded = ({ loaded, kv }) => loaded === false || kv?.total_pages === 0;
+
+function load({ requests }) {
+  if (Number.isFinite(inFlight(requests))) return `${count(requests.active)} in flight`;
+  return countPair(requests.running, requests.waiting);
+}
 
 function cache(entry, { progress }) {
   if (progress !== undefined) return `loading ${percent(progress)}`;
-  return entry.kv.total_pages ? percent(kvUsage(entry)) : "not loaded";
+  return isUnloaded(entry) ? "not loaded" : orNone(kvUsage(entry), percent);
 }
 
 // Each reads one entry of /v1/stats. A `live` figure is true only of the moment of the poll.
@@ -24,24 +33,14 @@ const COLUMNS = [
   },
   {
     label: "Prefill, mean",
-    read: ({ requests }) =>
-      rate(
-        requests.prompt_tokens_total -
-          requests.cached_prompt_tokens_total -
-          requests.late_prompt_tokens_total,
-        requests.prefill_seconds_total,
-      ),
+    read: ({ requests }) => rate(requests.prefill_tokens_total, requests.prefill_seconds_total),
   },
   {
     label: "First token",
     read: ({ requests }) => (requests.ttft_mean_ms ? duration(requests.ttft_mean_ms / 1000) : NONE),
   },
-  {
-    label: "Running / waiting",
-    read: ({ requests }) => `${count(requests.running)} / ${count(requests.waiting)}`,
-    live: true,
-  },
-  { label: "Completed", read: ({ requests }) => count(requests.completed) },
+  { label: "Running / waiting", read: load, live: true },
+  { label: "Completed", read: ({ requests }) => orNone(requests.completed, count) },
   { label: "Context", read: ({ model }) => (model.ctx ? count(model.ctx) : NONE) },
   { label: "KV cache", read: cache, live: true },
 ];
@@ -81,7 +80,7 @@ export class Comparison {
       const context = { before: this.#last.get(name) ?? entry, progress: loads.get(name) };
       const texts = [name, ...COLUMNS.map(({ read }) => read(entry, context))];
       texts.forEach((text, column) => setText(row.cells[column], text));
-      row.className = entry.kv.total_pages ? "" : "unloaded";
+      row.className = isUnloaded(entry) ? "unloaded" : "";
     });
     this.#last = new Map(rows);
   }

@@ -21,9 +21,9 @@ export function daysOf(seconds, now) {
   return { days, label: `${label} (UTC), all setups` };
 }
 
-function meter(value, fastest, colour) {
+function meter(value, fastest, colour, className = "") {
   const bar = element("span", "bar", ...(value ? [segment(colour, value / fastest)] : []));
-  return element("td", "", element("span", "meter", element("span", "", orNone(value, speed)), bar));
+  return element("td", className, element("span", "meter", element("span", "", orNone(value, speed)), bar));
 }
 
 // Each model's bars have their own scale: the shape is what they show. Decode alone comes first, since the
@@ -39,7 +39,7 @@ function modelRows(model, rows) {
         "tr",
         "",
         heading("row", band(row.depth)),
-        meter(row.decode_tps_alone, decode, "decode"),
+        meter(row.decode_tps_alone, decode, "decode", "alone"),
         meter(row.decode_tps, decode, "shared"),
         meter(row.prefill_tps, prefill, "prefill"),
         element("td", "requests-count", count(row.requests)),

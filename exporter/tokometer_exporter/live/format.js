@@ -18,6 +18,8 @@ export const count = (value) => fixed(value, 0);
 export const mean = (value) => fixed(value, Number.isInteger(value) ? 0 : value < 1 ? 2 : 1);
 export const speed = (value) => fixed(value, value < 100 ? 1 : 0);
 export const orNone = (value, format) => (value === null || value === undefined ? NONE : format(value));
+export const countPair = (a, b) =>
+  (a ?? b) === undefined ? NONE : `${orNone(a, count)} / ${orNone(b, count)}`;
 export const dotted = (...parts) => parts.filter(Boolean).join(" · ");
 
 export const clock = dates({ timeStyle: "medium" });

@@ -8,6 +8,7 @@ import { HOUR } from "./format.js";
 import { RequestList, SHOWN_REQUESTS } from "./requests.js";
 import { ALL_MODELS } from "./scope.js";
 import { emptyTimeline, fromSeries } from "./timeline.js";
+import { whyUnlisted } from "./watch.js";
 
 const TIMEOUT_MS = 30000;
 const RETRY_SECONDS = 5;
@@ -16,6 +17,7 @@ const SLOWEST_SECONDS = 5;
 const DEPTH_SECONDS = 15;
 
 const WITHOUT = "The charts show only what this tab has seen.";
+const NO_DEPTHS = "No request in that time told its depth and speed.";
 const LOADING = "Loading…";
 
 const localNow = () => Date.now() / 1000;
@@ -24,6 +26,7 @@ const sentence = (text) => (text.endsWith(".") ? text : `${text}.`);
 export class History {
   #api;
   #scope;
+  #told;
   #onChange;
   #stats = null;
   #latest = []; // the entries of /v1/requests
@@ -52,7 +55,7 @@ export class History {
     }),
     depth: new Feed({
       read: () => this.#readDepth(),
-      show: ({ rows, label }) => this.#depth.show(rows, label),
+      show: ({ rows, label }) => this.#showDepth(rows, label),
       fail: (error) => this.#depth.sayIfEmpty(reason(error)),
       isEmpty: ({ rows }) => !rows.length,
     }),
@@ -61,9 +64,10 @@ export class History {
   // The last requests in the history, which has those from before a restart. Null until they are known.
   earlier = null;
 
-  constructor(api, scope, onChange) {
+  constructor(api, scope, told, onChange) {
     this.#api = api;
     this.#scope = scope;
+    this.#told = told;
     this.#onChange = onChange;
     this.#slowest = new RequestList(byId("slowest"), api, ({ seconds }) => seconds);
     this.#clear();
@@ -152,7 +156,11 @@ export class History {
   #takeSeries(series) {
     this.#clockOffset = series.now - localNow();
     this.#keptModels = series.models;
-    this.#timeline = fromSeries(series, this.#scope.range.seconds, this.#stats.instance_id);
+    const down = this.#told.outages.map(({ from, to }) => ({
+      from: from + this.#clockOffset,
+      to: Math.min(to + this.#clockOffset, series.now),
+    }));
+    this.#timeline = fromSeries(series, this.#scope.range.seconds, this.#stats, this.#told.idle, down);
     this.#setState("on", "");
     this.#refresh();
   }
@@ -182,8 +190,16 @@ export class History {
       .filter((entry) => entry.time > this.#now - range.seconds)
       .filter((entry) => model === ALL_MODELS || entry.model === model);
     this.#hasSlowest = true;
-    this.#slowest.show([...entries, ...latest], this.models.length > 1);
-    this.#slowest.sayIfEmpty(`No request ended in the last ${range.name}.`);
+    const ended = [...entries, ...latest];
+    const timed = ended.filter((entry) => "seconds" in entry);
+    this.#slowest.show(timed, this.models.length > 1);
+    const none = ended.length ? "No timed request" : "No request";
+    this.#slowest.sayIfEmpty(whyUnlisted(this.#stats) ?? `${none} ended in the last ${range.name}.`);
+  }
+
+  #showDepth(rows, label) {
+    this.#depth.show(rows, label);
+    if (this.#stats.watch) this.#depth.sayIfEmpty(whyUnlisted(this.#stats) ?? NO_DEPTHS);
   }
 
   async #readDepth() {

@@ -12,7 +12,9 @@ import { RequestList, SHOWN_REQUESTS } from "./requests.js";
 import { ALL_MODELS, Scope } from "./scope.js";
 import { Secret } from "./secret.js";
 import { showHealth, showStatus } from "./status.js";
+import { Told } from "./told.js";
 import { greyTotals, showTotals } from "./totals.js";
+import { showFault, showWatch, whyUnlisted } from "./watch.js";
 
 const POLL_SECONDS = 1;
 
@@ -22,13 +24,15 @@ class Monitor {
   );
   #scope = new Scope();
   #polls = new Polls();
-  #history = new History(this.#api, this.#scope, () => this.#draw());
-  #charts = new Charts();
+  #told = new Told();
+  #history = new History(this.#api, this.#scope, this.#told, () => this.#draw());
+  #charts = new Charts(this.#told);
   #recent = new RequestList(byId("recent"), this.#api, ({ time }) => time);
   #models = new Comparison(byId("models"), "Model");
   #replicas = new Comparison(byId("replicas"), "Replica");
   #chat = new Chat();
   #instance = null;
+  #whyUnlisted = null;
   #entries = null; // of /v1/requests, while the server answers
 
   async run() {
@@ -56,13 +60,16 @@ class Monitor {
     if (stats.instance_id !== this.#instance) this.#interrupt();
     this.#instance = stats.instance_id;
     this.#entries = entries;
+    this.#whyUnlisted = whyUnlisted(stats);
     this.#polls.add(stats, Date.now() / 1000);
+    this.#told.add(stats, Date.now() / 1000);
     this.#history.follow(stats, entries);
     this.#models.show(stats.models, health.loading);
     this.#replicas.show(stats.replicas);
-    this.#chat.offer(Object.keys(stats.models), stats.model.id);
+    this.#chat.offer(Object.keys(stats.models), stats.model?.id);
     showTotals(stats);
-    showHealth(health);
+    showWatch(stats);
+    if (!stats.watch) showHealth(health);
   }
 
   #showFailure(error) {
@@ -70,6 +77,7 @@ class Monitor {
     const why = locked ? "This needs the monitoring token." : "Cannot reach the server.";
     if (locked) showStatus("Token needed", "wait");
     else showStatus("Unreachable, still trying", "bad");
+    showFault(null);
     this.#interrupt();
     this.#history.interrupt(why);
     this.#recent.sayIfEmpty(why);
@@ -92,7 +100,7 @@ class Monitor {
     if (!this.#entries) return;
     // After a restart, the rows stay until the history has said which of them it has.
     this.#recent.show([...(earlier ?? this.#recent.entries), ...this.#entries], severalModels);
-    this.#recent.sayIfEmpty(earlier ? "No request has ended yet." : "Loading…");
+    this.#recent.sayIfEmpty(this.#whyUnlisted ?? (earlier ? "No request has ended yet." : "Loading…"));
   }
 }
 

@@ -3,6 +3,7 @@
 import { causeBar, causeTable } from "./causes.js";
 import { element, setText, term } from "./dom.js";
 import { NONE, clock, count, day, dotted, duration, isToday, orNone, speed } from "./format.js";
+import { engineName } from "./watch.js";
 
 const rate = (tokensPerSecond) => `${speed(tokensPerSecond)} tok/s`;
 
@@ -13,10 +14,13 @@ function facts(entry, namesModel) {
   if (entry.outcome === "refused")
     return dotted(`refused: ${entry.status} ${entry.code}`, entry.param, model);
   const cached = entry.cached_prompt_tokens ? ` (${count(entry.cached_prompt_tokens)} cached)` : "";
+  const tokens = dotted(
+    "prompt_tokens" in entry && `${count(entry.prompt_tokens)} in${cached}`,
+    "completion_tokens" in entry && `${count(entry.completion_tokens)} out`,
+  );
   return dotted(
-    `${count(entry.prompt_tokens)} in${cached}`,
-    `${count(entry.completion_tokens)} out`,
-    entry.decode_tokens && rate(entry.decode_tps),
+    tokens || "tokens not told",
+    entry.decode_tokens && entry.decode_tps && rate(entry.decode_tps),
     entry.key,
     model,
     entry.replica,
@@ -26,7 +30,7 @@ function facts(entry, namesModel) {
 function figures(entry) {
   if (entry.outcome === "refused") return { Client: entry.client };
   const { drafted_tokens: drafted, accepted_tokens: accepted } = entry;
-  return {
+  const all = {
     "First token": orNone(entry.time_to_first_token_seconds, duration),
     Prefill: orNone(entry.prefill_tps || null, rate),
     "Longest gap": orNone(entry.longest_gap_seconds, duration),
@@ -34,6 +38,10 @@ function figures(entry) {
     "Drafts kept": drafted ? `${count(accepted)} of ${count(drafted)}` : NONE,
     Client: entry.client,
   };
+  if (!entry.engine) return all;
+  const timer = "prefill_seconds" in entry || "decode_seconds" in entry ? `the ${entry.timed_by}` : NONE;
+  const watched = { ...all, Engine: engineName(entry.engine), "Timed by": timer };
+  return Object.fromEntries(Object.entries(watched).filter(([, text]) => text !== NONE));
 }
 
 export class RequestRow {
@@ -57,9 +65,12 @@ export class RequestRow {
       this.#facts.className = "refusal";
       this.#summary.append(this.#facts);
     } else {
-      this.#bar = causeBar(entry);
-      const finish = element("span", `finish ${entry.outcome}`, entry.finish);
-      this.#summary.append(this.#bar, element("span", "took", duration(entry.seconds)), this.#facts, finish);
+      if ("seconds" in entry) {
+        this.#bar = causeBar(entry);
+        this.#summary.append(this.#bar);
+      }
+      const finish = element("span", `finish ${entry.outcome}`, entry.finish ?? "");
+      this.#summary.append(element("span", "took", orNone(entry.seconds, duration)), this.#facts, finish);
     }
     this.#details.addEventListener("toggle", () => {
       if (this.#details.open) this.#open();
@@ -103,7 +114,7 @@ export class RequestRow {
       "div",
       "why",
       this.#explanation,
-      ...(entry.outcome === "refused" ? [] : [causeTable(entry)]),
+      ...(this.#bar ? [causeTable(entry)] : []),
       element("dl", "figures", ...terms),
       element("dl", "ids", ...ids),
     );

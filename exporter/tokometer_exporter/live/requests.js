@@ -45,7 +45,7 @@ export class RequestList {
     const inUse = [...this.#rows.values()].filter((row) => row.inUse);
     const best = this.#ordered(entries).slice(0, SHOWN_REQUESTS);
     const shown = this.#ordered([...best, ...inUse.map(({ entry }) => entry)]);
-    const longest = Math.max(SHORTEST_SCALE_SECONDS, ...shown.map(({ seconds }) => seconds));
+    const longest = Math.max(SHORTEST_SCALE_SECONDS, ...shown.map(({ seconds = 0 }) => seconds));
     const namesModel = severalModels || new Set(shown.map(({ model }) => model)).size > 1;
     this.#holdStill(inUse, () => {
       this.#place(shown);
