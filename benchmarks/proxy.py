@@ -29,6 +29,7 @@ PAIRS = 200
 PAUSE_SECONDS = 0.02  # between requests, so that the booking of one is not timed as part of the next
 TOKEN_SECONDS = 0.02
 STREAM_TOKENS = 1000
+IDLE_SECONDS = 20
 MODELS = {"data": [{"id": "stand-in"}]}
 
 
@@ -54,17 +55,11 @@ async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> 
             length = int(head.partition(b"content-length:")[2].split()[0])
             request = json.loads(await reader.readexactly(length))
             await stream(writer, request)
-            if request["closes"]:
-                break
     writer.close()
 
 
 async def stream(writer: asyncio.StreamWriter, request: dict[str, int]) -> None:
-    closing = b"Connection: close\r\n" if request["closes"] else b""
-    writer.write(
-        b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n%b\r\n"
-        % closing
-    )
+    writer.write(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n")
     asked = {"usage": None} if "stream_options" in request else {}
     for _ in range(request["max_tokens"]):
         writer.write(
@@ -89,7 +84,7 @@ def run_engine(listener: socket.socket) -> None:
 @contextmanager
 def stand_in() -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        engine = multiprocessing.Process(target=run_engine, args=[listener])
+        engine = multiprocessing.Process(target=run_engine, args=[listener], daemon=True)
         engine.start()
         try:
             yield f"http://127.0.0.1:{listener.getsockname()[1]}"
@@ -114,10 +109,10 @@ def proxy_of(engine: str) -> Iterator[tuple[str, psutil.Process]]:
                 watcher.wait()
 
 
-def first_token_ms(http: httpx.Client, url: str, tokens: int, prompt_bytes: int, closes: bool) -> float:
+def first_token_ms(http: httpx.Client, url: str, tokens: int, prompt_bytes: int) -> float:
     """Reads the whole stream."""
     messages = [{"role": "user", "content": "word " * 200}] * max(1, prompt_bytes // 1000)
-    body = json.dumps({"messages": messages, "max_tokens": tokens, "stream": True, "closes": closes})
+    body = json.dumps({"messages": messages, "max_tokens": tokens, "stream": True})
     start = time.perf_counter()
     with http.stream("POST", url + CHAT, content=body) as response:
         arrivals = [time.perf_counter() for line in response.iter_lines() if " word" in line]
@@ -125,14 +120,14 @@ def first_token_ms(http: httpx.Client, url: str, tokens: int, prompt_bytes: int,
     return 1000 * (arrivals[0] - start)
 
 
-def added_ms(http: httpx.Client, engine: str, proxy: str, prompt_bytes: int, closes: bool) -> list[float]:
+def added_ms(http: httpx.Client, engine: str, proxy: str, prompt_bytes: int) -> list[float]:
     """In pairs. A client of the engine itself keeps its connection."""
     differences = []
     for _ in range(PAIRS):
         time.sleep(PAUSE_SECONDS)
-        direct = first_token_ms(http, engine, 1, prompt_bytes, closes=False)
+        direct = first_token_ms(http, engine, 1, prompt_bytes)
         time.sleep(PAUSE_SECONDS)
-        differences.append(first_token_ms(http, proxy, 1, prompt_bytes, closes) - direct)
+        differences.append(first_token_ms(http, proxy, 1, prompt_bytes) - direct)
     return differences
 
 
@@ -140,10 +135,14 @@ def cpu_ms_a_token(http: httpx.Client, proxy: str, process: psutil.Process, stre
     """All of the process's CPU time, over the tokens that passed meanwhile."""
     before = cpu_seconds(process)
     with ThreadPoolExecutor(streams) as pool:
-        list(
-            pool.map(lambda _: first_token_ms(http, proxy, STREAM_TOKENS, 1000, closes=False), range(streams))
-        )
+        list(pool.map(lambda _: first_token_ms(http, proxy, STREAM_TOKENS, 1000), range(streams)))
     return 1000 * (cpu_seconds(process) - before) / (streams * STREAM_TOKENS)
+
+
+def idle_share(process: psutil.Process) -> float:
+    before = cpu_seconds(process)
+    time.sleep(IDLE_SECONDS)
+    return (cpu_seconds(process) - before) / IDLE_SECONDS
 
 
 def main() -> None:
@@ -154,17 +153,14 @@ def main() -> None:
         repeating(lambda: process.memory_info().rss, pause=0.5) as sizes,
     ):
         for prompt_bytes in (1000, 200_000):
-            for closes in (False, True):
-                added = added_ms(http, engine, proxy, prompt_bytes, closes)
-                case = (
-                    f"{prompt_bytes // 1000} KB, {'a new' if closes else 'an open'} connection to the engine"
-                )
-                p95 = statistics.quantiles(added, n=20)[-1]
-                print(f"first token, {case}: +{spread(added)} ms, p95 {p95:.2f}")
+            added = added_ms(http, engine, proxy, prompt_bytes)
+            p95 = statistics.quantiles(added, n=20)[-1]
+            print(f"first token, {prompt_bytes // 1000} KB of prompt: +{spread(added)} ms, p95 {p95:.2f}")
+        print(f"CPU while idle: {idle_share(process):.2%} of a core")
         for streams in (1, 16):
             print(f"CPU a token, {streams} at once: {cpu_ms_a_token(http, proxy, process, streams):.3f} ms")
         counted = http.get(f"{proxy}/v1/stats").json()["requests"]["completion_tokens_total"]
-        assert counted == 4 * PAIRS + 17 * STREAM_TOKENS
+        assert counted == 2 * PAIRS + 17 * STREAM_TOKENS
     print(f"most resident memory: {max(sizes) / 1e6:.0f} MB")
 
 

@@ -121,7 +121,7 @@ def test_a_poll_loads_none_of_a_routers_models_and_lets_one_sleep(model_file, tm
     (tmp_path / "models").mkdir()
     for name in ("first", "second"):
         (tmp_path / f"models/{name}.gguf").symlink_to(model_file)
-    flags = ("--models-dir", tmp_path / "models", "--metrics", "--sleep-idle-seconds", 1)
+    flags = ("--models-dir", tmp_path / "models", "--metrics", "--sleep-idle-seconds", 2)
     with (
         llama_server(tmp_path, *flags) as engine,
         watching(engine.url) as polled,
@@ -141,7 +141,7 @@ def test_a_poll_loads_none_of_a_routers_models_and_lets_one_sleep(model_file, tm
 
 
 def test_a_poll_does_not_wake_a_server_that_sleeps(model_file, tmp_path):
-    with llama_server(tmp_path, "--model", model_file, "--metrics", "--sleep-idle-seconds", 1) as engine:
+    with llama_server(tmp_path, "--model", model_file, "--metrics", "--sleep-idle-seconds", 2) as engine:
 
         def sleeps():
             return engine.http.get("/props").json()["is_sleeping"]

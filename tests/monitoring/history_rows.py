@@ -6,7 +6,7 @@ import uuid
 from tokometer_exporter.history.backlog import Backlog
 from tokometer_exporter.history.keeper import Keeper
 from tokometer_exporter.history.retention import Retention
-from tokometer_exporter.history.sampler import counters_of, gauges_of
+from tokometer_exporter.history.sampler import reading_of, sample_of
 from tokometer_exporter.ledger import Objectives
 from tokometer_exporter.records import Done, Work
 
@@ -33,7 +33,8 @@ class HistoryRows:
         """One second in which one request decoded."""
         work = {"decode_tokens": speed, "decode_seconds": 1.0, "engine_decode_seconds": 1.0}
         backlog = Backlog()
-        sample = counters_of([]) | gauges_of([], 0) | work | {"running_seconds": 1.0}
+        idle = reading_of([])
+        sample = sample_of(idle.counters, idle.gauges, 0) | work | {"running_seconds": 1.0}
         backlog.samples.append({"time": int(self.now - ago), "model": model, **sample})
         self._save(backlog)
 

@@ -26,18 +26,17 @@ class Unpollable(EngineFault):
     """It is up, and has no counters to offer. The message says what to do instead."""
 
 
-def open_transport() -> httpx.AsyncHTTPTransport:
-    """It follows no redirect, keeps no cookie and heeds no proxy variable, so it reaches one address only."""
-    limits = httpx.Limits(max_connections=None, keepalive_expiry=IDLE_CONNECTION_SECONDS)
-    return httpx.AsyncHTTPTransport(limits=limits)
-
-
-def unreachable(error: httpx.RequestError) -> str:
+def unreachable(error: Exception) -> str:
     """An error's own text may quote a request or a reply."""
     cause: BaseException | None = error
     while cause:
+        if isinstance(cause, ConnectionRefusedError):
+            return "it refuses connections"
         if isinstance(cause, OSError) and cause.strerror:
-            return "it refuses connections" if isinstance(cause, ConnectionRefusedError) else cause.strerror
+            return cause.strerror
+        if isinstance(cause, BaseExceptionGroup):  # one for each address of its name
+            cause = cause.exceptions[-1]
+            continue
         cause = cause.__cause__ or cause.__context__
     return f"the connection failed ({type(error).__name__})"
 
@@ -45,10 +44,13 @@ def unreachable(error: httpx.RequestError) -> str:
 class EngineClient:
     """Each method sends one GET under the engine's root, and raises an EngineFault if nothing answers."""
 
-    def __init__(self, root: httpx.URL, key: str | None, transport: httpx.AsyncBaseTransport) -> None:
+    def __init__(self, root: httpx.URL, key: str | None) -> None:
         headers = {"User-Agent": "tokometer-exporter"}
         if key:
             headers["Authorization"] = f"Bearer {key}"
+        limits = httpx.Limits(keepalive_expiry=IDLE_CONNECTION_SECONDS)
+        # It follows no redirect and heeds no proxy variable, so it reaches this address alone.
+        transport = httpx.AsyncHTTPTransport(limits=limits)
         self._http = httpx.AsyncClient(base_url=root, headers=headers, transport=transport, trust_env=False)
 
     async def get(self, path: str, seconds: float = ANSWER_SECONDS, **query: str | int) -> httpx.Response:

@@ -102,6 +102,7 @@ class Engine:
 
     name: ClassVar[str]
     lists_requests: ClassVar[bool] = False  # in its polls
+    least_pause: ClassVar[float] = 0  # seconds between two polls
     # Through the proxy:
     tells: ClassVar[tuple[str, ...]] = USAGE
     timed_by: ClassVar[TimedBy] = "watcher"  # as a rule

@@ -74,6 +74,8 @@ class Rest:
 
 class LlamaCpp(Engine):
     name = "llama.cpp"
+    # It looks for a client's hang-up once a second has passed without any answer, and a scrape is one.
+    least_pause = 1.1
     tells = (*USAGE, *CACHED)
     timed_by = "engine"
     needs_usage = False  # every stream ends with `timings`, which asking would move to another chunk

@@ -234,6 +234,7 @@ class WatchLedger(Ledger):
         assert done.watched
         books = self.books_of(done.model)
         books.recent.append(done)
+        books.gauges |= {"ctx": done.ctx} if done.ctx else {}
         if (verdict := self.objectives.verdict(done)) is not None:
             books.count({VERDICTS[verdict]: 1, VERDICTS[not verdict]: 0})
         figures = done.figures

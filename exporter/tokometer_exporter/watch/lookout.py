@@ -13,6 +13,8 @@ from .ledger import WatchLedger
 
 log = logging.getLogger("tokometer.watch")
 
+LOOKS_BEFORE_IDENTIFYING = 60  # again: one engine may have replaced another between two looks
+
 OnStatus = Callable[[Engine, Status], Awaitable[None]]  # may raise an EngineFault
 
 
@@ -30,10 +32,12 @@ class Lookout:
         self._address = address
         self._on_status = on_status
         self._looking = asyncio.Lock()
+        self._looks = 0
 
     async def run(self, pause: float) -> NoReturn:
         while True:
-            await asyncio.sleep(pause)
+            least = self.engine.least_pause if self._ledger.way == "poll" else 0
+            await asyncio.sleep(max(pause, least))
             await self.look()
 
     async def look_if_down(self) -> None:
@@ -54,7 +58,8 @@ class Lookout:
                 self._note(f"its answer cannot be read ({type(error).__name__})")
 
     async def _look(self) -> None:
-        if not self._ledger.up or isinstance(self.engine, Other):
+        self._looks += 1
+        if not self._ledger.up or self._looks % LOOKS_BEFORE_IDENTIFYING == 0:
             found = await identify(self._client)
             if type(found) is not type(self.engine):
                 self.engine = found

@@ -7,6 +7,7 @@ from ..engines.client import NoAnswer
 from ..engines.engine import Engine, Poll, Status
 from .ledger import WatchLedger
 
+OF_LISTED_REQUESTS = ("seconds", "time_to_first_token", "slo_met", "slo_missed")
 RISES_UNTIL_A_RESTART = ("completion_tokens", "prompt_tokens", "prefill_seconds")
 
 
@@ -35,6 +36,7 @@ class Poller:
             return
         ledger = self._ledger
         ledger.lists_requests = engine.lists_requests
+        ledger.expect(OF_LISTED_REQUESTS if engine.lists_requests else ())
         ledger.names.listed = status.models
         gauges: defaultdict[str, Counter[str]] = defaultdict(Counter)
         for name, poll in polled.models.items():

@@ -16,7 +16,7 @@ from ..records import Finish, Refusal, Trace
 from ..responses import error_json, json_response
 from .ledger import WatchLedger, new_id
 from .lookout import Lookout
-from .relay import Incoming, Relay
+from .relay import REDIRECT, Incoming, Relay
 from .replies import Reply, reply_to
 from .timing import timed
 from .upstream import Upstream
@@ -125,7 +125,7 @@ class Proxy:
 
     def _book(self, relay: Relay, reply: Reply, engine: Engine, caller: Caller) -> None:
         status = relay.status
-        if status and status >= 300 and (status < 500 or status in REFUSALS):
+        if status and status >= REDIRECT and (status < 500 or status in REFUSALS):
             return self._refuse(caller, status, REFUSALS.get(status, "other"))
         if not reply.generates:
             return None

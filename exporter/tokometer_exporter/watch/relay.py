@@ -3,19 +3,22 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
-from contextlib import aclosing
 
-import httpx
+import h11
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from ..engines.client import unreachable
 from ..errors import RequestError
+from .exchange import Broken, Exchange
+from .port import WRITE_CHUNK
 from .replies import Reply
 from .tap import Tap
 from .upstream import Upstream, end_to_end
 from .usage import UsageRemover
 
+REDIRECT = 300  # the first status that is no success
 BAD_GATEWAY = 502
 REJECTED = (400, 422)
 USAGE_SECONDS = 1.0  # that the usage gets to arrive, after a client has left at the reply's last word
@@ -87,7 +90,7 @@ class Relay:
                 self.client_left = True
         except ClientDisconnect:
             self.client_left = True
-        except httpx.RequestError as error:
+        except Broken as error:
             if self.status is None:
                 message = f"The engine does not answer: {unreachable(error)}"
                 raise RequestError(message, None, "unavailable", BAD_GATEWAY) from None
@@ -98,31 +101,43 @@ class Relay:
             await asyncio.wait([passing])
 
     async def _pass(self, reply: Reply | None, asking: bytes | None, remover: UsageRemover | None) -> None:
+        if asking:
+            async with self._upstream.exchange(self._scope, whole(asking), len(asking), True) as exchange:
+                head = await exchange.head()
+                if (
+                    head.status_code not in REJECTED
+                ):  # or the fault may be ours, and the client's own is tried
+                    return await self._pass_response(exchange, head, reply, remover)
         incoming = self._incoming
-        body = bytes(incoming.start) if incoming.ended.is_set() else incoming.pieces()
-        response = await self._upstream.send(self._scope, asking or body, readable=reply is not None)
-        if asking and response.status_code in REJECTED:  # the fault may be ours, so the client's own is tried
-            await response.aclose()
-            response = await self._upstream.send(self._scope, body, readable=True)
-            remover = None
-        async with aclosing(response):
-            self.status = response.status_code
-            if (
-                reply
-                and response.is_success
-                and response.headers.get("content-encoding") in (None, "identity")
-            ):
-                self.tap = Tap(reply, response.headers.get("content-type", ""), remover)
-            await self._pass_response(response, self.tap)
+        length = len(incoming.start) if incoming.ended.is_set() else None
+        async with self._upstream.exchange(self._scope, incoming.pieces(), length, bool(reply)) as exchange:
+            return await self._pass_response(exchange, await exchange.head(), reply, None)
 
-    async def _pass_response(self, response: httpx.Response, tap: Tap | None) -> None:
-        headers = end_to_end(
-            response.headers.raw, [b"content-length"] if tap and tap.changes_the_body else ()
-        )
-        headers = [(name.lower(), value) for name, value in headers]
-        await self._send({"type": "http.response.start", "status": response.status_code, "headers": headers})
-        async for piece in response.aiter_raw():
-            if passed := tap.feed(piece, time.monotonic()) if tap else piece:
-                await self._send({"type": "http.response.body", "body": passed, "more_body": True})
+    async def _pass_response(
+        self, exchange: Exchange, head: h11.Response, reply: Reply | None, remover: UsageRemover | None
+    ) -> None:
+        self.status = head.status_code
+        given = Headers(raw=list(head.headers))
+        if reply and self.status < REDIRECT and given.get("content-encoding", "identity") == "identity":
+            self.tap = Tap(reply, given.get("content-type", ""), remover)
+        tap = self.tap
+        has_length = "content-length" in given and "transfer-encoding" not in given
+        has_length &= not (tap and tap.changes_the_body)
+        headers = end_to_end(head.headers, () if has_length else [b"content-length"])
+        await self._send({"type": "http.response.start", "status": self.status, "headers": headers})
+
+        is_chunked = not has_length and self._scope["http_version"] == "1.1"
+        write_chunk = self._scope["state"][WRITE_CHUNK] if is_chunked else None
+
+        def take(piece: bytes) -> bytes:
+            passed = tap.feed(piece, time.monotonic()) if tap else piece
+            return b"" if passed and write_chunk and write_chunk(passed) else passed
+
+        while left := await exchange.body(take):
+            await self._send({"type": "http.response.body", "body": left, "more_body": True})
         self._whole = True
         await self._send({"type": "http.response.body", "body": tap.end(time.monotonic()) if tap else b""})
+
+
+async def whole(body: bytes) -> AsyncIterator[bytes]:
+    yield body

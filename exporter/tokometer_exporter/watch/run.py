@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import signal
 import socket
 from collections.abc import Coroutine
 from contextlib import ExitStack
@@ -10,11 +9,9 @@ from functools import partial
 from typing import Any, NoReturn
 
 import httpx
-import uvicorn
-from starlette.types import ASGIApp
 
 from ..access import Access, given_secret, is_loopback
-from ..engines.client import EngineClient, Unpollable, open_transport
+from ..engines.client import EngineClient, Unpollable
 from ..engines.engine import Engine, Status
 from ..errors import StartupError
 from ..history.opening import open_history
@@ -31,6 +28,7 @@ from .ledger import WatchLedger
 from .lookout import Lookout, OnStatus
 from .names import ModelNames
 from .poller import Poller
+from .port import serve
 from .proxy import Proxy, expect_replies
 from .sampler import WatchSampler
 from .settings import WatchSettings, Way
@@ -39,9 +37,6 @@ from .upstream import Upstream
 log = logging.getLogger("tokometer.watch")
 
 CLIENT_SECONDS = 60  # before a client that accepts no data is dropped
-KEEP_ALIVE_SECONDS = 120  # clients' pools keep a connection for up to 90 s, and must be the first to close it
-BOOKING_SECONDS = 1  # for the requests that the shutdown's deadline has cut short
-CUT_SHORT = "ASGI callable returned without"  # how uvicorn reports a connection that we close on purpose
 
 
 class Watch:
@@ -70,54 +65,26 @@ class Watch:
     async def _look_at(self, root: httpx.URL) -> None:
         settings = self._settings
         key = None if settings.engine_key is None else given_secret(settings.engine_key, "--engine-key")
-        transport = open_transport()
         poller = Poller(self._ledger)
         on_status: dict[Way, OnStatus] = {
             "poll": poller.poll,
             "proxy": partial(expect_replies, self._ledger),
             "log": ignore,
         }
-        lookout = Lookout(
-            EngineClient(root, key, transport), self._ledger, str(root), on_status[settings.way]
-        )
+        lookout = Lookout(EngineClient(root, key), self._ledger, str(root), on_status[settings.way])
         try:
             await lookout.look(is_first=True)
         except Unpollable as fault:
             raise StartupError(f"cannot poll {root}: {fault}") from None
         poller.began |= not self._ledger.up
         if settings.proxy:
-            upstream = Upstream(root, transport, bool(self._access.key_names), key)
+            upstream = Upstream(root, bool(self._access.key_names), key)
             self.proxy = Proxy(upstream, lookout, self._ledger, self._access)
         self.tasks.append(lookout.run(settings.pause))
 
 
 async def ignore(engine: Engine, status: Status) -> None:
     """Beside a log, the status is all that is wanted."""
-
-
-async def serve(app: ASGIApp, listener: socket.socket, shutdown_seconds: float) -> None:
-    """Until SIGINT or SIGTERM. Our own server's connections need Linux, and uvicorn's do not."""
-    config = uvicorn.Config(
-        app,
-        http="h11",
-        ws="none",
-        lifespan="off",
-        interface="asgi3",
-        log_config=None,
-        access_log=False,  # a query may hold a key
-        proxy_headers=False,
-        server_header=False,
-        date_header=False,
-        timeout_keep_alive=KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=round(shutdown_seconds),
-    )
-    logging.getLogger("uvicorn.error").addFilter(lambda record: CUT_SHORT not in record.getMessage())
-    server = uvicorn.Server(config)
-    for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises the signal again when it has ended
-        signal.signal(number, server.handle_exit)
-    await server.serve([listener])
-    if cancelled := server.server_state.tasks:
-        await asyncio.wait(cancelled, timeout=BOOKING_SECONDS)
 
 
 async def start(settings: WatchSettings) -> None:
