@@ -29,6 +29,8 @@ PAIRS = 200
 PAUSE_SECONDS = 0.02  # between requests, so that the booking of one is not timed as part of the next
 TOKEN_SECONDS = 0.02
 STREAM_TOKENS = 1000
+STREAMS = (1, 16)
+ROUNDS = 5
 IDLE_SECONDS = 20
 MODELS = {"data": [{"id": "stand-in"}]}
 
@@ -157,10 +159,12 @@ def main() -> None:
             p95 = statistics.quantiles(added, n=20)[-1]
             print(f"first token, {prompt_bytes // 1000} KB of prompt: +{spread(added)} ms, p95 {p95:.2f}")
         print(f"CPU while idle: {idle_share(process):.2%} of a core")
-        for streams in (1, 16):
-            print(f"CPU a token, {streams} at once: {cpu_ms_a_token(http, proxy, process, streams):.3f} ms")
+        for streams in STREAMS:
+            costs = sorted(cpu_ms_a_token(http, proxy, process, streams) for _ in range(ROUNDS))
+            median = statistics.median(costs)
+            print(f"CPU a token, {streams} at once: {median:.2f} ms ({costs[0]:.2f}-{costs[-1]:.2f})")
         counted = http.get(f"{proxy}/v1/stats").json()["requests"]["completion_tokens_total"]
-        assert counted == 2 * PAIRS + 17 * STREAM_TOKENS
+        assert counted == 2 * PAIRS + ROUNDS * sum(STREAMS) * STREAM_TOKENS
     print(f"most resident memory: {max(sizes) / 1e6:.0f} MB")
 
 

@@ -4,6 +4,7 @@ An HTTP client library would wake a task for each token, which takes more than t
 """
 
 import asyncio
+import re
 from collections.abc import AsyncIterator, Callable
 from typing import Any, TypeVar, cast
 
@@ -12,6 +13,7 @@ import h11
 T = TypeVar("T")
 
 READ_BYTES = 1 << 15
+WHOLE_CHUNK = re.compile(rb"([0-9a-fA-F]{1,4})\r\n(.+)\r\n", re.DOTALL)
 Broken = (OSError, h11.ProtocolError)  # what an exchange raises
 
 
@@ -27,6 +29,8 @@ class Exchange(asyncio.BufferedProtocol):
         self._writable = asyncio.Event()
         self._writable.set()
         self._answered = False  # or closed
+        self._chunk = b""  # the content of the last read, if that was exactly one chunk
+        self._between_chunks = False  # h11 has just had such a read, and `body` waits for the next
         self._reset: Exception | None = None
         self._waiting: tuple[asyncio.Future[Any], Callable[[], Any]] | None = None
 
@@ -53,9 +57,17 @@ class Exchange(asyncio.BufferedProtocol):
         """Calls `take` with each piece as it arrives. Returns the first bytes that it gives back."""
 
         def step() -> bytes | None:
+            if self._between_chunks:
+                left = take(self._chunk)
+                self._between_chunks = not left  # the caller is then away, and only h11 can keep what comes
+                return left or None
+            last = None
             while isinstance(event := self._next_event(), h11.Data):
+                last = event
                 if left := take(bytes(event.data)):
                     return left
+            if last and last.chunk_start and last.chunk_end:
+                self._between_chunks = last.data == self._chunk
             return b"" if isinstance(event, h11.EndOfMessage) else None
 
         return await self._until(step)
@@ -103,10 +115,17 @@ class Exchange(asyncio.BufferedProtocol):
         return self._buffer
 
     def buffer_updated(self, nbytes: int) -> None:
-        self._http.receive_data(bytes(self._buffer[:nbytes]))
+        data = bytes(self._buffer[:nbytes])
+        # A read is mostly one token in one chunk, which would leave h11 as it is now.
+        match = WHOLE_CHUNK.fullmatch(data)
+        self._chunk = match[2] if match and int(match[1], 16) == len(match[2]) else b""
+        if not (self._chunk and self._between_chunks):
+            self._between_chunks = False
+            self._http.receive_data(data)
         self._take_step()
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self._between_chunks = False
         if exc:
             self._reset = exc
         else:

@@ -82,6 +82,7 @@ class Relay:
         leaving = asyncio.create_task(self._incoming.leaving())
         try:
             await asyncio.wait([passing, leaving], return_when=asyncio.FIRST_COMPLETED)
+            self._catch_up()
             if not passing.done() and (self._whole or (reply and reply.ended)):
                 await asyncio.wait([passing], timeout=USAGE_SECONDS)
             if passing.done():
@@ -99,6 +100,11 @@ class Relay:
             leaving.cancel()
             passing.cancel()
             await asyncio.wait([passing])
+            self._catch_up()
+
+    def _catch_up(self) -> None:
+        if self.tap:
+            self.tap.catch_up()
 
     async def _pass(self, reply: Reply | None, asking: bytes | None, remover: UsageRemover | None) -> None:
         if asking:

@@ -5,23 +5,21 @@ from typing import Any
 
 from ..engines.values import parsed
 from .replies import Reply
-from .usage import UsageRemover
+from .usage import UsageRemover, data_of
 
 MOST_HELD_BYTES = 8 << 20  # of one event or body; the rest of a larger one passes unread
 EVENT_END = re.compile(rb"\r\n\r\n|\n\n")
 LINE_END = re.compile(rb"\n")
 LONGEST_END = 4
-
-
-def data_of(event: bytes) -> bytes:
-    """Of a server-sent event."""
-    return b"\n".join(line.removeprefix(b"data:") for line in event.splitlines() if line.startswith(b"data:"))
+# Events are parsed many at a time, since one alone meets cold caches, and takes several times as long.
+MOST_UNREAD_BYTES = 1 << 14
 
 
 class Tap:
     """Gives a `Reply` the events in the pieces that pass, however they were cut.
 
-    Each piece passes at once. Only with a `remover` is an event held until it is whole.
+    Each piece passes at once. Only with a `remover` is an event held until it is whole. The reply is up to
+    date after `catch_up` or `end`.
     """
 
     def __init__(self, reply: Reply, content_type: str, remover: UsageRemover | None) -> None:
@@ -30,6 +28,8 @@ class Tap:
         self._reply = reply
         self._remover = remover if self.has_events else None
         self._unfinished = bytearray()
+        self._unread: list[tuple[bytes, float]] = []  # events, and when each came
+        self._unread_bytes = 0
         self.gave_up = False
 
     @property
@@ -52,8 +52,15 @@ class Tap:
             passed += self._rest()
         return passed if self._remover else piece
 
+    def catch_up(self) -> None:
+        for raw, at in self._unread:
+            self._reply.take(self._json(raw), at)
+        self._unread.clear()
+        self._unread_bytes = 0
+
     def end(self, at: float) -> bytes:
         """The body has ended. Returns what the client has yet to get."""
+        self.catch_up()
         rest = bytes(self._unfinished)
         if self.streamed:
             self._reply.take(self._json(rest), at)
@@ -72,9 +79,11 @@ class Tap:
         return parsed(data_of(raw) if self.has_events else raw)
 
     def _read(self, raw: bytes, at: float) -> bytes:
-        event = self._json(raw)
-        self._reply.take(event, at)
-        return self._remover.without_usage(raw, event) if self._remover else b""
+        self._unread.append((raw, at))
+        self._unread_bytes += len(raw)
+        if self._unread_bytes > MOST_UNREAD_BYTES:
+            self.catch_up()
+        return self._remover.without_usage(raw) if self._remover else b""
 
     def _rest(self) -> bytes:
         rest = self._remover.rest() + self._unfinished if self._remover else b""

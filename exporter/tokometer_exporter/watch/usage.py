@@ -6,11 +6,17 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from ..engines.values import count_at, objects_at
+from ..engines.values import count_at, objects_at, parsed
 
 ASK = b'"stream_options":{"include_usage":true},'
 # Within a string every quote is escaped, so this can match only a field.
 EMPTY_USAGE = re.compile(rb',\s*"usage":\s*(?:null|\{[^{}]*\})|"usage":\s*(?:null|\{[^{}]*\}),\s*')
+NOTABLE = re.compile(rb'"(?:usage":\s*\{|finish_reason":\s*")')
+
+
+def data_of(event: bytes) -> bytes:
+    """Of a server-sent event."""
+    return b"\n".join(line.removeprefix(b"data:") for line in event.splitlines() if line.startswith(b"data:"))
 
 
 class Order(BaseModel):
@@ -53,9 +59,12 @@ class UsageRemover:
         self._moved = moved
         self._held = b""
 
-    def without_usage(self, raw: bytes, event: Any) -> bytes:
-        """`raw` is a whole event, and `event` its JSON."""
+    def without_usage(self, raw: bytes) -> bytes:
+        """`raw` is a whole event."""
         held = self.rest()
+        if not NOTABLE.search(raw):  # as for nearly every token
+            return held + EMPTY_USAGE.sub(b"", raw, 1) if b'"usage"' in raw else held + raw
+        event = parsed(data_of(raw))
         if not isinstance(event, dict):
             return held + raw
         if event.get("usage") and not event.get("choices") and "error" not in event:

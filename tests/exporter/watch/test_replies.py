@@ -121,7 +121,7 @@ def test_output_that_was_held_back_gives_no_speed():
 def test_a_field_that_vllm_moves_to_the_usage_is_put_back():
     remover = UsageRemover(("system_fingerprint",))
     events = [chunk("a"), chunk("b", "stop"), usage() | {"system_fingerprint": "v"}, "[DONE]"]
-    passed = b"".join(map(remover.without_usage, sse(*events), events))
+    passed = b"".join(map(remover.without_usage, sse(*events)))
     assert passed == b"".join(sse(chunk("a"), chunk("b", "stop", system_fingerprint="v"), "[DONE]"))
 
 
