@@ -29,9 +29,12 @@ def test_the_readme_lists_every_page():
 
 @pytest.mark.parametrize("command", main.commands)
 def test_every_option_is_documented(command):
-    page = {"stats": "monitoring.md", "report": "history.md", "explain": "history.md"}.get(
-        command, "options.md"
-    )
+    page = {
+        "stats": "monitoring.md",
+        "watch": "watching.md",
+        "report": "history.md",
+        "explain": "history.md",
+    }.get(command, "options.md")
     text = (ROOT / "docs" / page).read_text()
     options = [each for each in main.commands[command].params if isinstance(each, click.Option)]
     flags = [(option.secondary_opts or option.opts)[0] for option in options]
