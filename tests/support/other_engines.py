@@ -42,6 +42,7 @@ class FastFlowLm(StandIn):
                 "/v1/models": listing(self.MODEL, "llama3.2:1b", owner="FastFlowLM"),
                 "/api/version": {"version": "1.0.10" if new else "0.9.45"},
                 "/v1/chat/completions": lambda call: self.chat(call.json),
+                "/api/chat": self.ollama_chat,
             }
         )
 
@@ -58,6 +59,17 @@ class FastFlowLm(StandIn):
         times = {"load_duration": 1e-6, "prefill_duration_ttft": 0.5, "decoding_duration": 0.25}
         speeds = {"prefill_speed_tps": 80.0, "decoding_speed_tps": counts["completion_tokens"] / 0.25}
         return counts | cache | times | speeds
+
+    def ollama_chat(self, call):
+        """Lines of JSON under the type of events, with a total that leaves out any wait."""
+        usage = self.usage(streamed=True)
+        counts = {"prompt_eval_count": usage["prompt_tokens"], "eval_count": usage["completion_tokens"]}
+        times = {"total_duration": 76 * 10**7, "prompt_eval_duration": 5 * 10**8, "eval_duration": 25 * 10**7}
+        lines = [
+            {"message": {"content": "a"}, "done": False},
+            {"done": True, "done_reason": "stop"} | counts | times,
+        ]
+        return Answer([f"{json.dumps(line)}\n".encode() for line in lines], content_type=EVENTS)
 
     def arrive(self, body):
         self.log("=" * 48)

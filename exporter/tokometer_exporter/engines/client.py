@@ -10,6 +10,7 @@ from prometheus_client.samples import Sample
 from .values import LARGEST, parsed
 
 ANSWER_SECONDS = 5
+NOT_RUNNING = "it refuses connections"
 NEEDS_A_KEY = (401, 403)
 IDLE_CONNECTION_SECONDS = 2  # llama.cpp and vLLM close theirs after 5 s, and must not be the first
 
@@ -31,7 +32,7 @@ def unreachable(error: Exception) -> str:
     cause: BaseException | None = error
     while cause:
         if isinstance(cause, ConnectionRefusedError):
-            return "it refuses connections"
+            return NOT_RUNNING
         if isinstance(cause, OSError) and cause.strerror:
             return cause.strerror
         if isinstance(cause, BaseExceptionGroup):  # one for each address of its name

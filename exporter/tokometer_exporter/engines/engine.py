@@ -107,7 +107,7 @@ class Engine:
     tells: ClassVar[tuple[str, ...]] = USAGE
     timed_by: ClassVar[TimedBy] = "watcher"  # as a rule
     needs_usage: ClassVar[bool] = True  # a stream has no counts unless they are asked for
-    moves_to_usage: ClassVar[tuple[str, ...]] = ()  # fields that then leave the last chunk for the usage's
+    moves_to_usage: tuple[str, ...] = ()  # fields that then leave the last chunk for the usage's
 
     def __init__(self, client: EngineClient) -> None:
         self.client = client

@@ -22,21 +22,26 @@ ECHO = re.compile(r'[^"]*?(ChatCompletionChunk|Usage): (\{.*)')
 
 
 def figures_of(usage: Any) -> Figures:
-    prompt = count_at(usage, "prompt_tokens")
-    generated = count_at(usage, "completion_tokens")
     cached = count_at(usage, "prompt_tokens_details", "cached_tokens")
     figures = Figures(
-        prompt_tokens=prompt,
+        prompt_tokens=count_at(usage, "prompt_tokens"),
         cached_prompt_tokens=cached,
-        completion_tokens=generated,
+        completion_tokens=count_at(usage, "completion_tokens"),
         prefill_seconds=seconds_at(usage, "prefill_duration_ttft"),
         decode_seconds=seconds_at(usage, "decoding_duration"),
     )
-    if cached is not None or prompt is None or generated is None:
+    if cached is not None:  # only new releases name them
         return figures.derived()
-    # The releases that name no cached tokens count neither those nor the first token. The rest of what
-    # their KV cache holds is the whole prompt.
-    whole = (count_at(usage, "active_kv_tokens") or 0) - generated
+    return from_old_counts(figures, count_at(usage, "active_kv_tokens"))
+
+
+def from_old_counts(figures: Figures, held: int | None) -> Figures:
+    """Old releases count neither the cached tokens nor the first one. `held` is what the KV cache holds."""
+    prompt = figures.prompt_tokens
+    generated = figures.completion_tokens
+    if prompt is None or generated is None:
+        return figures
+    whole = (held or 0) - generated
     return replace(
         figures,
         prompt_tokens=whole if whole >= prompt else None,
@@ -50,17 +55,22 @@ class FastFlowLm(Engine):
     name = "fastflowlm"
     tells = TELLS
     timed_by = "engine"
+    _version: str | None = None
 
     async def recognise(self) -> bool:
         return await self.is_owner("FastFlowLM")
 
     async def status(self) -> Status:
-        version = text_at(await self.client.optional("/api/version"), "version")
-        return Status(version, await self.listed_models())
+        self._version = text_at(await self.client.optional("/api/version"), "version")
+        return Status(self._version, await self.listed_models())
 
     def figures(self, usual: Figures, body: Any, choices: int) -> Figures:
         usage = value_at(body, "usage")
-        return usual if value_at(usage, "decoding_duration") is None else figures_of(usage)
+        if value_at(usage, "decoding_duration") is not None:
+            return figures_of(usage)
+        usual = replace(usual, queue_seconds=None)  # its total_duration begins after the queue and the load
+        is_old = (self._version or "").startswith("0.")
+        return from_old_counts(usual, None) if is_old and usual.decode_seconds is not None else usual
 
 
 class FastFlowLmLog(LogReader):

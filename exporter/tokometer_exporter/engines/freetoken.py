@@ -5,10 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 from ..figures import Figures
+from ..records import Finish
 from .client import EngineClient, EngineFault
 from .engine import Engine, Observation, Poll, Polled, Status
 from .stats_routes import Ring, kv_gauges
 from .values import MILLISECONDS, amount_at, count_at, known, seconds_at, text_at, value_at
+
+LEAST_TOKEN_SECONDS = 0.0005  # a faster reply was held back until its end, as for a tool call
 
 
 def observations_of(entries: list[dict[str, Any]]) -> Iterator[Observation]:
@@ -18,19 +21,16 @@ def observations_of(entries: list[dict[str, Any]]) -> Iterator[Observation]:
             continue
         seconds = seconds_at(entry, "duration_ms", unit=MILLISECONDS)
         first_token = seconds_at(entry, "ttft_ms", unit=MILLISECONDS)  # null unless it was streamed
-        failed = bool(entry.get("error"))
-        decode_seconds = None
-        if seconds and first_token is not None and generated and not failed:
-            decode_seconds = max(0.0, seconds - first_token)
-        figures = Figures(
-            prompt_tokens=count_at(entry, "prompt_tokens"),
-            completion_tokens=generated,
-            decode_seconds=decode_seconds,
-        )
+        prompt = count_at(entry, "prompt_tokens")
+        figures = Figures(prompt_tokens=prompt, completion_tokens=generated) if prompt else Figures()
+        decoding = seconds - first_token if seconds and first_token is not None else 0
+        if 0 < generated * LEAST_TOKEN_SECONDS < decoding and not entry.get("error"):
+            figures = replace(figures, decode_seconds=decoding)
+        cut_short: Finish | None = None if prompt else "aborted"  # its row then has zeros
         yield Observation(
             figures.derived(),
             text_at(entry, "model"),
-            finish="failed" if failed else None,
+            finish="failed" if entry.get("error") else cut_short,
             seconds=seconds,
             time_to_first_token=first_token,
         )

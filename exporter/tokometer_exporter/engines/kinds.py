@@ -6,13 +6,14 @@ from .fastflowlm import FastFlowLm, FastFlowLmLog
 from .freetoken import FreeToken
 from .llama_cpp import LlamaCpp
 from .llama_cpp_log import LlamaCppLog
+from .llama_cpp_python import LlamaCppPython
 from .ollama import Ollama, OllamaLog
 from .other import Other
 from .tokometer import Tokometer
 from .vllm import Vllm
 
-# llama.cpp comes before vLLM, whose test would wake it. Tokometer comes before the two that it resembles.
-ENGINES: tuple[type[Engine], ...] = (LlamaCpp, Tokometer, Ollama, FreeToken, FastFlowLm, Vllm)
+# A later one's test may disturb an earlier one, or mistake it: vLLM's would wake llama.cpp.
+ENGINES: tuple[type[Engine], ...] = (LlamaCppPython, LlamaCpp, Tokometer, Ollama, FreeToken, FastFlowLm, Vllm)
 # An earlier one's log may hold the lines of a later one.
 LOG_READERS: tuple[type[LogReader], ...] = (FastFlowLmLog, OllamaLog, LlamaCppLog)
 

@@ -26,6 +26,8 @@ class Other(Engine):
         """Its `timings` may be llama.cpp's, or Ollama's, whose prompt_n includes the cached tokens."""
         prompt_n = count_at(body, "timings", "prompt_n")
         cached = count_at(body, "timings", "cache_n")
+        if prompt_n is not None:  # as from llama.cpp behind a front of another name
+            self.moves_to_usage = ("timings",)
         if prompt_n is None or choices > 1:
             return usual
         if cached and prompt_n == usual.prompt_tokens:

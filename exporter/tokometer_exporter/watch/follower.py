@@ -4,7 +4,6 @@ import asyncio
 import logging
 import os
 import stat
-import sys
 import threading
 from collections.abc import Iterable
 from pathlib import Path
@@ -18,6 +17,7 @@ from .settings import STANDARD_INPUT
 
 log = logging.getLogger("tokometer.watch")
 
+STANDARD_INPUT_DESCRIPTOR = 0
 LOOK_SECONDS = 0.1  # between looks at a file that has not grown
 QUIET_SECONDS = 0.2  # after which no further line belongs to a request that has ended
 LINES_IN_A_TURN = 200  # of the event loop
@@ -36,6 +36,7 @@ class Follower:
         self._names_engine = names_engine  # if no lookout does
         self._path = None if given == STANDARD_INPUT else Path(given).expanduser()
         self._file: LogFile | None = None
+        self._pipe = STANDARD_INPUT_DESCRIPTOR
         self._reader: LogReader | None = None
         self._advised: str | None = None
         self._quiet: asyncio.TimerHandle | None = None
@@ -52,6 +53,7 @@ class Follower:
     def _open(self, path: Path) -> None:
         try:
             if stat.S_ISFIFO(path.stat().st_mode):
+                self._pipe = os.open(path, os.O_RDWR)  # so that it does not end when the engine restarts
                 return
             self._file = LogFile(path)
             for line in self._file.backlog():
@@ -85,8 +87,7 @@ class Follower:
         def pump() -> None:
             """On a thread that the exit need not wait for: a read of a pipe cannot be interrupted."""
             try:
-                descriptor = os.open(self._path, os.O_RDONLY) if self._path else sys.stdin.fileno()
-                while data := os.read(descriptor, READ_BYTES):
+                while data := os.read(self._pipe, READ_BYTES):
                     asyncio.run_coroutine_threadsafe(pieces.put(data), loop).result()
             finally:
                 asyncio.run_coroutine_threadsafe(pieces.put(b""), loop)

@@ -1,5 +1,6 @@
 """The ledger of a watched engine. It holds only what the engine has told."""
 
+import math
 import re
 import secrets
 from collections import Counter, deque
@@ -206,7 +207,7 @@ class WatchLedger(Ledger):
 
     def _record(self, model: str, request: Observation) -> Done:
         told = request.figures.told()
-        causes = {cause: told[name] for name, cause in PHASE_CAUSES.items() if name in told}
+        causes = causes_of(told, request.seconds or math.inf)
         request_id = request.id
         client = request.client
         if not (request_id and ENGINE_ID.fullmatch(request_id)):
@@ -248,6 +249,15 @@ class WatchLedger(Ledger):
             if name in HISTOGRAMS and value is not None:
                 books.histogram(name).observe(value, exemplar, self.clock())
         self.enter(done)
+
+
+def causes_of(told: Mapping[str, float], seconds: float) -> dict[Cause, float]:
+    """No more than `seconds` in all, although the decode times of several choices are summed."""
+    causes: dict[Cause, float] = {}
+    for name, cause in PHASE_CAUSES.items():
+        if name in told:
+            causes[cause] = min(told[name], max(0.0, seconds - sum(causes.values())))
+    return causes
 
 
 def new_id() -> str:

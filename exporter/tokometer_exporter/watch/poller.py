@@ -21,7 +21,7 @@ class Poller:
     """Books what each model's counters have gained since the poll before.
 
     What they held when the watch began is left out: an earlier watcher may have booked it. Set `began` if
-    the engine was down then, so that all it counts is new.
+    the engine was not running then, so that all it counts is new.
     """
 
     def __init__(self, ledger: WatchLedger) -> None:

@@ -51,7 +51,9 @@ async def serve(app: ASGIApp, listener: socket.socket, shutdown_seconds: float) 
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=round(shutdown_seconds),
     )
-    logging.getLogger("uvicorn.error").addFilter(lambda record: CUT_SHORT not in record.getMessage())
+    uvicorn_log = logging.getLogger("uvicorn.error")
+    uvicorn_log.setLevel(logging.ERROR)  # its warnings are about single clients
+    uvicorn_log.addFilter(lambda record: CUT_SHORT not in record.getMessage())
     server = Server(config)
     for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises the signal again when it has ended
         signal.signal(number, server.handle_exit)

@@ -1,8 +1,8 @@
 """Stands between clients and the engine, and books each generation request that passes."""
 
 import asyncio
-import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from time import perf_counter as clock
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
@@ -49,7 +49,7 @@ class Caller:
     trace: Trace | None
     own_id: str
     key: str | None = None
-    model: str | None = None  # its own word
+    order: Order = field(default_factory=lambda: Order(b""))
 
 
 async def expect_replies(ledger: WatchLedger, engine: Engine, status: Status) -> None:
@@ -73,9 +73,7 @@ class Proxy:
         headers = Headers(scope=scope)
         reply = reply_to(scope["path"]) if scope["method"] == "POST" else None
         trace = Trace.from_traceparent(headers.get("traceparent", ""))
-        caller = Caller(
-            time.monotonic(), Client.from_headers(headers), trace, headers.get("x-request-id", "")
-        )
+        caller = Caller(clock(), Client.from_headers(headers), trace, headers.get("x-request-id", ""))
         incoming = Incoming(receive)
         relay = Relay(self._upstream, scope, incoming, send)
         try:
@@ -101,11 +99,10 @@ class Proxy:
             await self._lookout.look_if_down()
             engine = self._lookout.engine
             body = bytes(incoming.start) if incoming.ended.is_set() else b""
-            order = Order.of(body)
-            caller.model = order.model if isinstance(order.model, str) else None
+            order = caller.order = Order(body)
             asking = order.asking_for_usage(body) if reply.hides_usage and engine.needs_usage else None
             del body
-            with self._ledger.in_flight_under(self._ledger.names.of_request(caller.model)):
+            with self._ledger.in_flight_under(self._ledger.names.of_request(caller.order.model)):
                 try:
                     await relay.run(reply, asking, UsageRemover(engine.moves_to_usage) if asking else None)
                 except asyncio.CancelledError:  # the shutdown's deadline
@@ -129,21 +126,26 @@ class Proxy:
             return self._refuse(caller, status, REFUSALS.get(status, "other"))
         if not reply.generates:
             return None
-        streamed = bool(relay.tap and relay.tap.streamed)
-        request = timed(reply, engine, caller.arrival, time.monotonic(), streamed)
+        streamed = bool(relay.tap and relay.tap.streamed) and not caller.order.hides_reasoning
+        request = timed(reply, engine, caller.arrival, clock(), streamed)
         request = replace(
             request, finish=finish_of(relay, reply), key=caller.key, client=caller.client, trace=caller.trace
         )
-        if caller.own_id and caller.own_id in (reply.id or ""):  # vLLM makes its id of the client's
+        own_ids = filter(None, (caller.own_id, caller.order.own_id))
+        if any(own_id in (reply.id or "") for own_id in own_ids):  # vLLM makes its id of the client's
             request = replace(request, id=None)
         names = self._ledger.names
         served = reply.ended and request.finish != "failed"
-        model = names.of_reply(reply.model or caller.model) if served else names.of_request(caller.model)
+        model = (
+            names.of_reply(reply.model or caller.order.model)
+            if served
+            else names.of_request(caller.order.model)
+        )
         return self._ledger.book(model, request)
 
     def _refuse(self, caller: Caller, status: int, code: str) -> None:
-        model = self._ledger.names.of_request(caller.model)
-        seconds = time.monotonic() - caller.arrival
+        model = self._ledger.names.of_request(caller.order.model)
+        seconds = clock() - caller.arrival
         self._ledger.refuse(
             Refusal(
                 new_id(), model, caller.key, status, code, None, seconds, caller.trace, client=caller.client
@@ -157,7 +159,7 @@ def finish_of(relay: Relay, reply: Reply) -> Finish | None:
         return reply.finish
     if relay.client_left:
         return "aborted"
-    cut_short = relay.tap and relay.tap.streamed and not relay.tap.gave_up and reply.outputs
+    cut_short = relay.tap and relay.tap.streamed and not relay.tap.gave_up and reply.events
     return "failed" if relay.broke_off or cut_short or (relay.status or 0) >= 500 else None
 
 

@@ -1,8 +1,8 @@
 """Takes one request to the engine, and its reply back."""
 
 import asyncio
-import time
 from collections.abc import AsyncIterator
+from time import perf_counter as clock  # on Windows, `monotonic` moves in steps of 16 ms
 
 import h11
 from starlette.datastructures import Headers
@@ -136,13 +136,13 @@ class Relay:
         write_chunk = self._scope["state"][WRITE_CHUNK] if is_chunked else None
 
         def take(piece: bytes) -> bytes:
-            passed = tap.feed(piece, time.monotonic()) if tap else piece
+            passed = tap.feed(piece, clock()) if tap else piece
             return b"" if passed and write_chunk and write_chunk(passed) else passed
 
         while left := await exchange.body(take):
             await self._send({"type": "http.response.body", "body": left, "more_body": True})
         self._whole = True
-        await self._send({"type": "http.response.body", "body": tap.end(time.monotonic()) if tap else b""})
+        await self._send({"type": "http.response.body", "body": tap.end(clock()) if tap else b""})
 
 
 async def whole(body: bytes) -> AsyncIterator[bytes]:

@@ -18,6 +18,7 @@ class Reply:
     """
 
     hides_usage: ClassVar[bool] = False  # a stream has its counts only if they are asked for
+    streams_lines: ClassVar[bool] = False  # of JSON, whatever type it gives them
 
     def __init__(self) -> None:
         self.id: str | None = None
@@ -26,13 +27,22 @@ class Reply:
         self.generates = True  # Ollama's empty request only loads or unloads a model
         self.usage = Figures()  # by the API's own fields
         self.last_word: Any = None  # the event that had them, where an engine puts fields of its own
+        self.events = 0
         self.outputs = 0  # events that had any
+        self.is_whole = False  # the engine has sent all, whether or not it said why it ended
+        self._shows_reasoning = False
+        self._reasoning_tokens = 0
         self.spans: dict[int, list[float]] = {}  # when each choice had its first output, and its last
         self._ended: set[int] = set()
 
     @property
     def ended(self) -> bool:
-        return self.finish == "failed" or bool(self._ended and self._ended >= self.spans.keys())
+        every_choice = bool(self._ended) and self._ended >= self.spans.keys()
+        return self.is_whole or self.finish == "failed" or every_choice
+
+    @property
+    def hid_reasoning(self) -> bool:
+        return self._reasoning_tokens > 0 and not self._shows_reasoning
 
     @property
     def choices(self) -> int:
@@ -41,6 +51,7 @@ class Reply:
     def take(self, event: Any, at: float) -> None:
         if not isinstance(event, dict):
             return
+        self.events += 1
         if event.get("error") or event.get("type") == "error":
             self.finish = "failed"
         self._name(event)
@@ -74,17 +85,22 @@ class Completion(Reply):
     """OpenAI's chat and text completions."""
 
     hides_usage = True
-    OUTPUTS = ("content", "reasoning_content", "reasoning", "tool_calls", "refusal")
+    REASONING = ("reasoning_content", "reasoning")
+    OUTPUTS = ("content", "tool_calls", "refusal", *REASONING)
 
     def _take(self, event: dict[str, Any], at: float) -> None:
         for choice in objects_at(event, "choices"):
             index = min(count_at(choice, "index") or 0, MOST_CHOICES)
             if choice.get("text") or has_output(choice.get("delta"), self.OUTPUTS):
                 self._output(at, index)
+            self._shows_reasoning |= has_output(choice.get("delta"), self.REASONING)
             if reason := text_at(choice, "finish_reason"):
                 self._end(reason, at, index)
         if count_at(event, "usage", "prompt_tokens") or count_at(event, "usage", "completion_tokens"):
             self.last_word = event
+            self._reasoning_tokens = (
+                count_at(event, "usage", "completion_tokens_details", "reasoning_tokens") or 0
+            )
             self.usage = Figures(
                 prompt_tokens=count_at(event, "usage", "prompt_tokens"),
                 cached_prompt_tokens=count_at(event, "usage", "prompt_tokens_details", "cached_tokens"),
@@ -98,8 +114,10 @@ class Response(Reply):
     """OpenAI's Responses API."""
 
     def _take(self, event: dict[str, Any], at: float) -> None:
-        if (text_at(event, "type") or "").endswith(".delta") and event.get("delta"):
+        kind = text_at(event, "type") or ""
+        if kind.endswith(".delta") and event.get("delta"):
             self._output(at)
+            self._shows_reasoning |= "reasoning" in kind
         response = event.get("response", event)
         self._name(response)
         status = text_at(response, "status")
@@ -107,6 +125,9 @@ class Response(Reply):
             calls = any(text_at(item, "type") == "function_call" for item in objects_at(response, "output"))
             self._end("tool_calls" if calls and status == "completed" else status, at)
             self.last_word = event if "timings" in event else response
+            self._reasoning_tokens = (
+                count_at(response, "usage", "output_tokens_details", "reasoning_tokens") or 0
+            )
             self.usage = Figures(
                 prompt_tokens=count_at(response, "usage", "input_tokens"),
                 cached_prompt_tokens=count_at(response, "usage", "input_tokens_details", "cached_tokens"),
@@ -149,6 +170,7 @@ class Message(Reply):
 class OllamaReply(Reply):
     """Ollama's chat and generate."""
 
+    streams_lines = True
     OUTPUTS = ("response", "content", "thinking", "tool_calls")
 
     def _take(self, event: dict[str, Any], at: float) -> None:
@@ -185,6 +207,7 @@ class Infill(Reply):
             self._output(at, index)
         if event.get("stop"):
             self._end(text_at(event, "stop_type"), at, index)
+        if event.get("timings"):
             self.last_word = event
 
 

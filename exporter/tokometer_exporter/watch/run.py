@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import httpx
 
 from ..access import Access, given_secret, is_loopback
-from ..engines.client import EngineClient, Unpollable
+from ..engines.client import NOT_RUNNING, EngineClient, Unpollable
 from ..engines.engine import Engine, Status
 from ..errors import StartupError
 from ..history.opening import open_history
@@ -76,7 +76,7 @@ class Watch:
             await lookout.look(is_first=True)
         except Unpollable as fault:
             raise StartupError(f"cannot poll {root}: {fault}") from None
-        poller.began |= not self._ledger.up
+        poller.began |= self._ledger.fault == NOT_RUNNING
         if settings.proxy:
             upstream = Upstream(root, bool(self._access.key_names), key)
             self.proxy = Proxy(upstream, lookout, self._ledger, self._access)

@@ -1,7 +1,6 @@
 """Reads a reply's bytes on their way to the client."""
 
 import re
-from typing import Any
 
 from ..engines.values import parsed
 from .replies import Reply
@@ -23,8 +22,8 @@ class Tap:
     """
 
     def __init__(self, reply: Reply, content_type: str, remover: UsageRemover | None) -> None:
-        self.has_events = "text/event-stream" in content_type
-        self.streamed = self.has_events or "ndjson" in content_type
+        self.streamed = "text/event-stream" in content_type or "ndjson" in content_type
+        self.has_events = "text/event-stream" in content_type and not reply.streams_lines
         self._reply = reply
         self._remover = remover if self.has_events else None
         self._unfinished = bytearray()
@@ -54,7 +53,7 @@ class Tap:
 
     def catch_up(self) -> None:
         for raw, at in self._unread:
-            self._reply.take(self._json(raw), at)
+            self._take(raw, at)
         self._unread.clear()
         self._unread_bytes = 0
 
@@ -63,20 +62,23 @@ class Tap:
         self.catch_up()
         rest = bytes(self._unfinished)
         if self.streamed:
-            self._reply.take(self._json(rest), at)
+            self._take(rest, at)
         else:  # it may be lines of JSON under the wrong type, or a list of replies
             body = parsed(rest)
             events = [parsed(line) for line in rest.splitlines()] if body is None else [body]
             for event in body if isinstance(body, list) else events:
                 self._reply.take(event, at)
+            self._reply.is_whole = True
         return self._rest()
 
     def _end_of_event(self, start: int) -> int | None:
         match = (EVENT_END if self.has_events else LINE_END).search(self._unfinished, start)
         return match.end() if match else None
 
-    def _json(self, raw: bytes) -> Any:
-        return parsed(data_of(raw) if self.has_events else raw)
+    def _take(self, raw: bytes, at: float) -> None:
+        data = data_of(raw) if self.has_events else raw
+        self._reply.is_whole |= data.strip() == b"[DONE]"
+        self._reply.take(parsed(data), at)
 
     def _read(self, raw: bytes, at: float) -> bytes:
         self._unread.append((raw, at))

@@ -11,8 +11,9 @@ MOST_TOKENS_IN_AN_EVENT = 4
 
 
 def timed(reply: Reply, engine: Engine, arrival: float, end: float, streamed: bool) -> Observation:
-    """`arrival` and `end` are on the clock of the reply's events."""
+    """`arrival` and `end` are on the clock of the reply's events. `streamed` is whether its tokens were."""
     figures = engine.figures(reply.usage, reply.last_word, reply.choices) if reply.ended else Figures()
+    streamed &= not reply.hid_reasoning
     first_output = min((first - arrival for first, _ in reply.spans.values() if streamed), default=None)
     request = Observation(figures, reply.model, reply.finish, reply.id, end - arrival, first_output)
     if figures.decode_seconds is not None:

@@ -4,9 +4,7 @@ import json
 import re
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
-
-from ..engines.values import count_at, objects_at, parsed
+from ..engines.values import count_at, objects_at, parsed, text_at, value_at
 
 ASK = b'"stream_options":{"include_usage":true},'
 # Within a string every quote is escaped, so this can match only a field.
@@ -19,28 +17,25 @@ def data_of(event: bytes) -> bytes:
     return b"\n".join(line.removeprefix(b"data:") for line in event.splitlines() if line.startswith(b"data:"))
 
 
-class Order(BaseModel):
-    """The few fields of a request that the proxy reads."""
+class Order:
+    """The few fields of a request that the proxy reads. A body that is not JSON is the engine's to refuse."""
 
-    model: Any = None
-    stream: Any = None
-    stream_options: Any = None
-
-    @classmethod
-    def of(cls, body: bytes) -> "Order":
-        """A body that is not JSON is the engine's to refuse."""
-        try:
-            return cls.model_validate_json(body)
-        except ValidationError:
-            return cls()
+    def __init__(self, body: bytes) -> None:
+        fields = parsed(body)
+        self.model = text_at(fields, "model")
+        self.own_id = text_at(fields, "request_id")
+        self.hides_reasoning = value_at(fields, "include_reasoning") is False
+        self._streams = value_at(fields, "stream") is True
+        self._has_options = self._streams and "stream_options" in fields
+        self._options = value_at(fields, "stream_options")
 
     def asking_for_usage(self, body: bytes) -> bytes | None:
         """The body that asks, or None if there is no need."""
-        if self.stream is not True:
+        if not self._streams:
             return None
-        if "stream_options" not in self.model_fields_set:
+        if not self._has_options:
             return body.replace(b"{", b"{" + ASK, 1)  # every other byte stays
-        options = {} if self.stream_options is None else self.stream_options
+        options = {} if self._options is None else self._options
         if not isinstance(options, dict) or options.get("include_usage"):
             return None
         # Without include_usage, vLLM ignores the other option.

@@ -1,6 +1,7 @@
 """`watch --log`, and each engine's reader."""
 
 import json
+import os
 
 import pytest
 
@@ -177,6 +178,14 @@ def test_a_pipe_is_read_to_its_end_which_is_an_outage():
         watcher.sees_engine(up=False)
         assert [(entry["model"], entry["prompt_tokens"]) for entry in watcher.entries(1)] == [("a:1b", 100)]
         assert watcher.metrics()["tokometer_engine_info", "ollama", "engine", "0.31.0", "log"] == 1
+
+
+def test_a_named_pipe_outlasts_its_writers(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with watching("--log", tmp_path / "pipe") as watcher:
+        for starts in (1, 2):
+            (tmp_path / "pipe").write_text("\n".join([*task_lines(0), ""]))
+            watcher.entries(starts)
 
 
 def test_a_url_beside_the_log_names_the_model_and_shows_an_outage(tmp_path):

@@ -10,6 +10,7 @@ from tests.support.other_engines import FastFlowLm, FreeToken, listing
 from tests.support.server import parse_done, serving, wait_for
 from tests.support.watching import Answer, StandIn, Watcher, watching
 from tokometer_exporter.commands.main import main
+from tokometer_exporter.engines.freetoken import observations_of
 from tokometer_exporter.engines.llama_cpp import Decode
 
 
@@ -28,10 +29,13 @@ def test_freetoken_through_a_restart(new):
             engine.generate(streamed=False)
             watcher.reaches(completed=2)
             watcher.entries(2)
+            engine.stop()
+            watcher.sees_engine(up=False)
             engine.reset()
             for error in (None, None, None, "out of memory"):  # more than it had counted before
                 engine.generate(error=error)
             engine.active = 3
+            engine.start()
 
             streams = 6 if new else 4
             speeds = {"decode_tokens_total": 10 * streams, "decode_seconds_total": 0.25 * streams}
@@ -50,6 +54,30 @@ def test_freetoken_through_a_restart(new):
             assert run("stats", watcher.url, "--interval", 0.05).splitlines()[3].split()[2:] == [
                 *("80.0" if new else "-", "40.0", *"------", "25%", "5", "-")
             ]
+
+
+def test_freetokens_rows_of_a_hang_up_and_of_a_reply_that_was_held_back():
+    rows = [
+        {"duration_ms": 900, "ttft_ms": 500, "prompt_tokens": 0, "completion_tokens": 0},
+        {"duration_ms": 900, "ttft_ms": 898, "prompt_tokens": 100, "completion_tokens": 300},
+    ]
+    assert [(each.finish, each.figures.told()) for each in observations_of(rows)] == [
+        ("aborted", {}),
+        (None, {"prompt_tokens": 100, "completion_tokens": 300}),
+    ]
+
+
+def test_what_came_before_the_watch_is_left_out_though_the_first_poll_fails():
+    with FreeToken(new=True) as engine:
+        engine.generate()
+        healthy = engine.routes["/health"]
+        engine.routes["/health"] = {"status": "error"}
+        with watching(engine.url) as watcher:
+            engine.routes["/health"] = healthy
+            watcher.sees_engine(up=True)
+            engine.generate()
+            watcher.entries(1)
+            watcher.reaches(completed=1)
 
 
 def vllm_page(requests, started):
@@ -156,7 +184,8 @@ def test_tokometer_by_polls_and_through_the_proxy():
         wait_for(lambda: len(polled.lines("Request done")) == 6)
         for line in polled.lines("Request done"):
             ours = parse_done(line)
-            assert ours == pytest.approx(server.done(ours["id"]), rel=1e-3, abs=0.011)
+            for name, value in server.done(ours["id"]).items():  # its entries' seconds are rounded
+                assert ours[name] == (pytest.approx(value, 1e-3, 0.011) if type(value) is float else value)
         with watching(server.url) as keyless:
             assert keyless.stats()["watch"]["fault"] == "/v1/stats answers 401; give the right --engine-key"
 

@@ -88,6 +88,25 @@ def test_a_client_that_asks_gets_the_usage_and_its_body_is_untouched(engine, pro
     assert engine.calls_to(CHAT)[0].body == body
 
 
+@pytest.mark.parametrize("body", [b'\xef\xbb\xbf{"stream":true}', b' {"user":"\\ud83d","stream":true}'])
+def test_usage_is_asked_for_despite_a_bom_or_half_an_emoji(engine, proxy, body):
+    proxy.http.post(CHAT, content=body)
+    assert proxy.last_entry()["completion_tokens"] == 2
+
+
+def test_a_request_that_hides_its_reasoning_is_not_timed(engine, proxy):
+    proxy.chat(stream=True, include_reasoning=False)
+    assert not proxy.last_entry().keys() & {"decode_seconds", "time_to_first_token_seconds"}
+
+
+@pytest.mark.parametrize("in_body", [False, True])
+def test_an_id_that_is_made_of_the_clients_text_is_not_kept(engine, proxy, in_body):
+    text = "MyPrivateProjectName"
+    engine.routes[CHAT] = WHOLE | {"id": f"chatcmpl-{text}"}
+    proxy.chat(**{"request_id": text} if in_body else {"headers": {"X-Request-Id": text}})
+    assert proxy.last_entry()["id"].startswith("req-")
+
+
 def test_an_engine_that_rejects_the_asking_gets_the_clients_own_body(engine, proxy):
     engine.routes[CHAT] = lambda call: (
         Answer(status=422) if "stream_options" in call.json else openai_chat(call)
@@ -169,6 +188,7 @@ def test_an_engine_that_breaks_off_breaks_off_the_clients_stream(engine, proxy):
         (Answer(b'{"error":"too long"}'), "failed", None),
         (Answer(b"".join(sse(chunk("a"), {"error": {"code": 1}})), content_type=EVENTS), "failed", None),
         (Answer(b"".join(sse(chunk("a"))), content_type=EVENTS), "failed", None),
+        (Answer(b"".join(sse(chunk(""))), content_type=EVENTS), "failed", None),
         (Answer(b"\xff[" * 99), "completed", None),
         (
             Answer(json.dumps(WHOLE | {"usage": {"prompt_tokens": -1, "completion_tokens": "2"}}).encode()),

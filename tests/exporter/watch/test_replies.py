@@ -5,7 +5,8 @@ import json
 import pytest
 
 from tests.support.other_engines import FastFlowLm, chunk
-from tests.support.watching import EVENTS, LINES, sse, watching
+from tests.support.server import wait_for
+from tests.support.watching import EVENTS, LINES, StandIn, sse, watching
 from tokometer_exporter.engines.freetoken import FreeToken
 from tokometer_exporter.engines.llama_cpp import LlamaCpp
 from tokometer_exporter.engines.ollama import Ollama
@@ -118,6 +119,47 @@ def test_output_that_was_held_back_gives_no_speed():
     assert request.figures.told() == {"prompt_tokens": 100, "completion_tokens": 11}
 
 
+@pytest.mark.parametrize("shown", [False, True])
+def test_reasoning_that_was_not_streamed_gives_no_speed(shown):
+    thought = {"choices": [{"delta": {"reasoning": "a" if shown else None}}]}
+    counts = usage(completion=4, completion_tokens_details={"reasoning_tokens": 2})
+    request = read(Other(None), CHAT, [thought, chunk("a"), chunk("b", "stop"), counts])
+    assert (request.figures.decode_seconds, request.time_to_first_token) == (
+        (2, 1) if shown else (None, None)
+    )
+
+
+@pytest.mark.parametrize(
+    ("path", "events", "content_type"),
+    [
+        (CHAT, [chunk("a"), usage(), "[DONE]"], EVENTS),
+        (CHAT, [usage()], "application/json"),
+        ("/completion", [{"timings": TIMES | {"cache_n": 60, "prompt_n": 40}}], "application/json"),
+    ],
+)
+def test_a_whole_reply_counts_without_a_finish_reason(path, events, content_type):
+    request = read(Other(None), path, events, content_type)
+    assert (request.figures.prompt_tokens, request.figures.completion_tokens, request.finish) == (
+        100,
+        11,
+        None,
+    )
+
+
+def test_a_server_that_a_listing_would_interrupt_is_never_asked_for_one():
+    schema = {"info": {"title": "🦙 llama.cpp Python API", "version": "0.3.16"}}
+    with StandIn({"/openapi.json": schema}) as engine, watching(engine.url, "--proxy") as proxy:
+        wait_for(lambda: len(engine.calls) > 3)
+        assert {call.path for call in engine.calls} == {"/openapi.json"}
+        assert proxy.stats()["watch"]["engine"] == "llama-cpp-python"
+
+
+def test_an_unknown_engine_that_has_sent_timings_has_them_put_back():
+    engine = Other(None)
+    read(engine, CHAT, [chunk(finish="stop"), usage() | {"timings": TIMES | {"prompt_n": 40}}])
+    assert (engine.moves_to_usage, Other(None).moves_to_usage) == (("timings",), ())
+
+
 def test_a_field_that_vllm_moves_to_the_usage_is_put_back():
     remover = UsageRemover(("system_fingerprint",))
     events = [chunk("a"), chunk("b", "stop"), usage() | {"system_fingerprint": "v"}, "[DONE]"]
@@ -131,7 +173,11 @@ def test_fastflowlm_through_the_proxy(new):
         streamed = proxy.chat(model=engine.MODEL, stream=True)
         proxy.chat(model=engine.MODEL)
         assert ('"usage"' in streamed.text) != new  # the old form sends it unasked
-        stream, whole = proxy.entries(2)
+        proxy.post("/api/chat", model=engine.MODEL)
+        stream, whole, lines = proxy.entries(3)
+        assert (lines["decode_tps"], lines.get("prefill_tps")) == (40, None if new else 80)
+        assert lines["queue_seconds"] != 0.01  # which its own total would give
+        assert sum(lines["causes"].values()) <= lines["seconds"] + 1e-5
         generated = {"completion_tokens": 11 if new else 10}
         assert (FIGURES | generated | {"prefill_tps": 80, "decode_tps": 40}).items() <= stream.items()
         assert (whole["prefill_tps"], whole["decode_tps"], whole.get("prompt_tokens")) == (
