@@ -40,9 +40,12 @@ class Lookout:
             await asyncio.sleep(max(pause, least))
             await self.look()
 
-    async def look_if_down(self) -> None:
-        """So that the first request after a restart is read as that engine's."""
-        if not self._ledger.up and not self._looking.locked():
+    async def look_before(self, model: str | None) -> None:
+        """So that a request is booked rightly just after a restart, or just after its model was pulled."""
+        if not self._ledger.up:
+            if not self._looking.locked():
+                await self.look()
+        elif self._ledger.names.may_be_new(model):
             await self.look()
 
     async def look(self, is_first: bool = False) -> None:

@@ -1,6 +1,7 @@
 """Chooses the `model` label, so that no client can put its own text there, or add series without end."""
 
 import re
+from collections import deque
 from collections.abc import Sequence
 
 OTHER_MODEL = "(other)"
@@ -17,6 +18,7 @@ class ModelNames:
         self.listed: Sequence[str] | None = None
         self._usual = usual  # the operator's name for a model that has no other
         self._labels: set[str] = set()
+        self._aliases: deque[int] = deque(maxlen=MOST_MODELS)  # hashes of names that it serves unlisted
 
     def of_engine(self, name: str) -> str:
         """For a name that no client has had a hand in."""
@@ -27,10 +29,8 @@ class ModelNames:
 
     def of_request(self, name: str | None) -> str:
         """For what a client asked for, which the engine may not have."""
-        plain = (name or "").removesuffix(OLLAMA_TAG).casefold()
-        for model in self._labels if self.listed is None else self.listed:
-            if model.removesuffix(OLLAMA_TAG).casefold() == plain:
-                return self.of_engine(model)
+        if model := self._find(name):
+            return self.of_engine(model)
         if self._usual:
             return self.of_engine(self._usual)
         if self.listed and len(self.listed) == 1:  # such engines answer to any name
@@ -43,3 +43,20 @@ class ModelNames:
             known = self.of_request(name)
             return self.of_engine(name) if known == OTHER_MODEL else known
         return self.of_request(name)
+
+    def may_be_new(self, name: str | None) -> bool:
+        """Whether the engine may have gained this model since it last listed them."""
+        is_unlisted = self.listed is not None and bool(name) and not self._find(name)
+        return is_unlisted and hash(name) not in self._aliases
+
+    def note_served(self, name: str | None) -> None:
+        if self.may_be_new(name):
+            self._aliases.append(hash(name))
+
+    def _find(self, name: str | None) -> str | None:
+        def plain(model: str) -> str:
+            return model.removesuffix(OLLAMA_TAG).casefold()
+
+        wanted = plain(name or "")
+        models = self._labels if self.listed is None else self.listed
+        return next((model for model in models if plain(model) == wanted), None)

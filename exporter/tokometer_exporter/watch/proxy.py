@@ -96,10 +96,10 @@ class Proxy:
     async def _generate(self, incoming: Incoming, relay: Relay, reply: Reply, caller: Caller) -> None:
         try:
             await self._read_body(incoming)
-            await self._lookout.look_if_down()
-            engine = self._lookout.engine
             body = bytes(incoming.start) if incoming.ended.is_set() else b""
             order = caller.order = Order(body)
+            await self._lookout.look_before(order.model)
+            engine = self._lookout.engine
             asking = order.asking_for_usage(body) if reply.hides_usage and engine.needs_usage else None
             del body
             with self._ledger.in_flight_under(self._ledger.names.of_request(caller.order.model)):
@@ -136,6 +136,8 @@ class Proxy:
             request = replace(request, id=None)
         names = self._ledger.names
         served = reply.ended and request.finish != "failed"
+        if served:
+            names.note_served(caller.order.model)
         model = (
             names.of_reply(reply.model or caller.order.model)
             if served

@@ -39,6 +39,9 @@ class Tap:
         """Returns what the client gets now."""
         if self.gave_up:
             return piece
+        if self.streamed and not self._unfinished and self._is_one_event(piece):  # as for nearly every token
+            passed = self._read(piece, at)
+            return passed if self._remover else piece
         searched = max(0, len(self._unfinished) - LONGEST_END)
         self._unfinished += piece
         passed = b""
@@ -70,6 +73,10 @@ class Tap:
                 self._reply.take(event, at)
             self._reply.is_whole = True
         return self._rest()
+
+    def _is_one_event(self, piece: bytes) -> bool:
+        ending = b"\n\n" if self.has_events else b"\n"
+        return piece.endswith(ending) and piece.count(b"\n") == len(ending)
 
     def _end_of_event(self, start: int) -> int | None:
         match = (EVENT_END if self.has_events else LINE_END).search(self._unfinished, start)

@@ -269,6 +269,20 @@ def test_labels_and_lines_hold_only_names_that_the_engine_lists(engine, proxy):
     assert not proxy.lines("made-up")
 
 
+def test_a_model_that_was_just_pulled_has_its_own_label():
+    with (
+        StandIn({"/v1/models": listing("old"), CHAT: openai_chat}) as engine,
+        watching(engine.url, "--proxy", "--interval", 1000) as proxy,
+    ):
+        engine.routes["/v1/models"] = listing("old", "new")
+        for model in ("new", "alias"):
+            proxy.chat(model=model)
+        assert [entry["model"] for entry in proxy.entries(2)] == ["new", "(other)"]
+        listings = len(engine.calls_to("/v1/models"))
+        proxy.chat(model="alias")
+        assert len(engine.calls_to("/v1/models")) == listings
+
+
 def test_labels_are_bounded_if_the_engine_lists_nothing_and_repeats_any_name():
     with StandIn({CHAT: openai_chat}) as engine, watching(engine.url, "--proxy") as proxy:
         for number in range(MOST_MODELS + 5):
