@@ -39,9 +39,8 @@ class ModelNames:
 
     def of_reply(self, name: str | None) -> str:
         """For the name under which the engine has served a request. Some repeat the client's."""
-        if self.listed is None and not self._usual and name and PLAIN_NAME.fullmatch(name):
-            known = self.of_request(name)
-            return self.of_engine(name) if known == OTHER_MODEL else known
+        if self.listed is None and name and PLAIN_NAME.fullmatch(name):
+            return self.of_engine(self._find(name) or name)
         return self.of_request(name)
 
     def may_be_new(self, name: str | None) -> bool:

@@ -30,7 +30,8 @@ EXPECTED = (
     *("completed", "aborted", "failed", "refused", "slo_met", "slo_missed"),
     *("active", "seconds", "time_to_first_token"),
 )
-REFUSALS = {  # the engine's statuses; any other from 500 up is a failure
+SERVER_ERROR = 500
+REFUSALS = {  # the engine's statuses; any other server error is a failure
     401: "invalid_api_key",
     404: "model_not_found",
     408: "request_timeout",
@@ -50,6 +51,10 @@ class Caller:
     own_id: str
     key: str | None = None
     order: Order = field(default_factory=lambda: Order(b""))
+
+    def has_written(self, reply_id: str) -> bool:
+        """vLLM makes its id of the client's own, which may be any text."""
+        return any(own_id in reply_id for own_id in (self.own_id, self.order.own_id) if own_id)
 
 
 async def expect_replies(ledger: WatchLedger, engine: Engine, status: Status) -> None:
@@ -102,7 +107,7 @@ class Proxy:
             engine = self._lookout.engine
             asking = order.asking_for_usage(body) if reply.hides_usage and engine.needs_usage else None
             del body
-            with self._ledger.in_flight_under(self._ledger.names.of_request(caller.order.model)):
+            with self._ledger.in_flight_under(self._ledger.names.of_request(order.model)):
                 try:
                     await relay.run(reply, asking, UsageRemover(engine.moves_to_usage) if asking else None)
                 except asyncio.CancelledError:  # the shutdown's deadline
@@ -121,29 +126,27 @@ class Proxy:
                 return
 
     def _book(self, relay: Relay, reply: Reply, engine: Engine, caller: Caller) -> None:
-        status = relay.status
-        if status and status >= REDIRECT and (status < 500 or status in REFUSALS):
-            return self._refuse(caller, status, REFUSALS.get(status, "other"))
-        if not reply.generates:
-            return None
-        streamed = bool(relay.tap and relay.tap.streamed) and not caller.order.hides_reasoning
-        request = timed(reply, engine, caller.arrival, clock(), streamed)
-        request = replace(
-            request, finish=finish_of(relay, reply), key=caller.key, client=caller.client, trace=caller.trace
-        )
-        own_ids = filter(None, (caller.own_id, caller.order.own_id))
-        if any(own_id in (reply.id or "") for own_id in own_ids):  # vLLM makes its id of the client's
-            request = replace(request, id=None)
+        status = relay.status or 0
+        if REDIRECT <= status < SERVER_ERROR or status in REFUSALS:
+            self._refuse(caller, status, REFUSALS.get(status, "other"))
+        elif reply.generates:
+            streamed = bool(relay.tap and relay.tap.streamed) and not caller.order.hides_reasoning
+            request = replace(
+                timed(reply, engine, caller.arrival, clock(), streamed),
+                finish=finish_of(relay, reply),
+                id=None if caller.has_written(reply.id or "") else reply.id,
+                key=caller.key,
+                client=caller.client,
+                trace=caller.trace,
+            )
+            self._ledger.book(self._label(reply, caller.order.model), request)
+
+    def _label(self, reply: Reply, asked_for: str | None) -> str:
         names = self._ledger.names
-        served = reply.ended and request.finish != "failed"
-        if served:
-            names.note_served(caller.order.model)
-        model = (
-            names.of_reply(reply.model or caller.order.model)
-            if served
-            else names.of_request(caller.order.model)
-        )
-        return self._ledger.book(model, request)
+        if not reply.ended or reply.finish == "failed":
+            return names.of_request(asked_for)
+        names.note_served(asked_for)
+        return names.of_reply(reply.model or asked_for)
 
     def _refuse(self, caller: Caller, status: int, code: str) -> None:
         model = self._ledger.names.of_request(caller.order.model)
@@ -162,7 +165,7 @@ def finish_of(relay: Relay, reply: Reply) -> Finish | None:
     if relay.client_left:
         return "aborted"
     cut_short = relay.tap and relay.tap.streamed and not relay.tap.gave_up and reply.events
-    return "failed" if relay.broke_off or cut_short or (relay.status or 0) >= 500 else None
+    return "failed" if relay.broke_off or cut_short or (relay.status or 0) >= SERVER_ERROR else None
 
 
 def error_body(path: str, error: RequestError) -> object:

@@ -110,9 +110,8 @@ class Relay:
         if asking:
             async with self._upstream.exchange(self._scope, whole(asking), len(asking), True) as exchange:
                 head = await exchange.head()
-                if (
-                    head.status_code not in REJECTED
-                ):  # or the fault may be ours, and the client's own is tried
+                # A rejection may be our fault, so the client's own body is then tried.
+                if head.status_code not in REJECTED:
                     return await self._pass_response(exchange, head, reply, remover)
         incoming = self._incoming
         length = len(incoming.start) if incoming.ended.is_set() else None

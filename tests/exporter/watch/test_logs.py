@@ -180,6 +180,14 @@ def test_a_pipe_is_read_to_its_end_which_is_an_outage():
         assert watcher.metrics()["tokometer_engine_info", "ollama", "engine", "0.31.0", "log"] == 1
 
 
+def test_the_model_option_names_only_what_the_log_does_not():
+    lines = [*ollama_loads("a:1b", 1), *task_lines(0), *ollama_loads("b:2b", 2), *task_lines(0), ""]
+    with watching_a_pipe("--model", "mine") as (watcher, pipe):
+        pipe.write("\n".join(lines).encode())
+        pipe.flush()
+        assert [entry["model"] for entry in watcher.entries(2)] == ["a:1b", "mine"]
+
+
 def test_a_named_pipe_outlasts_its_writers(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with watching("--log", tmp_path / "pipe") as watcher:
