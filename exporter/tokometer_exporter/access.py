@@ -10,8 +10,8 @@ from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 
-from .access_settings import AccessSettings
 from .errors import RequestError, StartupError
+from .settings import AccessSettings
 
 DEFAULT_KEY_NAME = "default"
 # A space alone is no separator: the title "API keys" would become a key that anyone can guess.

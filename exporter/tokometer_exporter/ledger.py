@@ -26,25 +26,19 @@ class Objectives:
     token_gap: float = 0.2
 
     def verdict(self, done: Done) -> bool | None:
-        """Whether the request met both. None for a client that left before either was missed."""
-        if done.watched:
-            return self._verdict_on_told(done)
-        waited = done.seconds if done.time_to_first_token is None else done.time_to_first_token
-        gap = ratio(done.work.decode_seconds, done.work.decode_tokens)
+        """Whether the request met both. None for a client that left before either was missed.
+
+        A watched request is judged by those times that are known, and not at all if none is.
+        """
+        figures = done.figures
+        waited = done.time_to_first_token
+        if waited is None:
+            waited = figures.get("prefill_seconds", 0) if done.watched else done.seconds
+        gap = ratio(figures.get("decode_seconds", 0), figures.get("decode_tokens", 0))
         if done.outcome == "failed" or waited > self.time_to_first_token or gap > self.token_gap:
             return False
-        return None if done.outcome == "aborted" else True
-
-    def _verdict_on_told(self, done: Done) -> bool | None:
-        """By those times that are known, and None if none is."""
-        figures = done.figures
-        waited = (
-            figures.get("prefill_seconds") if done.time_to_first_token is None else done.time_to_first_token
-        )
-        gap = ratio(figures.get("decode_seconds", 0), figures.get("decode_tokens", 0))
-        if done.outcome == "failed" or (waited or 0) > self.time_to_first_token or gap > self.token_gap:
-            return False
-        return None if done.outcome == "aborted" or not (waited or gap) else True
+        is_untimed = done.watched and not (waited or gap)
+        return None if done.outcome == "aborted" or is_untimed else True
 
 
 class Entry(NamedTuple):

@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import ValidationError
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.types import Receive
 
 RETRY_AFTER_SECONDS = "1"
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -41,3 +42,9 @@ def invalid_query(error: ValidationError) -> Response:
     name = str(fault["loc"][0])
     problem = PROBLEMS.get(fault["type"], fault["msg"].removeprefix("Value error, "))
     return error_response(400, f"{name}: {problem}", name, "invalid_value")
+
+
+async def hang_up(receive: Receive) -> None:
+    """A disconnect cancels no handler and fails no send: only receive() tells of it."""
+    while (await receive())["type"] != "http.disconnect":
+        pass

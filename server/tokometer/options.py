@@ -175,7 +175,7 @@ def serve_parameters() -> list[click.Parameter]:
         setting(
             Settings, "--ray-address", "Put the replicas on this Ray cluster. Default: start a local one."
         ),
-        *accounting_options(Settings, usual_history=SERVER_HISTORY),
+        *accounting_options(usual_history=SERVER_HISTORY),
         setting(
             Settings, "--max-queue", "Requests that may wait for each model; more get a 429.", type=COUNT
         ),

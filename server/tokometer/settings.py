@@ -5,11 +5,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from tokometer_exporter.access_settings import AccessSettings as AccessSettings
+from tokometer_exporter.settings import OLLAMA_TAG as OLLAMA_TAG
+from tokometer_exporter.settings import AccessSettings as AccessSettings
+from tokometer_exporter.settings import AccountingSettings
 from tokometer_exporter.state import OFF as OFF
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-OLLAMA_TAG = ":latest"  # Ollama's clients add it to a name, or leave it out
 USUAL_HELD_BODIES = 32  # of the largest size
 LEAST_USUAL_BODY_BUDGET = 256 << 20
 
@@ -43,7 +44,7 @@ class ModelSettings:
 
 
 @dataclass(frozen=True)
-class Settings:
+class Settings(AccountingSettings):
     models: tuple[str, ...] = (DEFAULT_MODEL,)
     per_model: Mapping[str, ModelSettings] = field(default_factory=dict)  # a model need not have an entry
     memory: int | None = None
@@ -52,12 +53,6 @@ class Settings:
     ray_address: str | None = None
     host: str = "127.0.0.1"
     port: int = 8000
-    log_format: Literal["text", "json"] = "text"
-    slo_ttft: float = 5
-    slo_token_gap: float = 0.2
-    history: str | None = None  # a file, or OFF
-    history_days: int = 90
-    history_size: int = 10**9
     max_queue: int = 256
     max_body_bytes: int = 8 << 20
     max_total_body_bytes: int | None = None

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 
 import click
 
+from ..printing import printable
 from .local import Local, pass_local
 from .options import LONGEST_HISTORY_DAYS, json_option, variable
-from .printing import printable
 from .stats import token_option
 
 if TYPE_CHECKING:

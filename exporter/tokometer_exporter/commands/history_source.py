@@ -16,9 +16,9 @@ from ..history.entries import find_entry
 from ..history.opening import history_path
 from ..history.report import ReportQuery, report
 from ..lookup import explained_fields
+from ..printing import printable
 from .local import Local
 from .polling import HINTS, Unreachable, open_client, stats_url
-from .printing import printable
 
 T = TypeVar("T")
 Json = dict[str, Any]

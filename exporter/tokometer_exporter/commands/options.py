@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import click
 
-from ..access_settings import AccessSettings
+from ..settings import AccessSettings, AccountingSettings
 from ..state import OFF
 
 T = TypeVar("T")
@@ -95,30 +95,35 @@ def setting(owner: type, flag: str, help: str, **more: Any) -> click.Option:
     return option(flag, help, default=getattr(owner, field), **more)
 
 
-def accounting_options(owner: type, usual_history: str) -> list[click.Parameter]:
+def accounting_options(usual_history: str) -> list[click.Parameter]:
     """Those of the log, the objectives and the history."""
     return [
         setting(
-            owner,
+            AccountingSettings,
             "--log-format",
             "Form of the log on standard error.",
             type=click.Choice(["text", "json"]),
         ),
-        setting(owner, "--slo-ttft", "Objective for the time to first token, in seconds.", type=SECONDS),
         setting(
-            owner,
+            AccountingSettings,
+            "--slo-ttft",
+            "Objective for the time to first token, in seconds.",
+            type=SECONDS,
+        ),
+        setting(
+            AccountingSettings,
             "--slo-token-gap",
             "Objective for a request's mean gap between tokens, in seconds.",
             type=SECONDS,
         ),
         setting(
-            owner,
+            AccountingSettings,
             "--history",
             f"File for each request's figures, or off. Default: tokometer/{usual_history} in XDG_STATE_HOME.",
             type=FileOrOff(readable=False),
         ),
         setting(
-            owner,
+            AccountingSettings,
             "--history-days",
             "Days for which the history keeps single requests and charts. Daily totals stay.",
             type=click.IntRange(1, LONGEST_HISTORY_DAYS),

@@ -12,7 +12,7 @@ from ..explanation import duration
 from ..history.report import HEADLINE_PARTS, columns_of
 from ..history.rows import BATCH_BANDS
 from ..history.users import LEAST_REQUESTS
-from .printing import printable
+from ..printing import printable
 
 Json = dict[str, Any]
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from .printing import printable
+from ..printing import printable
 
 HEADER_EVERY = 20  # rows
 ROW = "{:<11} {:>9} {:>8} {:>9} {:>8} {:>5} {:>4} {:>5} {:>8} {:>5} {:>6} {:>6}"

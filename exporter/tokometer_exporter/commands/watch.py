@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from ..access_settings import AccessSettings
+from ..settings import AccessSettings
 from ..state import watcher_history
 from ..watch.settings import CHECK_SECONDS, POLL_SECONDS, WatchSettings
 from .options import SECONDS, Seconds, access_options, accounting_options, build, setting
@@ -44,7 +44,7 @@ def watch_parameters() -> list[click.Parameter]:
         setting(
             WatchSettings, "--port", "Port to listen on; 0 picks a free one.", type=click.IntRange(0, 65535)
         ),
-        *accounting_options(WatchSettings, usual_history=watcher_history("PORT")),
+        *accounting_options(usual_history=watcher_history("PORT")),
         setting(
             WatchSettings,
             "--shutdown-timeout",

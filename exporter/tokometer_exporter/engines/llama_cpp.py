@@ -8,7 +8,7 @@ from ..figures import Figures
 from .client import EngineClient, Unpollable, samples_of
 from .engine import CACHED, USAGE, Engine, Poll, Polled, Status
 from .timings import with_timings
-from .values import count_at, known, objects_at, text_at, value_at
+from .values import count_at, known, load_gauges, objects_at, text_at, value_at
 
 STEP_SECONDS = 60  # it answers these routes only between two steps
 PRINTED_PRECISION = 1e-5  # of its counters, which have six digits
@@ -149,8 +149,8 @@ class LlamaCpp(Engine):
             if tasks_of(before) == tasks_of(after):
                 decode.follow(after, own["tokens_predicted_total"], own["tokens_predicted_seconds_total"])
             counters |= {"decode_tokens": decode.tokens, "decode_seconds": decode.seconds}
-        gauges = known(running=own.get("requests_processing"), waiting=own.get("requests_deferred"))
-        return Poll(instance, counters, gauges | {"active": sum(gauges.values())} if gauges else {})
+        gauges = load_gauges(own.get("requests_processing"), own.get("requests_deferred"))
+        return Poll(instance, counters, gauges)
 
     def figures(self, usual: Figures, body: Any, choices: int) -> Figures:
         """Of several choices it tells of one alone, which would be wrong for the request."""

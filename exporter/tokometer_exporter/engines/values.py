@@ -49,3 +49,8 @@ def objects_at(body: Any, *path: str) -> list[dict[str, Any]]:
 
 def known(**amounts: float | None) -> dict[str, float]:
     return {name: amount for name, amount in amounts.items() if amount is not None}
+
+
+def load_gauges(running: float | None, waiting: float | None) -> dict[str, float]:
+    gauges = known(running=running, waiting=waiting)
+    return gauges | {"active": sum(gauges.values())} if gauges else {}

@@ -7,7 +7,7 @@ from prometheus_client.samples import Sample
 from ..histogram import SECONDS, Histogram
 from .client import Unpollable, samples_of, successful
 from .engine import Engine, Poll, Polled, Status
-from .values import count_at, known, objects_at, text_at
+from .values import count_at, known, load_gauges, objects_at, text_at
 
 PREFIX = "vllm:"
 FIRST_TOKEN = "time_to_first_token_seconds"
@@ -52,9 +52,7 @@ def poll_of(samples: list[Sample]) -> Poll:
         requests = own.get("request_generation_tokens_count", 0)
         counters["decode_tokens"] = own["request_generation_tokens_sum"] - requests
         counters["decode_seconds"] = own["request_decode_time_seconds_sum"]
-    gauges = known(running=own.get("num_requests_running"), waiting=own.get("num_requests_waiting"))
-    if gauges:
-        gauges["active"] = sum(gauges.values())
+    gauges = load_gauges(own.get("num_requests_running"), own.get("num_requests_waiting"))
     gauges |= known(kv_usage=max(values.get("kv_cache_usage_perc", ()), default=None))
     waited = own.get(f"{FIRST_TOKEN}_sum")
     started = own.get("generation_tokens_created")

@@ -134,34 +134,28 @@ def totals_row(done: Done, objectives: Objectives) -> Row:
     }
 
 
-def polled_row(day: str, model: str, setup: str, outcome: str, amounts: Mapping[str, float]) -> Row:
-    """What the counters of an engine that lists no requests have gained."""
+def ungrouped_key(day: str, model: str, setup: str, client: str, outcome: str) -> Row:
+    """Of a row of the totals that has no API key, depth or batch."""
     return {
         "day": day,
         "model": model,
         "setup": setup,
         "key": "",
-        "client": UNKNOWN,
+        "client": client,
         "outcome": outcome,
         "depth": 0,
         "batch": 0,
-        **{name: amounts.get(name) for name in ("requests", "first_tokens", "first_token_seconds")},
-        **{name: amounts.get(name) for name in FIGURE_COLUMNS},
     }
+
+
+def polled_row(day: str, model: str, setup: str, outcome: str, amounts: Mapping[str, float]) -> Row:
+    """What the counters of an engine that lists no requests have gained."""
+    columns = ("requests", "first_tokens", "first_token_seconds", *FIGURE_COLUMNS)
+    return ungrouped_key(day, model, setup, UNKNOWN, outcome) | {name: amounts.get(name) for name in columns}
 
 
 def refusals_row(day: str, model: str, client: str, requests: int) -> Row:
-    return {
-        "day": day,
-        "model": model,
-        "setup": "",
-        "key": "",
-        "client": client,
-        "outcome": "refused",
-        "depth": 0,
-        "batch": 0,
-        "requests": requests,
-    }
+    return ungrouped_key(day, model, "", client, "refused") | {"requests": requests}
 
 
 def cell_rows(done: Done) -> Iterator[Row]:

@@ -198,7 +198,7 @@ class WatchLedger(Ledger):
 
     def _declare(self, books: WatchedBooks) -> None:
         for name in self._expected:
-            if name in HISTOGRAMS and self.lists_requests:
+            if name in HISTOGRAMS:
                 books.histogram(name)
             if name == "active":
                 books.gauges.setdefault(name, 0)

@@ -4,10 +4,11 @@ import re
 from collections import deque
 from collections.abc import Sequence
 
+from ..settings import OLLAMA_TAG
+
 OTHER_MODEL = "(other)"
 MOST_MODELS = 32
 LONGEST_NAME = 200
-OLLAMA_TAG = ":latest"  # Ollama's clients add it to a name, or leave it out
 PLAIN_NAME = re.compile(r"[\w./][\w ./:@+()-]{0,199}")
 
 

@@ -11,6 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from ..engines.client import unreachable
 from ..errors import RequestError
+from ..responses import hang_up
 from .exchange import Broken, Exchange
 from .port import WRITE_CHUNK
 from .replies import Reply
@@ -43,8 +44,7 @@ class Incoming:
 
     async def leaving(self) -> None:
         await self.ended.wait()
-        while (await self._receive())["type"] != "http.disconnect":
-            pass
+        await hang_up(self._receive)
 
     async def _next(self) -> bytes:
         message = await self._receive()

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ..access_settings import AccessSettings
+from ..settings import AccessSettings, AccountingSettings
 
 Way = Literal["poll", "log", "proxy"]
 
@@ -14,7 +14,7 @@ CHECK_SECONDS = 5.0  # of an engine that is only asked whether it is up; some lo
 
 
 @dataclass(frozen=True)
-class WatchSettings:
+class WatchSettings(AccountingSettings):
     url: str | None = None
     log: str | None = None  # a file, or STANDARD_INPUT
     proxy: bool = False
@@ -23,12 +23,6 @@ class WatchSettings:
     model: str | None = None
     host: str = "127.0.0.1"
     port: int = WATCHER_PORT
-    log_format: Literal["text", "json"] = "text"
-    slo_ttft: float = 5
-    slo_token_gap: float = 0.2
-    history: str | None = None  # a file, or OFF
-    history_days: int = 90
-    history_size: int = 10**9
     shutdown_timeout: float = 30
     access: AccessSettings = field(default_factory=AccessSettings)
 

@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from tokometer_exporter.responses import hang_up
+
 from ..errors import CLIENT_LEFT, RequestError
 from ..heap import Trimmer
 from ..settings import Settings
@@ -34,12 +36,6 @@ class BodyError(RequestError):
 
 def client_left() -> BodyError:
     return BodyError("The client left", None, "client_closed", CLIENT_LEFT)
-
-
-async def hang_up(receive: Receive) -> None:
-    """A disconnect cancels no handler and fails no send: only receive() tells of it."""
-    while (await receive())["type"] != "http.disconnect":
-        pass
 
 
 class Resources:

@@ -6,9 +6,11 @@ from dataclasses import asdict
 
 import click
 
+from tokometer_exporter.printing import printable
+
 from ..models.inventory import Entry, inventory
 from ..models.stores.ollama import closed_stores
-from ..models.stores.text import printable, size_text
+from ..models.stores.text import size_text
 
 HEADINGS = ("NAME", "SIZE", "FORMAT", "PLACE", "")
 GAP = "  "

@@ -17,10 +17,11 @@ from rich.progress import (
     TransferSpeedColumn,
 )
 
+from tokometer_exporter.printing import printable
+
 from ..errors import StartupError
 from ..models.hub import Place, pull
 from ..models.stores.progress import DownloadLog, Report
-from ..models.stores.text import printable
 from ..options import distinct_names
 
 

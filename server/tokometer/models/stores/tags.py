@@ -5,9 +5,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from tokometer_exporter.printing import printable
+
 from ...errors import StartupError
 from ..gguf.header import SPLIT_NAME, split_parts
-from .text import printable
 
 SUFFIX = ".gguf"
 DEFAULT_TAGS = ("Q4_K_M", "Q8_0")  # as llama.cpp has them
