@@ -12,12 +12,14 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from .blocks import Weight, block_size
 
 PAGE_SIZE = 16
 
 Gate = Literal["silu", "gelu_tanh"]
+Activation = Literal["gelu", "gelu_tanh"]  # "gelu" is the exact one, of the error function
 Quantization = Literal["int8", "int4"]
 CacheFormat = Literal["16-bit", "int8"]
 
@@ -47,19 +49,30 @@ class Norm:
 
 
 @dataclass(frozen=True)
+class LayerNorm:
+    """A norm that also subtracts the mean, and adds a bias. Both tensors are f32."""
+
+    weight: Tensor
+    bias: Tensor
+    eps: float
+
+
+@dataclass(frozen=True)
 class Attention:
-    """One layer's causal softmax attention. Its input, qkv, is the heads of queries, keys and values."""
+    """One layer's softmax attention. Its input, qkv, is the heads of queries, keys and values."""
 
     heads: int
     kv_heads: int
     head_dim: int
-    rope: Tensor  # [positions, rotary_dim]: cosines, then sines
+    rope: Tensor  # [positions, rotary_dim]: cosines, then sines. A rotary_dim of 0 rotates nothing.
     scale: float
-    window: int | None = None  # how many keys a query sees, itself included
+    window: int | None = None  # how many keys a query sees up to its own, which is included
     query_norm: Norm | None = None
     key_norm: Norm | None = None
     gated: bool = False  # qkv ends with one more head for each query's, whose sigmoid scales the output
     cache_format: CacheFormat = "16-bit"  # one of the back end's `cache_formats`
+    # [rotary_dim / 2] of int32: the axis of `Batch.positions` that each frequency follows. None is the first.
+    rope_axes: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -114,6 +127,12 @@ class Batch:
     sample_rows: Tensor  # the rows that need logits
     load_slots: Tensor  # [sequences]: where each one's recurrent state is, or -1 at its start
     save_slots: Tensor  # [rows]: where to leave the state after each, or -1; never -1 for a sequence's last
+    # [rows]: the last position of its sequence that each row sees. It is at least the row's own, is less than
+    # the sequence's length, and never falls within a sequence. None is causal: each row's own position.
+    horizons: Tensor | None = None
+    # [rows, axes]: the positions to rotate by. Cache slots and masks follow a row's place in its sequence
+    # all the same. None rotates by that place too.
+    positions: Tensor | None = None
 
 
 class Sampling(NamedTuple):
@@ -124,6 +143,11 @@ class Sampling(NamedTuple):
     top_p: float
     min_p: float
     draw: float  # uniform in [0, 1)
+
+
+def check_activation(matrix: Matrix, activation: Activation | None) -> None:
+    if activation and matrix.gate:
+        raise ValueError("a gated matrix takes no other activation")
 
 
 class Kernels(ABC):
@@ -203,12 +227,16 @@ class Kernels(ABC):
         norm: Norm | None = None,
         scale: float = 1.0,
         add: bool = False,
+        activation: Activation | None = None,
     ) -> None:
-        """out = scale * gate(norm(x[rows]) @ matrix.T + bias), or out += that."""
+        """out = scale * f(norm(x[rows]) @ matrix.T + bias), or out += that.
+
+        f is the matrix's gate or the activation, if there is either. Raises ValueError if there are both.
+        """
 
     @abstractmethod
     def attend(self, qkv: Tensor, attention: Attention, cache: Tensor, batch: Batch, out: Tensor) -> None:
-        """Rotate, cache the new keys and values, and attend causally. May overwrite qkv."""
+        """Rotate, cache the new keys and values, and attend up to each row's horizon. May overwrite qkv."""
 
     @abstractmethod
     def recur(self, projected: Tensor, rule: DeltaRule, states: Tensor, batch: Batch, out: Tensor) -> None:
@@ -226,6 +254,10 @@ class Kernels(ABC):
     @abstractmethod
     def add_normed(self, x: Tensor, norm: Norm, out: Tensor) -> None:
         """out += norm(x)"""
+
+    def layer_norm(self, x: Tensor, norm: LayerNorm, out: Tensor) -> None:
+        """out = norm(x). `out` may be `x`."""
+        out.copy_(functional.layer_norm(x.float(), x.shape[-1:], norm.weight, norm.bias, norm.eps))
 
     @abstractmethod
     def sample(self, logits: Tensor, settings: Sequence[Sampling]) -> list[int]:

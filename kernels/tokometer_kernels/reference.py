@@ -10,6 +10,7 @@ from torch.nn import functional
 from .blocks import BLOCK_FORMATS, Blocks, Weight, runs_of
 from .interface import (
     PAGE_SIZE,
+    Activation,
     Attention,
     Batch,
     DeltaRule,
@@ -20,6 +21,7 @@ from .interface import (
     Norm,
     Quantization,
     Sampling,
+    check_activation,
 )
 
 UNIT_VECTOR_EPS = 1e-6
@@ -34,6 +36,13 @@ def rotate(x: Tensor, angles: Tensor) -> Tensor:
     cos, sin = angles[:, None].chunk(2, dim=-1)
     first, second = x[..., : angles.shape[-1]].chunk(2, dim=-1)
     return torch.cat((first * cos - second * sin, second * cos + first * sin, x[..., angles.shape[-1] :]), -1)
+
+
+def angles_at(attention: Attention, positions: Tensor) -> Tensor:
+    """The cosines and sines for [tokens, axes] positions, with each frequency at its own axis's position."""
+    if attention.rope_axes is None:
+        return attention.rope[positions[:, 0]]
+    return attention.rope.gather(0, positions[:, attention.rope_axes.repeat(2)].long())
 
 
 def unit_vectors(x: Tensor) -> Tensor:
@@ -97,7 +106,9 @@ class ReferenceKernels(Kernels):
         norm: Norm | None = None,
         scale: float = 1.0,
         add: bool = False,
+        activation: Activation | None = None,
     ) -> None:
+        check_activation(matrix, activation)
         if rows is not None:
             x = x[rows]
         y = functional.linear(rms_norm(x, norm), matrix.storage.float(), matrix.bias)
@@ -107,6 +118,8 @@ class ReferenceKernels(Kernels):
                 y = up * functional.silu(gate)
             else:
                 y = up * functional.gelu(gate, approximate="tanh")
+        if activation:
+            y = functional.gelu(y, approximate="tanh" if activation == "gelu_tanh" else "none")
         out.copy_(out + y * scale if add else y * scale)
 
     def attend(self, qkv: Tensor, attention: Attention, cache: Tensor, batch: Batch, out: Tensor) -> None:
@@ -122,14 +135,19 @@ class ReferenceKernels(Kernels):
             seen = torch.arange(length)  # the positions of all its tokens
             new = seen[length - (rows.stop - rows.start) :]
             where = batch.page_table[index, seen // PAGE_SIZE] * PAGE_SIZE + seen % PAGE_SIZE
-            query = rotate(rms_norm(queries[rows], attention.query_norm), attention.rope[new])
-            key = rotate(rms_norm(keys[rows], attention.key_norm), attention.rope[new])
+            if batch.positions is None:
+                angles = attention.rope[new]
+            else:
+                angles = angles_at(attention, batch.positions[rows])
+            query = rotate(rms_norm(queries[rows], attention.query_norm), angles)
+            key = rotate(rms_norm(keys[rows], attention.key_norm), angles)
             slots[where[new]] = (
                 torch.stack((key, values[rows]), dim=1).clamp(-largest, largest).to(cache.dtype)
             )
             key, value = slots[where].float().permute(1, 2, 0, 3)
             age = new[:, None] - seen
-            visible = (age >= 0) & (age < (attention.window or length))
+            horizons = new if batch.horizons is None else batch.horizons[rows]
+            visible = (seen <= horizons[:, None]) & (age < (attention.window or length))
             attended = functional.scaled_dot_product_attention(
                 query.transpose(0, 1), key, value, visible, scale=attention.scale, enable_gqa=True
             )
