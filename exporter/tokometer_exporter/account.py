@@ -26,7 +26,8 @@ class Account:
     polls is true. Every `at` is on the ledger's clock.
 
     The prefill ends at the first output of any choice. Queue and prefill seconds therefore add up to the
-    time to first token, in whatever order the choices are admitted and computed.
+    time to first token, in whatever order the choices are admitted and computed. After `expect_no_output`
+    it ends with the request.
 
     Those three calls alone give the causes `waiting`, `own_prefill` and `own_decode`. The others tell the
     rest apart. A step goes to `Ledger.book_step` and `join_step` before it goes to `prefill` or `output`.
@@ -54,6 +55,7 @@ class Account:
         self.work = Work()
         self.waiting_since: float | None = arrival
         self.time_to_first_token: float | None = None
+        self.expects_output = True
         self.exemplar = {"request_id": request_id}
         if trace:
             self.exemplar["trace_id"] = trace.trace_id
@@ -88,6 +90,14 @@ class Account:
         """Of the request's unfinished choices, so many hold a slot in the batch and so many wait for one."""
         self._sequences = SequenceCounts(running, waiting)
         self._most_sequences = max(self._most_sequences, running + waiting)
+
+    def expect_no_output(self) -> None:
+        """The request's sequences are prefilled and end without a token, as for embeddings and reranking.
+
+        No objective judges it, and it has no output length. Call this before `admit`. Give `prefill` each
+        sequence's `depth`, and `count_choices` all unfinished sequences, whether submitted or not.
+        """
+        self.expects_output = False
 
     def end_preparing(self, at: float) -> None:
         """All the time since the arrival went to reading the request. Call this before anything else."""
@@ -135,6 +145,17 @@ class Account:
             self._stopwatch.claim_prefill(share)
             if not step.decode_tokens:
                 self._plain_prefill.add(step)
+
+    def encode_image(self, at: float, step: Step) -> None:
+        """A slice of the encoding of one of the request's images has ended.
+
+        `at` is when, and `step` is the slice: the same two that `Ledger.book_step` has just been given. This
+        takes the place of `join_step` and `prefill`. The whole slice is the request's own.
+        """
+        self.use_engine(step.seconds)
+        self._stopwatch.claim_images(step.seconds)
+        if self.time_to_first_token is None:
+            self._extend_prefill(at)
 
     def prefill(self, at: float, tokens: int, depth: int | None = None) -> None:
         """Prompt tokens were computed for the first time. After the first output they are late.
@@ -215,6 +236,7 @@ class Account:
             plain_steps={"prefill": replace(self._plain_prefill), "decode": replace(self._plain_decode)},
             client=self.client,
             setup=self.books.setup,
+            expects_output=self.expects_output,
         )
 
     def _switch(self, state: Cause, at: float) -> None:

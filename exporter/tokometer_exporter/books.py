@@ -44,6 +44,8 @@ class EngineTotals:
     loads: int = 0
     best_bytes_per_second: float = 0.0  # of any one step
     best_operations_per_second: float = 0.0
+    image_seconds: float = 0.0  # a part of `prefill_seconds`
+    encoded_images: int = 0
 
 
 @dataclass(eq=False)
@@ -108,9 +110,23 @@ class Books:
         without_turn = self.seconds_without_turn
         if self.waits_for_turn:
             without_turn += max(0.0, at - self.turn_changed_at)
-        return EngineTime(self.engine.prefill_seconds, self.engine.decode_seconds, without_turn)
+        totals = self.engine
+        return EngineTime(totals.prefill_seconds, totals.decode_seconds, without_turn, totals.image_seconds)
 
     def book_step(self, at: float, step: Step) -> None:
+        self.last_step_at = at
+        if step.encoding:
+            self._book_encoding(step)
+        else:
+            self._book_tokens(at, step)
+
+    def _book_encoding(self, step: Step) -> None:
+        """It is prefill time, but no batch: the figures of steps that compute tokens leave it out."""
+        self.engine.prefill_seconds += step.seconds
+        self.engine.image_seconds += step.seconds
+        self.engine.encoded_images += step.encoded_images
+
+    def _book_tokens(self, at: float, step: Step) -> None:
         """The step's seconds are split between prefill and decode by its tokens."""
         totals = self.engine
         prefill_seconds = step.seconds * ratio(step.prefill_tokens, step.prefill_tokens + step.decode_tokens)
@@ -127,7 +143,6 @@ class Books:
         totals.drafted_tokens += step.drafted_tokens
         totals.accepted_tokens += step.accepted_tokens
         self.histograms.batch_size.observe(step.sequences)
-        self.last_step_at = at
         decoded = step.decoding_sequences + step.accepted_tokens  # a rejected draft is no output
         self.window.append((at, step.prefill_tokens, decoded))
         while self.window[0][0] < at - THROUGHPUT_SECONDS:

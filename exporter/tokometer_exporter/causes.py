@@ -13,6 +13,8 @@ Cause = Literal[
     "other_models",
     "preempted",
     "unfinished_step",
+    "own_images",
+    "others_images",
 ]
 CAUSES: tuple[Cause, ...] = get_args(Cause)  # each is a column of the history, so a new one needs a migration
 
@@ -23,6 +25,7 @@ class EngineTime(NamedTuple):
     prefill: float = 0.0
     decode: float = 0.0
     without_turn: float = 0.0
+    images: float = 0.0  # a part of `prefill`
 
 
 class Stopwatch:
@@ -39,6 +42,7 @@ class Stopwatch:
         self._since = arrival
         self._engine_then = engine
         self._own_prefill = 0.0  # in this state
+        self._own_images = 0.0  # likewise
 
     def switch(self, state: Cause, at: float, engine: EngineTime) -> None:
         self._seconds = self.read(at, engine)
@@ -46,10 +50,15 @@ class Stopwatch:
         self._since = max(self._since, at)
         self._engine_then = engine
         self._own_prefill = 0.0
+        self._own_images = 0.0
 
     def claim_prefill(self, seconds: float) -> None:
         """So much of the engine's prefill was for this request."""
         self._own_prefill += seconds
+
+    def claim_images(self, seconds: float) -> None:
+        """So much of the engine's encoding was of this request's images."""
+        self._own_images += seconds
 
     def read(self, at: float, engine: EngineTime, stepping_since: float | None = None) -> dict[Cause, float]:
         """The seconds from the arrival to `at`, by cause.
@@ -72,18 +81,24 @@ class Stopwatch:
         """What the present state's time may have gone to instead."""
         then = self._engine_then
         other_models = engine.without_turn - then.without_turn
-        others_prefill = engine.prefill - then.prefill - self._own_prefill
+        images = engine.images - then.images
+        others_images = images - self._own_images
+        others_prefill = engine.prefill - then.prefill - images - self._own_prefill
         match self.state:
             case "waiting" | "preempted":
                 return [("other_models", other_models)]
             case "own_prefill":
                 return [
+                    ("own_images", self._own_images),
+                    ("others_images", others_images),
                     ("others_prefill", others_prefill),
                     ("others_decode", engine.decode - then.decode),
                     ("other_models", other_models),
                 ]
             case "own_decode":  # streams share the reading of the weights, so that is nobody else's
                 return [
+                    ("own_images", self._own_images),
+                    ("others_images", others_images),
                     ("others_prefill", others_prefill),
                     ("own_prefill", self._own_prefill),
                     ("other_models", other_models),

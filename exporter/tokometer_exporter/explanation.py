@@ -14,6 +14,8 @@ WORDS: dict[Cause, str] = {
     "other_models": "waiting while other models had the cores",
     "preempted": "preempted, to make room for other requests",
     "unfinished_step": "waiting for a step of the engine that had not ended",
+    "own_images": "encoding its own images",
+    "others_images": "held up by other requests' images",
 }
 OPENINGS = {"completed": "It took", "aborted": "Its client left after", "failed": "It failed after"}
 UNTIMED_OPENINGS = {"completed": "It ended", "aborted": "Its client left", "failed": "It failed"}

@@ -28,8 +28,11 @@ class Objectives:
     def verdict(self, done: Done) -> bool | None:
         """Whether the request met both. None for a client that left before either was missed.
 
-        A watched request is judged by those times that are known, and not at all if none is.
+        A watched request is judged by those times that are known, and not at all if none is. Nor is a request
+        that expects no output.
         """
+        if not done.expects_output:
+            return None
         figures = done.figures
         waited = done.time_to_first_token
         if waited is None:
@@ -214,6 +217,7 @@ class Ledger:
         if account.admitted:
             histograms.prefill.observe(work.prefill_seconds, account.exemplar, at)
             histograms.prompt_length.observe(work.prompt_tokens, account.exemplar, at)
+        if account.admitted and account.expects_output:
             histograms.output_length.observe(work.completion_tokens, account.exemplar, at)
         for seconds in account.decode_seconds_by_choice.values():
             histograms.decode.observe(seconds, account.exemplar, at)

@@ -279,7 +279,13 @@ LATENCY = (
 ENGINE = (
     counter("engine.prefill_seconds", "Step time spent on prefill, counted once.", "engine_prefill_seconds"),
     counter("engine.decode_seconds", "Step time spent on decode, counted once.", "engine_decode_seconds"),
-    histogram("batch_sequences", "batch_size", "Sequences in each engine step."),
+    counter(
+        "engine.image_seconds",
+        "The part of the engine's prefill seconds that encoded images.",
+        "engine_image_seconds",
+    ),
+    counter("engine.encoded_images", "Images that were encoded to their end."),
+    histogram("batch_sequences", "batch_size", "Sequences in each engine step that computed tokens."),
     counter(
         "engine.stall_seconds",
         "Seconds that decoding requests lost to others' prefill.",

@@ -92,7 +92,7 @@ class SequenceCounts:
 
 @dataclass(slots=True)
 class Step:
-    """One pass of the engine over a batch."""
+    """One pass of the engine over a batch, or one slice of the encoding of an image."""
 
     seconds: float
     prefill_tokens: int = 0
@@ -105,6 +105,8 @@ class Step:
     drafted_tokens: int = 0
     accepted_tokens: int = 0  # the drafts that the model confirmed
     depth: int = 0  # the mean position of its tokens
+    encoding: bool = False  # a slice of an image's encoding, which has seconds and no tokens
+    encoded_images: int = 0  # that the slice finished
 
 
 @dataclass(slots=True)
@@ -212,6 +214,7 @@ class Done:
     client: Client = field(default_factory=Client, compare=False)
     setup: str | None = field(default=None, compare=False)  # its id
     watched: Watched | None = None
+    expects_output: bool = True  # an embedding or a reranking does not
 
     @property
     def figures(self) -> dict[str, float]:

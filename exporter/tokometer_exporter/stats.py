@@ -58,14 +58,16 @@ def figures(summaries: Sequence[Summary], recent: Collection[Done]) -> dict[str,
             "running": sum(summary.sequences.running for summary in summaries),
             "waiting": sum(summary.sequences.waiting for summary in summaries),
         },
-        "engine": {
-            "prefill_seconds_total": round(
-                sum(summary.engine_prefill_seconds for summary in summaries), DECIMALS
-            ),
-            "decode_seconds_total": round(
-                sum(summary.engine_decode_seconds for summary in summaries), DECIMALS
-            ),
-        },
+        "engine": engine(summaries),
+    }
+
+
+def engine(summaries: Sequence[Summary]) -> dict[str, float]:
+    return {
+        "prefill_seconds_total": round(sum(s.engine_prefill_seconds for s in summaries), DECIMALS),
+        "decode_seconds_total": round(sum(s.engine_decode_seconds for s in summaries), DECIMALS),
+        "image_seconds_total": round(sum(s.engine_image_seconds for s in summaries), DECIMALS),
+        "encoded_images_total": sum(summary.encoded_images for summary in summaries),
     }
 
 

@@ -26,6 +26,8 @@ class Summary:
     throughput: tuple[float, float] = (0.0, 0.0)  # prefill and decode tokens a second
     preparing: int = 0
     sequences: SequenceCounts = field(default_factory=SequenceCounts)
+    engine_image_seconds: float = 0.0
+    encoded_images: int = 0
 
     @classmethod
     def of(cls, books: Books, now: float) -> Self:
@@ -44,6 +46,8 @@ class Summary:
             books.throughput(now),
             books.preparing,
             books.sequences,
+            books.engine.image_seconds,
+            books.engine.encoded_images,
         )
 
     def counters_only(self) -> "Summary":
@@ -55,4 +59,6 @@ class Summary:
             self.outcomes,
             self.engine_prefill_seconds,
             self.engine_decode_seconds,
+            engine_image_seconds=self.engine_image_seconds,
+            encoded_images=self.encoded_images,
         )

@@ -92,7 +92,12 @@ def test_the_contracts_example_as_stats(ledger):
                 "prefill_tokens_total": 800,
             },
         },
-        "engine": {"prefill_seconds_total": 2.0, "decode_seconds_total": 1.0},
+        "engine": {
+            "prefill_seconds_total": 2.0,
+            "decode_seconds_total": 1.0,
+            "image_seconds_total": 0.0,
+            "encoded_images_total": 0,
+        },
     }
     # As text, since 12 and 12.0 are equal in Python and not to a Go poller.
     assert json.dumps({key: stats(ledger)[key] for key in expected}) == json.dumps(expected)

@@ -84,6 +84,7 @@ def request_row(request: Done | Refusal) -> Row:
         "mean_batch": request.mean_batch,
         "engine": request.watched.engine if request.watched else None,
         "timed_by": request.watched.timed_by if request.watched else None,
+        "expects_output": request.expects_output,
         **figures_of(request, request.figures),
     }
 
@@ -110,6 +111,7 @@ def request_of(row: sqlite3.Row) -> Done | Refusal:
         longest_gap=row["longest_gap"],
         mean_batch=row["mean_batch"],
         causes={cause: row[column] for cause, column in CAUSE_COLUMNS.items() if row[column] is not None},
+        expects_output=row["expects_output"] != 0,  # NULL in a row from before version 3
     )
 
 

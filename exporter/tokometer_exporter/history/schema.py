@@ -226,4 +226,13 @@ VERSION_2 = (
     "DROP TABLE samples_1",
 )
 
-MIGRATIONS = (VERSION_1, VERSION_2)  # a file's `user_version` says how many it has had
+# For images, and for requests without output. In older rows these are NULL.
+VERSION_3 = (
+    "ALTER TABLE requests ADD COLUMN cause_own_images REAL",
+    "ALTER TABLE requests ADD COLUMN cause_others_images REAL",
+    "ALTER TABLE requests ADD COLUMN expects_output INTEGER",
+    "ALTER TABLE totals ADD COLUMN cause_own_images REAL",
+    "ALTER TABLE totals ADD COLUMN cause_others_images REAL",
+)
+
+MIGRATIONS = (VERSION_1, VERSION_2, VERSION_3)  # a file's `user_version` says how many it has had
