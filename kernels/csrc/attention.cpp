@@ -11,7 +11,8 @@ constexpr int kMostPartials = 1 << 15;  // 36 MB, which the engine's working mem
 AttentionTask task_of(const Attention& op, const TokenRun& run, int first, int end) {
   const int group = op.heads / op.kv_heads;
   const int oldest = std::max(0, run.position + first / group - op.window + 1);
-  const int newest = run.position + (end - 1) / group;
+  const int last_token = (end - 1) / group;
+  const int newest = op.horizons ? op.horizons[run.row + last_token] : run.position + last_token;
   return {
       .run = run,
       .first_query = first,
@@ -21,6 +22,17 @@ AttentionTask task_of(const Attention& op, const TokenRun& run, int first, int e
       .parts = 1,
       .partial = 0,
   };
+}
+
+void check_horizons(const int32_t* horizons, int tokens, int length) {
+  int previous = 0;
+  for (int token = 0; token < tokens; ++token) {
+    const int position = length - tokens + token;
+    if (horizons[token] < std::max(position, previous) || horizons[token] >= length) {
+      throw std::invalid_argument("a horizon is out of range, or less than the one before it");
+    }
+    previous = horizons[token];
+  }
 }
 
 }  // namespace
@@ -39,11 +51,16 @@ void Runtime::find_runs(const Attention& op, const Sequences& sequences, const B
   runs_.clear();
   writes_.clear();
   check_indices(sequences.starts, sequences.count + 1, bounds.rows + 1, "a sequence's first row");
+  if (op.positions && op.rope_axes) check_indices(op.rope_axes, op.rotary_dim / 2, op.axes, "a rotary axis");
   for (int i = 0; i < sequences.count; ++i) {
     const int row = sequences.starts[i], tokens = sequences.starts[i + 1] - row;
     const int length = sequences.lengths[i];
     if (tokens < 0 || tokens > length || length > std::min(bounds.positions, sequences.table_width * kPage)) {
       throw std::invalid_argument("a sequence's length is out of range");
+    }
+    if (op.horizons) check_horizons(op.horizons + row, tokens, length);
+    if (op.positions) {
+      check_indices(op.positions + size_t(row) * op.axes, tokens * op.axes, bounds.positions, "a position");
     }
     const int32_t* pages = sequences.page_table + size_t(i) * sequences.table_width;
     check_indices(pages, divide_up(length, kPage), bounds.pages, "a page number");

@@ -47,6 +47,10 @@ NB_MODULE(_native, module) {
       .value("none", Gate::none)
       .value("silu", Gate::silu)
       .value("gelu_tanh", Gate::gelu_tanh);
+  nb::enum_<Activation>(module, "Activation")
+      .value("none", Activation::none)
+      .value("gelu", Activation::gelu)
+      .value("gelu_tanh", Activation::gelu_tanh);
 
   nb::enum_<CacheFormat>(module, "CacheFormat")
       .value("int16", CacheFormat::int16)
@@ -63,8 +67,11 @@ NB_MODULE(_native, module) {
       .def(nb::init<>())
       .def("embed", &Program::embed, "table"_a, "tokens"_a.noconvert(), "scale"_a, "out"_a.noconvert())
       .def("linear", &Program::linear, "x"_a.noconvert(), "rows"_a.noconvert().none(), "norm"_a.none(),
-           "eps"_a, "matrix"_a, "bias"_a.none(), "gate"_a, "scale"_a, "add"_a, "out"_a.noconvert())
+           "eps"_a, "matrix"_a, "bias"_a.none(), "gate"_a, "scale"_a, "add"_a, "out"_a.noconvert(),
+           "activation"_a = Activation::none)
       .def("add_normed", &Program::add_normed, "x"_a.noconvert(), "norm"_a, "eps"_a, "out"_a.noconvert())
+      .def("layer_norm", &Program::layer_norm, "x"_a.noconvert(), "weight"_a, "bias"_a, "eps"_a,
+           "out"_a.noconvert())
       .def("experts", &Program::experts, "x"_a.noconvert(), "norm"_a.none(), "eps"_a, "logits"_a.noconvert(),
            "matrices"_a, "active"_a, "renormalise"_a, "shared"_a, "gate"_a, "scale"_a, "out"_a.noconvert(),
            "read_count"_a.noconvert())
@@ -75,7 +82,8 @@ NB_MODULE(_native, module) {
       .def("attention", &Program::attention, "qkv"_a.noconvert(), "gated"_a, "heads"_a, "rope"_a,
            "query_norm"_a.none(), "key_norm"_a.none(), "eps"_a, "scale"_a, "window"_a, "cache_format"_a,
            "cache"_a.noconvert(), "starts"_a.noconvert(), "lengths"_a.noconvert(), "page_table"_a.noconvert(),
-           "out"_a.noconvert());
+           "out"_a.noconvert(), "horizons"_a.noconvert() = nb::none(), "positions"_a.noconvert() = nb::none(),
+           "rope_axes"_a.noconvert() = nb::none());
 
   nb::class_<Runtime>(module, "Runtime")
       .def(nb::init<const std::string&, int>())

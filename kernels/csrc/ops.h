@@ -27,6 +27,9 @@ constexpr int kFormatCount = sizeof kFormatNames / sizeof *kFormatNames;
 // A gated matrix alternates kPanel / 2 gate outputs with as many of the outputs that they gate.
 enum class Gate { none, silu, gelu_tanh };
 
+// What a matrix with no gate may apply to each output.
+enum class Activation { none, gelu, gelu_tanh };
+
 struct Matrix {
   uint8_t* data;
   Format format;
@@ -34,7 +37,7 @@ struct Matrix {
   int inputs;
 };
 
-// out (+)= scale * gate(rms_norm(x[row_index]) * matrix^T + bias)
+// out (+)= scale * f(rms_norm(x[row_index]) * matrix^T + bias), where f is the gate or the activation
 struct Linear {
   const float* x;
   const int32_t* row_index;  // may be null, as may norm and bias
@@ -50,6 +53,7 @@ struct Linear {
   int out_width;
   int out_stride;          // more than out_width for one part of a matrix
   bool gates_out = false;  // the matrix is all gates, and `out` holds what they gate
+  Activation activation = Activation::none;
 };
 
 // Rows that stay in registers together, with their activations in the form the format multiplies.
@@ -120,10 +124,15 @@ struct Attention {
   const float* key_norm;
   float eps;
   float scale;
-  int window;  // how many keys a query sees, itself included
+  int window;  // how many keys a query sees up to its own, which is included
   CacheFormat cache_format;
   uint8_t* cache;
   float* out;  // [tokens][heads][head_dim]
+  // Each of these may be null.
+  const int32_t* horizons = nullptr;   // [tokens]: the last position that each sees, if not its own
+  const int32_t* positions = nullptr;  // [tokens][axes]: what to rotate by, if not the place in the sequence
+  const int32_t* rope_axes = nullptr;  // [rotary_dim / 2]: each frequency's axis, if not the first
+  int axes = 0;
 };
 
 // Consecutive tokens of one sequence, for one KV head.
@@ -191,6 +200,13 @@ struct StateRun {
   int load_slot;  // -1 at a sequence's start
 };
 
+struct LayerNorm {
+  const float* weight;
+  const float* bias;
+  int width;
+  float eps;
+};
+
 struct Sampling {
   float temperature;  // 0 picks the largest logit
   int top_k;          // 0 keeps all
@@ -205,7 +221,7 @@ struct Kernels {
   const char* name;
   int tile_rows;
   FormatKernels formats[kFormatCount];
-  // Applies the bias, the gate and the scale to a panel's totals, and writes them to `out`.
+  // Applies the bias, the gate or activation, and the scale to a panel's totals, and writes them to `out`.
   void (*finish_panel)(Linear, int panel, int first_row, int rows, const PanelRow* totals);
   void (*rotate_and_cache)(const Attention&, const TokenRun&);
   void (*attend)(const Attention&, const AttentionTask&, Partial* partials);
@@ -216,6 +232,7 @@ struct Kernels {
   void (*finish_delta)(const Delta&, int row);
   void (*add_scaled)(const float* x, int width, float scale, float* out);
   void (*add_normed)(const float* x, int width, const float* norm, float eps, float* out);
+  void (*layer_norm)(const LayerNorm&, const float* x, float* out);  // of one row, which may be in place
   // Returns -1 if the logits hold NaN, +infinity or nothing finite.
   int (*sample)(const float* logits, int count, const Sampling&, float* scratch);
   uint32_t (*read_memory)(const uint8_t* from, size_t bytes);

@@ -87,7 +87,7 @@ struct Program {
   }
 
   void linear(Rows x, std::optional<Indices> rows, OptionalVector norm, float eps, const PackedParts& matrix,
-              OptionalVector bias, Gate gate, float scale, bool add, Rows out) {
+              OptionalVector bias, Gate gate, float scale, bool add, Rows out, Activation activation) {
     const int width = out.shape(1);
     const Parts parts = parts_of(matrix, gate != Gate::none, x.shape(1), width);
     int panels = 0;
@@ -95,6 +95,7 @@ struct Program {
     require(out.shape(0) == (rows ? rows->size() : x.shape(0)), "out has the wrong number of rows");
     require(!add || gate == Gate::none || parts.size() == 1,
             "a gated matrix of two formats cannot add to out");
+    require(gate == Gate::none || activation == Activation::none, "a gated matrix takes no other activation");
     const Linear whole{
         .x = x.data(),
         .row_index = rows ? rows->data() : nullptr,
@@ -109,6 +110,7 @@ struct Program {
         .out = out.data(),
         .out_width = width,
         .out_stride = width,
+        .activation = activation,
     };
     std::vector<Linear> ops;
     split_linear(whole, parts, ops);
@@ -122,6 +124,16 @@ struct Program {
             "x, the norm and out disagree");
     operations.push_back([=](Runtime& runtime) {
       runtime.add_normed(x.data(), x.shape(0), x.shape(1), norm.data(), eps, out.data());
+    });
+  }
+
+  void layer_norm(Rows x, Array<float, 1> weight, Array<float, 1> bias, float eps, Rows out) {
+    const size_t width = weight.size();
+    require(
+        x.shape(0) == out.shape(0) && x.shape(1) == width && out.shape(1) == width && bias.size() == width,
+        "x, the norm and out disagree");
+    operations.push_back([=](Runtime& runtime) {
+      runtime.layer_norm({weight.data(), bias.data(), int(width), eps}, x.data(), x.shape(0), out.data());
     });
   }
 
@@ -205,7 +217,8 @@ struct Program {
   void attention(Rows qkv, bool gated, int heads, Rows rope, OptionalVector query_norm,
                  OptionalVector key_norm, float eps, float scale, int window, CacheFormat cache_format,
                  Array<float, 3> cache, Indices starts, Indices lengths, Array<int32_t, 2> page_table,
-                 Rows out) {
+                 Rows out, std::optional<Indices> horizons, std::optional<Array<int32_t, 2>> positions,
+                 std::optional<Indices> rope_axes) {
     require(heads > 0 && window > 0 && scale >= 0, "heads, window or scale is out of range");
     const int kv_heads = cache.shape(1), head_dim = out.shape(1) / heads;
     const int width = (head_dim + kPage - 1) / kPage * kPage;
@@ -218,6 +231,10 @@ struct Program {
     require(int(rope.shape(1)) <= head_dim && rope.shape(1) % 2 == 0, "rope has the wrong width");
     require(starts.size() == lengths.size() + 1 && page_table.shape(0) == lengths.size(),
             "starts, lengths and the page table disagree");
+    require(!horizons || horizons->size() == qkv.shape(0), "each row needs a horizon");
+    require(!positions || (positions->shape(0) == qkv.shape(0) && positions->shape(1) > 0),
+            "each row needs its positions");
+    require(!rope_axes || 2 * rope_axes->size() == rope.shape(1), "each rotary frequency needs an axis");
     const Attention op{
         .qkv = qkv.data(),
         .gated = gated,
@@ -235,13 +252,17 @@ struct Program {
         .cache_format = cache_format,
         .cache = reinterpret_cast<uint8_t*>(cache.data()),
         .out = out.data(),
+        .horizons = horizons ? horizons->data() : nullptr,
+        .positions = positions ? positions->data() : nullptr,
+        .rope_axes = rope_axes ? rope_axes->data() : nullptr,
+        .axes = positions ? int(positions->shape(1)) : 0,
     };
     const Sequences sequences{int(lengths.size()), starts.data(), lengths.data(), page_table.data(),
                               int(page_table.shape(1))};
     const Bounds bounds{int(qkv.shape(0)), int(cache.shape(0)), int(rope.shape(0))};
-    operations.push_back(
-        [=, held = std::tuple(qkv, rope, query_norm, key_norm, cache, starts, lengths, page_table, out)](
-            Runtime& runtime) { runtime.attention(op, sequences, bounds); });
+    operations.push_back([=, held = std::tuple(qkv, rope, query_norm, key_norm, cache, starts, lengths,
+                                               page_table, out, horizons, positions, rope_axes)](
+                             Runtime& runtime) { runtime.attention(op, sequences, bounds); });
   }
 };
 

@@ -89,6 +89,16 @@ void Runtime::add_normed(const float* x, int rows, int width, const float* norm,
   });
 }
 
+void Runtime::layer_norm(const LayerNorm& norm, const float* x, int rows, float* out) {
+  constexpr int kItemRows = 16;  // one row takes hardly longer than claiming an item does
+  pool_.run(divide_up(rows, kItemRows), [&](int item, int) {
+    const size_t end = std::min(rows, (item + 1) * kItemRows);
+    for (size_t row = item * kItemRows; row < end; ++row) {
+      kernels_.layer_norm(norm, x + row * norm.width, out + row * norm.width);
+    }
+  });
+}
+
 void Runtime::delta(Delta op, int sequences, const int32_t* starts, const int32_t* load_slots, int rows,
                     int slots) {
   check_indices(starts, sequences + 1, rows + 1, "a sequence's first row");

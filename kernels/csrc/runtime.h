@@ -79,6 +79,7 @@ class Runtime {
   void embed(const Matrix& table, const int32_t* tokens, int count, float scale, float* out);
   void linear(std::span<const Linear> parts, int x_rows);
   void add_normed(const float* x, int rows, int width, const float* norm, float eps, float* out);
+  void layer_norm(const LayerNorm& norm, const float* x, int rows, float* out);
   void experts(const Experts& op);
   void delta(Delta op, int sequences, const int32_t* starts, const int32_t* load_slots, int rows, int slots);
   void attention(const Attention& op, const Sequences& sequences, const Bounds& bounds);

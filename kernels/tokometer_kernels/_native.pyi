@@ -33,6 +33,11 @@ class Gate(Enum):
     silu = 1
     gelu_tanh = 2
 
+class Activation(Enum):
+    none = 0
+    gelu = 1
+    gelu_tanh = 2
+
 class CacheFormat(Enum):
     int16 = 0
     int8 = 1
@@ -62,8 +67,10 @@ class Program:
         scale: float,
         add: bool,
         out: Tensor,
+        activation: Activation = ...,
     ) -> None: ...
     def add_normed(self, x: Tensor, norm: Tensor, eps: float, out: Tensor) -> None: ...
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, out: Tensor) -> None: ...
     def experts(
         self,
         x: Tensor,
@@ -113,6 +120,9 @@ class Program:
         lengths: Tensor,
         page_table: Tensor,
         out: Tensor,
+        horizons: Tensor | None = None,
+        positions: Tensor | None = None,
+        rope_axes: Tensor | None = None,
     ) -> None: ...
 
 class Runtime:

@@ -14,12 +14,14 @@ from .blocks import FLOAT_FORMATS as FLOAT_FORMATS
 from .blocks import Blocks, Weight, format_of, runs_of
 from .interface import (
     PAGE_SIZE,
+    Activation,
     Attention,
     Batch,
     DeltaRule,
     Experts,
     Gate,
     Kernels,
+    LayerNorm,
     Matrix,
     Norm,
     Quantization,
@@ -205,6 +207,7 @@ class CpuKernels(Kernels):
         norm: Norm | None = None,
         scale: float = 1.0,
         add: bool = False,
+        activation: Activation | None = None,
     ) -> None:
         with self._program() as program:
             program.linear(
@@ -218,6 +221,7 @@ class CpuKernels(Kernels):
                 scale=scale,
                 add=add,
                 out=out,
+                activation=_native.Activation[activation or "none"],
             )
 
     def attend(self, qkv: Tensor, attention: Attention, cache: Tensor, batch: Batch, out: Tensor) -> None:
@@ -238,6 +242,9 @@ class CpuKernels(Kernels):
                 lengths=batch.lengths,
                 page_table=batch.page_table,
                 out=out,
+                horizons=batch.horizons,
+                positions=batch.positions,
+                rope_axes=attention.rope_axes,
             )
 
     def recur(self, projected: Tensor, rule: DeltaRule, states: Tensor, batch: Batch, out: Tensor) -> None:
@@ -285,6 +292,10 @@ class CpuKernels(Kernels):
     def add_normed(self, x: Tensor, norm: Norm, out: Tensor) -> None:
         with self._program() as program:
             program.add_normed(x, norm.weight, norm.eps, out)
+
+    def layer_norm(self, x: Tensor, norm: LayerNorm, out: Tensor) -> None:
+        with self._program() as program:
+            program.layer_norm(x, norm.weight, norm.bias, norm.eps, out)
 
     def sample(self, logits: Tensor, settings: Sequence[Sampling]) -> list[int]:
         return self._runtime.sample(logits, settings)

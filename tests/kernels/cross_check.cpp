@@ -31,6 +31,7 @@ int main(int count, char** arguments) {
   for (const CacheFormat format : {CacheFormat::int16, CacheFormat::int8}) {
     good &= close("attention", attention(ours, format), attention(portable, format), 1e-4);
   }
+  good &= close("encoder", encoder(ours), encoder(portable), 1e-4);
   good &= close("delta rule", delta(ours), delta(portable), 1e-4);
   good &= close("sampling", samples(ours), samples(portable), 0);
   return good ? 0 : 1;

@@ -39,6 +39,7 @@ int main() {
   for (const CacheFormat format : {CacheFormat::int16, CacheFormat::int8}) {
     good &= holds("attention", attention(many, format) == attention(one, format));
   }
+  good &= holds("encoder", encoder(many) == encoder(one));
   good &= holds("delta rule", delta(many) == delta(one));
   good &= holds("sampling", samples(many) == samples(one));
   return good ? 0 : 1;

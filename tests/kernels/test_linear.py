@@ -55,6 +55,34 @@ def test_fused_operations_match_the_reference(kernels, name, gate):
     compare(kernels, name, (19, 86, 75), torch.randn(86), gate, rows=rows, norm=norm, scale=0.7, add=True)
 
 
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh"])
+def test_an_activation_matches_the_reference(kernels, name, activation):
+    compare(kernels, name, (19, 86, 75), torch.randn(86), activation=activation, scale=0.7, add=True)
+    compare(kernels, name, (3, 33, 1100), activation=activation)
+
+
+@pytest.mark.parametrize(("activation", "approximate"), [("gelu", "none"), ("gelu_tanh", "tanh")])
+def test_an_activation_is_accurate_everywhere(kernels, activation, approximate):
+    x = torch.cat((torch.linspace(-12, 12, 4001), torch.tensor([-1e10, -1e3, 1e3, 1e10, torch.nan])))[:, None]
+    expected = torch.nn.functional.gelu(x.double(), approximate=approximate).float()
+    for each in (kernels, ReferenceKernels()):
+        actual = product(each, x, each.pack(torch.ones(1, 1)), activation=activation)
+        torch.testing.assert_close(actual, expected, atol=2e-6, rtol=2e-7, equal_nan=True)
+
+
+def test_an_activation_reaches_every_part_of_a_matrix(kernels):
+    parts, bias, x = [torch.randn(35, 20), torch.randn(9, 20).half()], torch.randn(44), torch.randn(3, 20)
+    expected = torch.nn.functional.gelu(x @ torch.cat(parts).T + bias)
+    torch.testing.assert_close(product(kernels, x, kernels.pack(parts, bias), activation="gelu"), expected)
+
+
+def test_a_gated_matrix_refuses_an_activation(kernels):
+    for each in (kernels, ReferenceKernels()):
+        with pytest.raises(ValueError, match="no other activation"):
+            product(each, torch.randn(2, 5), each.pack(torch.randn(8, 5), gate="silu"), activation="gelu")
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_float_weights_are_stored_exactly(kernels, dtype):
     weight = (torch.randn(45, 70) * torch.logspace(-8, 3, 70)).to(dtype)

@@ -50,8 +50,9 @@ inline Vector products(Runtime& runtime, Format format) {
     const Gate gate = static_cast<Gate>(rows % 3);
     const int width = gate == Gate::none ? kOutputs : kOutputs / 2;
     Vector x = random_vector(rows * inputs, rows), out(rows * width, 1);
-    const Linear op{x.data(), nullptr, rows, norm.data(), 1e-5f, matrix, bias.data(),
-                    gate,     0.5f,    true, out.data(),  width, width};
+    Linear op{x.data(), nullptr, rows, norm.data(), 1e-5f, matrix, bias.data(),
+              gate,     0.5f,    true, out.data(),  width, width};
+    if (gate == Gate::none) op.activation = static_cast<Activation>(rows / 3 % 3);
     runtime.linear({&op, 1}, rows);
     results.insert(results.end(), out.begin(), out.end());
   }
@@ -115,6 +116,43 @@ inline Vector attention(Runtime& runtime, CacheFormat format) {
     results.insert(results.end(), out.begin(), out.end());
   }
   return results;
+}
+
+// One sequence that sees all of itself, with rotary positions on two axes, and then a layer norm.
+inline Vector encoder(Runtime& runtime) {
+  constexpr int kHeads = 2, kDim = 32, kPages = 19, kRows = 300, kAxes = 2, kHidden = kHeads * kDim;
+  Vector cache(kPages * kHeads * page_bytes(CacheFormat::int16, kDim) / sizeof(float));
+  std::vector<int32_t> pages(kPages), horizons(kRows, kRows - 1), positions(kRows * kAxes), axes(kDim / 2);
+  std::iota(pages.begin(), pages.end(), 0);
+  std::iota(positions.begin(), positions.end(), 0);
+  std::fill(axes.begin(), axes.begin() + kDim / 4, 1);
+  const Vector rope = random_vector(positions.size() * kDim, 4), weights = random_vector(2 * kHidden, 5);
+  Vector qkv = random_vector(kRows * 3 * kHidden, 6), out(kRows * kHidden);
+  const int32_t starts[] = {0, kRows};
+  runtime.attention({qkv.data(),
+                     false,
+                     kHeads,
+                     kHeads,
+                     kDim,
+                     kDim,
+                     rope.data(),
+                     kDim,
+                     nullptr,
+                     nullptr,
+                     0,
+                     0.1f,
+                     kRows,
+                     CacheFormat::int16,
+                     reinterpret_cast<uint8_t*>(cache.data()),
+                     out.data(),
+                     horizons.data(),
+                     positions.data(),
+                     axes.data(),
+                     kAxes},
+                    {1, starts, &kRows, pages.data(), kPages}, {kRows, kPages, kRows * kAxes});
+  runtime.layer_norm({weights.data(), weights.data() + kHidden, kHidden, 1e-5f}, out.data(), kRows,
+                     out.data());
+  return out;
 }
 
 inline Vector delta(Runtime& runtime) {

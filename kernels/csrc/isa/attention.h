@@ -1,4 +1,4 @@
-// Causal grouped-query attention over pages, with both products in 16-bit integers.
+// Grouped-query attention over pages, with both products in 16-bit integers.
 //
 // A task's queries are all of one KV head: in prefill they span tokens, and in decode they are one token's
 // group of heads. Each block of keys is read from memory once, and then the tiles of queries pass over it.
@@ -11,18 +11,6 @@ namespace tokometer::TOKOMETER_ISA {
 
 constexpr float kLog2E = 1.44269504f;
 constexpr float kNoScore = -1e30f;  // the peak of a query that sees no key yet; finite, to keep NaN out
-
-// 2 to the power of x, which is at most 0. Good to 4e-6. It keeps NaN, and never comes near the subnormals.
-inline Floats exp2_of_negative(Floats x) {
-  constexpr float kLeastPower = -80, kExponentBias = 127;
-  const Floats bounded = max(splat(kLeastPower), x);
-  const Floats biased = bounded + (kRounder + kExponentBias);
-  const Floats rest = bounded - (biased - (kRounder + kExponentBias));
-  Floats series = fma(splat(0.00958285f), rest, splat(0.0559064f));
-  series = fma(series, rest, splat(0.240241f));
-  series = fma(series, rest, splat(0.693124f));
-  return fma(series, rest, splat(1)) * Floats(Words(biased) << 23);
-}
 
 // Folds the softmax of a later block into that of the earlier ones.
 inline void fold(const Partial& block, int width, Partial& merged) {
@@ -74,8 +62,8 @@ struct QueryPlace {
 
 struct Query {
   int16_t levels[kMaxHeadWidth];
-  float step;  // with the attention's scale, for scores in powers of two
-  int position;
+  float step;          // with the attention's scale, for scores in powers of two
+  int oldest, newest;  // the positions of the first and last keys that it sees
 };
 
 // The pages of one block of keys, and their steps side by side.
@@ -112,16 +100,16 @@ template <class Level, int Rows>
 class QueryTile {
  public:
   QueryTile(const Attention& op, const KeyBlock<Level>& block, const Query* queries, Partial* results)
-      : width_(op.width), window_(op.window), block_(block), queries_(queries), results_(results) {
+      : width_(op.width), block_(block), queries_(queries), results_(results) {
     constexpr int kScored = max(kPage, kVectors * kLanes);  // together
-    begin_ = max(0, newest(0) + 1 - window_) / kScored * kScored;
+    begin_ = max(0, oldest(0)) / kScored * kScored;
     end_ = min(kBlockKeys, (newest(Rows - 1) / kPage + 1) * kPage);
   }
 
   void attend() {
     for (int key = begin_; key < end_; key += kVectors * kLanes) score(key);
     // Each stage takes all rows before the next begins, so that their chains of latency overlap.
-    const bool sees_all = newest(0) >= end_ - 1 && newest(Rows - 1) < window_;
+    const bool sees_all = newest(0) >= end_ - 1 && oldest(Rows - 1) <= begin_;
     for (int row = 0; row < Rows; ++row) sees_all ? find_peak<false>(row) : find_peak<true>(row);
     for (int row = 0; row < Rows; ++row) sees_all ? weigh<false>(row) : weigh<true>(row);
     for (int row = 0; row < Rows; ++row) round_weights(row);
@@ -135,12 +123,13 @@ class QueryTile {
   static constexpr int kLineLevels = kCacheLine / sizeof(Level);
   static constexpr int kPageVectors = kPage / kLanes;
 
-  int newest(int row) const { return queries_[row].position - block_.first_position; }
+  int oldest(int row) const { return queries_[row].oldest - block_.first_position; }
+  int newest(int row) const { return queries_[row].newest - block_.first_position; }
 
   // Slots past a query hold leftovers, whose steps may be NaN, so they are replaced and not multiplied by 0.
   Floats if_visible(int row, int key, Floats x, float otherwise) const {
     const Ints age = newest(row) - key - lane_numbers();
-    return Words(age) < uint32_t(window_) ? x : splat(otherwise);
+    return Words(age) <= uint32_t(newest(row) - oldest(row)) ? x : splat(otherwise);
   }
 
   void score(int first_key) {
@@ -242,7 +231,6 @@ class QueryTile {
   }
 
   const int width_;
-  const int window_;
   const KeyBlock<Level>& block_;
   const Query* queries_;
   Partial* results_;
@@ -260,7 +248,7 @@ void attend_block(const Attention& op, const KeyBlock<Level>& block, const Query
   const int tiles = (count + kTileRows - 1) / kTileRows;
   for (int tile = 0; tile < tiles; ++tile) {
     const int first = count * tile / tiles, rows = count * (tile + 1) / tiles - first;
-    if (queries[first + rows - 1].position < block.first_position) continue;
+    if (queries[first + rows - 1].newest < block.first_position) continue;
     Partial results[kTileRows];
     with_constant<kTileRows>(
         rows, [&]<int Rows>() { QueryTile<Level, Rows>(op, block, queries + first, results).attend(); });
@@ -279,7 +267,8 @@ void attend_task(const Attention& op, const AttentionTask& task, Partial* partia
     const float step =
         round_head(op, head_at(op, place.row, place.head), Page<Level>::kRotated, queries[index].levels);
     queries[index].step = step * op.scale * kLog2E;
-    queries[index].position = place.position;
+    queries[index].oldest = max(0, place.position + 1 - op.window);
+    queries[index].newest = op.horizons ? op.horizons[place.row] : place.position;
     clear(results[index], op.width);
   }
   for (int number = task.first_block; number < task.end_block; ++number) {

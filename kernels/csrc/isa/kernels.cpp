@@ -4,6 +4,7 @@
 #include "delta.h"
 #include "ggml_formats.h"
 #include "integer_formats.h"
+#include "layer_norm.h"
 #include "linear.h"
 #include "residual.h"
 #include "sample.h"
@@ -45,6 +46,7 @@ extern const Kernels kKernels = {
     .finish_delta = finish_delta,
     .add_scaled = add_scaled,
     .add_normed = add_normed,
+    .layer_norm = layer_norm,
     .sample = sample,
     .read_memory = read_memory,
 };

@@ -61,13 +61,25 @@ inline float* head_at(const Attention& op, int row, int head) {
   return op.qkv + (size_t(row) * ((1 + op.gated) * op.heads + 2 * op.kv_heads) + head) * op.head_dim;
 }
 
-inline void rotate_head(const Attention& op, float* head, const float* norm, int position) {
+// A token's cosines and sines. Those that come from several rows of the table are gathered in `mixed`.
+inline const float* angles_of(const Attention& op, int row, int position, float* mixed) {
+  if (!op.positions) return op.rope + size_t(position) * op.rotary_dim;
+  const int32_t* positions = op.positions + size_t(row) * op.axes;
+  const int half = op.rotary_dim / 2;
+  for (int i = 0; i < half; ++i) {
+    const float* angles = op.rope + size_t(positions[op.rope_axes ? op.rope_axes[i] : 0]) * op.rotary_dim;
+    mixed[i] = angles[i];
+    mixed[half + i] = angles[half + i];
+  }
+  return mixed;
+}
+
+inline void rotate_head(const Attention& op, float* head, const float* norm, const float* angles) {
   if (norm) {
     const float normaliser = inverse_rms(head, op.head_dim, op.eps);
     for (int i = 0; i < op.head_dim; ++i) head[i] *= normaliser * norm[i];
   }
   const int half = op.rotary_dim / 2;
-  const float* angles = op.rope + size_t(position) * op.rotary_dim;
   for (int i = 0; i < half; i += kLanes) {
     const int left = half - i;
     const Floats cos = load_first(angles + i, left), sin = load_first(angles + half + i, left);
@@ -97,11 +109,13 @@ inline void rotate_and_cache(const Attention& op, const TokenRun& run) {
   const int group = op.heads / op.kv_heads;
   for (int token = 0; token < run.tokens; ++token) {
     const int row = run.row + token, position = run.position + token;
+    float mixed[kMaxHeadWidth];
+    const float* angles = angles_of(op, row, position, mixed);
     for (int head = run.kv_head * group; head < (run.kv_head + 1) * group; ++head) {
-      rotate_head(op, head_at(op, row, head), op.query_norm, position);
+      rotate_head(op, head_at(op, row, head), op.query_norm, angles);
     }
     float* key = head_at(op, row, op.heads + run.kv_head);
-    rotate_head(op, key, op.key_norm, position);
+    rotate_head(op, key, op.key_norm, angles);
     with_level(op, [&]<class Level>() {
       cache_token<Level>(op, run, position, key, key + op.kv_heads * op.head_dim);
     });

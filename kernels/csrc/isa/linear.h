@@ -6,6 +6,7 @@
 #pragma once
 
 #include "float_formats.h"
+#include "nonlinear.h"
 
 namespace tokometer::TOKOMETER_ISA {
 
@@ -71,14 +72,28 @@ void stage_row(const Linear& op, const RowTile& tile, int row) {
   }
 }
 
-// Both activations are x times a sigmoid.
-inline Floats activate(Gate gate, Floats x) {
-  const Floats argument = gate == Gate::silu ? x : x * fma(x * x, splat(0.0713548163f), splat(1.59576912f));
-  return x / (1 + exp(-argument));
+// A panel with no gate. `Whole` says that it has all kPanel outputs, which leaves the loop no branches.
+template <Activation A, bool Whole>
+void finish_plain(const Linear op, int panel, int first_row, int rows, const PanelRow* totals) {
+  constexpr int kVectors = kPanel / kLanes;
+  const int columns = Whole ? kPanel : op.out_width - panel * kPanel;
+  Floats bias[kVectors] = {};
+  if (op.bias) __builtin_memcpy(bias, op.bias + panel * kPanel, sizeof bias);
+  float* out = op.out + size_t(first_row) * op.out_stride + panel * kPanel;
+  for (int row = 0; row < rows; ++row, out += op.out_stride) {
+    TOKOMETER_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const int column = v * kLanes, left = columns - column;
+      if (left <= 0) break;
+      const Floats y = activate<A>(load(totals[row] + column) + bias[v]);
+      const Floats residual = op.add ? load_first(out + column, left) : Floats{};
+      store_first(out + column, fma(y, splat(op.scale), residual), left);
+    }
+  }
 }
 
-inline void finish_panel(const Linear op, int panel, int first_row, int rows, const PanelRow* totals) {
-  const bool alternates = op.gate != Gate::none && !op.gates_out;
+inline void finish_gated(const Linear op, int panel, int first_row, int rows, const PanelRow* totals) {
+  const bool alternates = !op.gates_out;
   const int columns = alternates ? kPanel / 2 : kPanel;
   for (int row = 0; row < rows; ++row) {
     const auto biased = [&](int column) {
@@ -95,6 +110,17 @@ inline void finish_panel(const Linear op, int panel, int first_row, int rows, co
       store_first(out, fma(y, splat(op.scale), op.add ? load_first(out, left) : Floats{}), left);
     }
   }
+}
+
+inline void finish_panel(const Linear op, int panel, int first_row, int rows, const PanelRow* totals) {
+  if (op.gate != Gate::none) return finish_gated(op, panel, first_row, rows, totals);
+  const auto finish = [&]<Activation A>() {
+    const bool whole = (panel + 1) * kPanel <= op.out_width;
+    (whole ? finish_plain<A, true> : finish_plain<A, false>)(op, panel, first_row, rows, totals);
+  };
+  if (op.activation == Activation::gelu) return finish.operator()<Activation::gelu>();
+  if (op.activation == Activation::gelu_tanh) return finish.operator()<Activation::gelu_tanh>();
+  finish.operator()<Activation::none>();
 }
 
 // The blocks of one slice of one panel.

@@ -163,6 +163,18 @@ inline Floats exp(Floats x) {
 
 inline float exp(float x) { return exp(splat(x))[0]; }
 
+// 2 to the power of x, which is at most 0. Good to 4e-6. It keeps NaN, and never comes near the subnormals.
+inline Floats exp2_of_negative(Floats x) {
+  constexpr float kLeastPower = -80, kExponentBias = 127;
+  const Floats bounded = max(splat(kLeastPower), x);
+  const Floats biased = bounded + (kRounder + kExponentBias);
+  const Floats rest = bounded - (biased - (kRounder + kExponentBias));
+  Floats series = fma(splat(0.00958285f), rest, splat(0.0559064f));
+  series = fma(series, rest, splat(0.240241f));
+  series = fma(series, rest, splat(0.693124f));
+  return fma(series, rest, splat(1)) * Floats(Words(biased) << 23);
+}
+
 // 1 over the root mean square.
 inline float inverse_rms(const float* x, int count, float eps) {
   Floats squares{};
