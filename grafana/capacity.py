@@ -17,14 +17,17 @@ def rows() -> Rows:
         "CPU starvation": starvation(),
         "KV and prefix cache": caches(),
         "Batching and speculation": batching(),
+        "Images": images(),
         "Processes and energy": host(),
         "GPU": gpus(),
     }
 
 
 def share_of_ceiling(counter: str, ceiling: str) -> str:
+    """Only steps with tokens count their bytes and operations. An older server has no image seconds."""
+    on_tokens = f"({engine_busy()} - {per_second('engine_image_seconds_total')} or {engine_busy()})"
     return over(
-        rate(counter, "instance, model"), total(f"{engine_busy()} * {series(ceiling)}", "instance, model")
+        rate(counter, "instance, model"), total(f"{on_tokens} * {series(ceiling)}", "instance, model")
     )
 
 
@@ -161,6 +164,24 @@ def batching() -> list[Panel]:
             SHARE,
             {MODEL: ratio_of_told("accepted_tokens_total", "decode_tokens_total")},
         ).axis_soft_max(1),
+    ]
+
+
+def images() -> list[Panel]:
+    return [
+        lines(
+            "Engine time on images",
+            "The share of wall time spent encoding images, which is a part of prefill. "
+            "Smaller pictures, or a lower --max-image-tokens, take less.",
+            SHARE,
+            {ENGINE: rate("engine_image_seconds_total", "instance, model")},
+        ).axis_soft_max(1),
+        lines(
+            "Images encoded",
+            "Images that were encoded to their end.",
+            PER_SECOND,
+            {MODEL: rate("encoded_images_total")},
+        ),
     ]
 
 

@@ -164,7 +164,7 @@ def speed() -> list[Panel]:
         ),
         speed_lines(
             "Prefill speed per machine",
-            "Computed prompt tokens over the engine's prefill seconds.",
+            "Computed prompt tokens over the engine's prefill seconds, which include the encoding of images.",
             machine_prefill_speed(),
         ),
         speed_by_depth("decode"),

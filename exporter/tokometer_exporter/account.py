@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from .books import Books
 from .causes import Cause, Stopwatch
 from .clients import Client
-from .records import Done, Finish, PlainSteps, SequenceCounts, Step, Trace, Work
+from .records import CUT_OFF, Done, Finish, PlainSteps, SequenceCounts, Step, Trace, Work
 
 
 @dataclass
@@ -66,6 +66,7 @@ class Account:
         self._sequences: SequenceCounts | None = None
         self._stopwatch = Stopwatch(arrival, books.engine_time(arrival))
         self._plain_prefill = PlainSteps()
+        self._last_plain_prefill: tuple[Step, float] | None = None  # with the books' time when it was joined
         self._plain_decode = PlainSteps()
         self._decode_steps = 0
         self._batch_sum = 0  # over those steps
@@ -144,7 +145,7 @@ class Account:
         else:
             self._stopwatch.claim_prefill(share)
             if not step.decode_tokens:
-                self._plain_prefill.add(step)
+                self._add_plain_prefill(step)
 
     def encode_image(self, at: float, step: Step) -> None:
         """A slice of the encoding of one of the request's images has ended.
@@ -175,6 +176,10 @@ class Account:
         if self.time_to_first_token is None:
             self._extend_prefill(at)
             self._switch("own_prefill", at)
+
+    def end_prefill(self, at: float) -> None:
+        """A request that expects no output has completed. `Ledger.close` calls this."""
+        self._extend_prefill(at)
 
     def recompute(self, tokens: int) -> None:
         """Tokens were computed again, after a preemption or for a further choice."""
@@ -217,6 +222,7 @@ class Account:
         if not self.admitted:
             work.queue_seconds = at - self.arrival
         decoded = work.decode_tokens
+        stepping_since = self.books.stepping_since if finish in CUT_OFF else None  # the others saw theirs end
         return Done(
             self.id,
             self.books.model,
@@ -228,7 +234,7 @@ class Account:
             time_to_first_token=self.time_to_first_token,
             trace=self.trace,
             ended_at=at + unix_offset,
-            causes=self._stopwatch.read(at, self.books.engine_time(at), self.books.stepping_since),
+            causes=self._stopwatch.read(at, self.books.engine_time(at), stepping_since),
             mean_batch=self._batch_sum / self._decode_steps if self._decode_steps else None,
             longest_gap=self._longest_gap if decoded else None,
             sequences=self._most_sequences,
@@ -241,6 +247,13 @@ class Account:
 
     def _switch(self, state: Cause, at: float) -> None:
         self._stopwatch.switch(state, at, self.books.engine_time(at))
+
+    def _add_plain_prefill(self, step: Step) -> None:
+        """A step counts once, however many of the request's sequences it holds."""
+        joined = (step, self.books.last_step_at)
+        if joined != self._last_plain_prefill:
+            self._plain_prefill.add(step)
+            self._last_plain_prefill = joined
 
     def _extend_prefill(self, at: float) -> None:
         if self._prefill_booked_to is None:

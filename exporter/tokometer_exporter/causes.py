@@ -86,7 +86,7 @@ class Stopwatch:
         others_prefill = engine.prefill - then.prefill - images - self._own_prefill
         match self.state:
             case "waiting" | "preempted":
-                return [("other_models", other_models)]
+                return [("own_images", self._own_images), ("other_models", other_models)]
             case "own_prefill":
                 return [
                     ("own_images", self._own_images),

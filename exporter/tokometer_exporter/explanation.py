@@ -67,7 +67,7 @@ def _work(done: Done) -> str:
         text = f" It read {tokens(prompt)}"
         if cached := figures.get("cached_prompt_tokens"):
             text += f" ({cached:,} cached)"
-        if generated is not None:
+        if generated is not None and done.expects_output:
             text += f" and generated {generated:,}"
     elif generated:
         text = f" It generated {tokens(generated)}"

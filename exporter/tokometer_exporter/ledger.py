@@ -10,7 +10,7 @@ from typing import NamedTuple, cast
 from .account import Account, KeyTotals
 from .books import RECENT_REQUESTS, Books
 from .clients import Client
-from .records import CacheUse, Done, Finish, ModelStatus, Refusal, Step, Trace, ratio
+from .records import CUT_OFF, CacheUse, Done, Finish, ModelStatus, Refusal, Step, Trace, ratio
 from .refusals import reason_of
 from .sinks import DEFAULT_SINKS, Sink, deliver
 from .summary import Summary
@@ -167,6 +167,8 @@ class Ledger:
         books.accounts.remove(account)
         if not account.admitted:
             account.leave_queue(at)
+        elif not account.expects_output and finish not in CUT_OFF:
+            account.end_prefill(at)
         done = account.record(at, finish, self.unix_offset)
         for cause, seconds in done.causes.items():
             books.causes[cause] += seconds

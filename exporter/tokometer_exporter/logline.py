@@ -65,6 +65,8 @@ def diagnosis(request: Done | Refusal) -> dict[str, Any]:
             **{name: value for name, value in request.figures.items() if name in DRAFTS},
             "setup": request.setup,
         }
+        if not request.expects_output:
+            fields["expects_output"] = False
     if request.trace:
         fields["trace_id"] = request.trace.trace_id
     return fields

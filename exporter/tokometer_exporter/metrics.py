@@ -225,12 +225,16 @@ REQUESTS = (
     per_depth("tokens", "The tokens of the prefill and the decode speed, by the depth band's lower bound."),
     per_depth("seconds", "The seconds under those tokens, summed per request."),
     Metric(
-        "counter", "requests_total", "Generation requests that have ended.", ("model", "outcome"), outcomes
+        "counter",
+        "requests_total",
+        "Generation, embedding and rerank requests that have ended.",
+        ("model", "outcome"),
+        outcomes,
     ),
     Metric(
         "counter",
         "refusals_total",
-        "Generation requests that were refused, by the error's code.",
+        "Such requests that were refused, by the error's code.",
         ("model", "reason"),
         refusals,
     ),
@@ -251,7 +255,9 @@ REQUESTS = (
 LATENCY = (
     histogram("time_to_first_token_seconds", "time_to_first_token", "Arrival to first output."),
     histogram("request_queue_seconds", "queue", "Arrival to admission."),
-    histogram("request_prefill_seconds", "prefill", "Admission to first output."),
+    histogram(
+        "request_prefill_seconds", "prefill", "Admission to first output, or to the end if none is due."
+    ),
     histogram("request_decode_seconds", "decode", "First to last output, of each choice that decoded."),
     histogram(
         "token_gap_seconds", "token_gap", "Time between tokens, one observation for each decode token."
@@ -265,7 +271,7 @@ LATENCY = (
         causes,
     ),
     histogram("request_prompt_tokens", "prompt_length", "Prompt length of admitted requests."),
-    histogram("request_output_tokens", "output_length", "Output length of admitted requests."),
+    histogram("request_output_tokens", "output_length", "Output length of admitted requests that generate."),
     Metric(
         "counter",
         "slo_requests_total",
@@ -288,7 +294,7 @@ ENGINE = (
     histogram("batch_sequences", "batch_size", "Sequences in each engine step that computed tokens."),
     counter(
         "engine.stall_seconds",
-        "Seconds that decoding requests lost to others' prefill.",
+        "Seconds that decoding requests lost to others' prompt tokens.",
         "decode_stall_seconds",
     ),
     counter("engine.preemptions", "Times that a sequence gave up its pages because the KV cache was full."),

@@ -14,6 +14,7 @@ Finish = Literal["stop", "length", "tool_calls", "aborted", "failed"]
 Outcome = Literal["completed", "aborted", "failed", "refused"]
 Phase = Literal["prefill", "decode"]
 
+CUT_OFF: tuple[Finish, ...] = ("aborted", "failed")  # the finishes of a request that did not complete
 TRACEPARENT = re.compile(
     r"[0-9a-f]{2}-(?!0{32})(?P<trace>[0-9a-f]{32})-(?P<parent>[0-9a-f]{16})-(?P<flags>[0-9a-f]{2})"
 )

@@ -9,7 +9,9 @@ from .refusals import SERVER_REASONS, reason_of
 
 Value = str | int | float | tuple[str, ...]
 
-COMPLETION_ID_PREFIXES = ("cmpl-", "infill-")  # the other APIs apply the chat template
+COMPLETION_ID_PREFIXES = ("cmpl-", "infill-")  # the other APIs that generate apply the chat template
+EMBEDDING_ID_PREFIX = "emb"
+RERANK_ID_PREFIX = "rerank"
 SHORTEST_PHASE = 1e-6  # in seconds: anything less is rounding
 
 
@@ -21,6 +23,10 @@ class PhaseTime(NamedTuple):
 
 
 def operation_of(request: Done | Refusal) -> str:
+    if request.id.startswith(EMBEDDING_ID_PREFIX):
+        return "embeddings"
+    if request.id.startswith(RERANK_ID_PREFIX):
+        return "rerank"
     return "text_completion" if request.id.startswith(COMPLETION_ID_PREFIXES) else "chat"
 
 
@@ -78,7 +84,7 @@ def done_attributes(done: Done) -> Mapping[str, Value | None]:
     return {
         "gen_ai.response.finish_reasons": (done.finish,) if done.finish else None,
         "gen_ai.usage.input_tokens": done.work.prompt_tokens,
-        "gen_ai.usage.output_tokens": done.work.completion_tokens,
+        "gen_ai.usage.output_tokens": done.work.completion_tokens if done.expects_output else None,
         "gen_ai.usage.cache_read.input_tokens": done.work.cached_prompt_tokens,
         "gen_ai.latency.time_in_queue": seconds["queue"],
         "gen_ai.latency.time_to_first_token": done.time_to_first_token,

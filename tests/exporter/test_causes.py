@@ -129,6 +129,8 @@ def test_causes_sum_to_the_whole_and_depths_to_the_counters(seed):
     now = 0.0
     for number in range(300):
         step = Step(draw.random(), draw.randrange(1, 500), draw.randrange(8), decoding_sequences=3)
+        if draw.random() < 0.2:
+            step = Step(step.seconds, encoding=True)
         now += step.seconds + draw.choice([0, 0, draw.random()])
         ledger.book_step("m", now, step)
         ledger.publish_turn(
@@ -136,6 +138,8 @@ def test_causes_sum_to_the_whole_and_depths_to_the_counters(seed):
         )  # another process's
         if not accounts or draw.random() < 0.15:
             accounts.append(ledger.open(str(number), "m", now - draw.random()))
+            if draw.random() < 0.2:
+                accounts[-1].expect_no_output()
             accounts[-1].end_preparing(now)
         account = draw.choice(accounts)
         match draw.choice(["model", "engine", "admit", "prefill", "output", "output", "wait", "close"]):
@@ -145,10 +149,12 @@ def test_causes_sum_to_the_whole_and_depths_to_the_counters(seed):
                 account.await_engine(now)
             case "admit":
                 account.admit(now, draw.randrange(3000))
+            case "prefill" if step.encoding:
+                account.encode_image(now, step)
             case "prefill":
                 account.join_step(step, step.prefill_tokens, decoding=False)
                 account.prefill(now, step.prefill_tokens)
-            case "output":
+            case "output" if account.expects_output:
                 account.output(now, draw.randint(1, 3), choice=draw.randrange(2))
             case "wait":
                 account.wait_again(now, preempted=draw.random() < 0.5)

@@ -181,7 +181,12 @@ def test_a_mixed_step_is_split_by_its_tokens(ledger):
     ledger.books[MODEL].book_step(
         50, Step(2.0, prefill_tokens=6, decode_tokens=2, sequences=3, decoding_sequences=2)
     )
-    assert stats(ledger)["engine"] == {"prefill_seconds_total": 1.5, "decode_seconds_total": 0.5}
+    assert stats(ledger)["engine"] == {
+        "prefill_seconds_total": 1.5,
+        "decode_seconds_total": 0.5,
+        "image_seconds_total": 0,
+        "encoded_images_total": 0,
+    }
     assert metrics(ledger)["tokometer_decode_stall_seconds_total",] == 3
 
 

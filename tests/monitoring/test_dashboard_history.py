@@ -169,3 +169,19 @@ def test_engines_that_took_turns_behind_one_watcher_are_compared(tmp_path):
         for engine, speed in (("first", 10), ("second", 30))
     }
     check(tmp_path, series, [(f"round({query}, 0.5)", 40, speeds)])
+
+
+def test_the_share_of_the_hardwares_limit_leaves_out_the_time_of_images(tmp_path):
+    """Both are always busy, and read half of what they could. `old` is a release that has no such counter."""
+    series = {f'tokometer_engine_image_seconds_total{{{SERVER}, instance="new"}}': "0+30x10"}
+    for instance, read in (("new", 1500), ("old", 3000)):
+        labels = f'{{{SERVER}, instance="{instance}"}}'
+        series |= {
+            f"tokometer_engine_prefill_seconds_total{labels}": "0+45x10",
+            f"tokometer_engine_decode_seconds_total{labels}": "0+15x10",
+            f"tokometer_engine_read_bytes_total{labels}": f"0+{read}x10",
+            f"tokometer_ceiling_bytes_per_second{labels}": "100+0x10",
+        }
+    [expression] = queries("capacity: Memory bandwidth used")
+    shares = {f'{{instance="{instance}", model="m"}}': 0.5 for instance in ("new", "old")}
+    check(tmp_path, series, [(expression, 10, shares)])

@@ -149,3 +149,31 @@ def test_a_history_of_version_2(tmp_path):
         ("polled", None, None, None, 80, None),
         ("proxied", 1, 15, None, None, 40),
     ]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_history_from_before_images_keeps_every_value_and_takes_new_requests(tmp_path, version):
+    path = Path(shutil.copy(FORMATS / f"history-{version}.db", tmp_path))
+    before = {}
+    with closing(sqlite3.connect(path)) as stored:
+        for table in ("requests", "totals"):
+            columns = ", ".join(column for _, column, *_ in stored.execute(f"PRAGMA table_info({table})"))
+            statement = f"SELECT {columns} FROM {table} WHERE model != 'later'"
+            before[statement] = stored.execute(statement).fetchall()
+    with past(path, models=["later"], retention=Retention(days=10**5)) as server:
+        server.serve(model="later")
+
+    assert {statement: select(path, statement) for statement in before} == before
+    oldest = entries_of(path, model="m", order="oldest")[0]
+    assert (oldest["causes"]["own_images"], "expects_output" in oldest) == (0, False)
+    assert len(entries_of(path, model="later")) == 1
+
+
+def test_a_history_of_version_3(tmp_path):
+    path = Path(shutil.copy(FORMATS / "history-3.db", tmp_path))
+    picture, stream, embedding = entries_of(path, order="oldest")
+    assert (picture["causes"]["own_images"], stream["causes"]["others_images"]) == (2, 2)
+    assert (embedding["expects_output"], embedding["prompt_tokens"]) == (False, 5120)
+    assert select(path, "SELECT sum(cause_own_images), sum(cause_others_images) FROM totals") == [(2, 2)]
+    [row] = report_of(path)["rows"]
+    assert (row["requests"], row["objectives_met"], row["mean_ttft_seconds"]) == (3, 0.5, 2)

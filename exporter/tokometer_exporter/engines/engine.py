@@ -59,6 +59,7 @@ class Observation:
     key: str | None = None
     client: Client = field(default_factory=Client)
     trace: Trace | None = None
+    expects_output: bool = True
 
 
 class Polled(NamedTuple):

@@ -44,6 +44,7 @@ def observation_of(entry: dict[str, Any]) -> Observation:
         time_to_first_token=amount_at(entry, "time_to_first_token_seconds"),
         ctx=count_at(entry, "ctx"),
         client=Client(entry["client"] if entry.get("client") in PROGRAMS else UNKNOWN),
+        expects_output=entry.get("expects_output") is not False,
     )
 
 

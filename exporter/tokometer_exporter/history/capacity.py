@@ -24,11 +24,12 @@ class MeanRequest:
     prefill_seconds: float  # of the engine's time, for its own prompt
     prefill_tokens: float
     decode_tokens: float
+    image_seconds: float = 0.0  # a part of `prefill_seconds`
 
     @property
     def token_seconds(self) -> float:
         """For one token of its prompt."""
-        return self.prefill_seconds / self.prefill_tokens
+        return (self.prefill_seconds - self.image_seconds) / self.prefill_tokens
 
 
 class Capacity(NamedTuple):

@@ -18,6 +18,7 @@ MEAN_REQUEST = """
         total(sequences) / sum(requests) AS sequences,
         total(cause_preparing) / sum(requests) AS preparing_seconds,
         total(cause_own_prefill) / sum(requests) AS prefill_seconds,
+        total(cause_own_images) / sum(requests) AS image_seconds,
         total(prompt_tokens) / sum(requests) AS prompt_tokens,
         total(prompt_tokens - cached_prompt_tokens) / sum(requests) AS prefill_tokens,
         total(completion_tokens) / sum(requests) AS completion_tokens,
@@ -46,9 +47,10 @@ def capacity_of(connection: sqlite3.Connection, setup: Row, decode: Cells, first
     sequences = mean["sequences"]
     request = MeanRequest(
         preparing_seconds=mean["preparing_seconds"],
-        prefill_seconds=mean["prefill_seconds"] / sequences,
+        prefill_seconds=(mean["prefill_seconds"] + mean["image_seconds"]) / sequences,
         prefill_tokens=mean["prefill_tokens"] / sequences,
         decode_tokens=mean["decode_tokens"] / sequences,
+        image_seconds=mean["image_seconds"] / sequences,
     )
     fit_the_cache = int(setup["kv_tokens"] * sequences / (mean["prompt_tokens"] + mean["completion_tokens"]))
     loop = ClosedLoop(

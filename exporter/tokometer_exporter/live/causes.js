@@ -14,6 +14,8 @@ const NAMES = {
   other_models: "other models",
   preempted: "preempted",
   unfinished_step: "unfinished step",
+  own_images: "own images",
+  others_images: "others' images",
   untold: "not told",
 };
 const VISIBLE_SHARE = 0.01; // of a bar's width: a thinner part needs no key

@@ -9,6 +9,8 @@ const rate = (tokensPerSecond) => `${speed(tokensPerSecond)} tok/s`;
 
 const withoutOwner = (model) => model.split("/").findLast(Boolean);
 
+const generates = (entry) => entry.expects_output !== false;
+
 function facts(entry, namesModel) {
   const model = namesModel && withoutOwner(entry.model);
   if (entry.outcome === "refused")
@@ -16,7 +18,7 @@ function facts(entry, namesModel) {
   const cached = entry.cached_prompt_tokens ? ` (${count(entry.cached_prompt_tokens)} cached)` : "";
   const tokens = dotted(
     "prompt_tokens" in entry && `${count(entry.prompt_tokens)} in${cached}`,
-    "completion_tokens" in entry && `${count(entry.completion_tokens)} out`,
+    "completion_tokens" in entry && generates(entry) && `${count(entry.completion_tokens)} out`,
   );
   return dotted(
     tokens || "tokens not told",
@@ -38,7 +40,7 @@ function figures(entry) {
     "Drafts kept": drafted ? `${count(accepted)} of ${count(drafted)}` : NONE,
     Client: entry.client,
   };
-  if (!entry.engine) return all;
+  if (!entry.engine) return generates(entry) ? all : { Prefill: all.Prefill, Client: all.Client };
   const timer = "prefill_seconds" in entry || "decode_seconds" in entry ? `the ${entry.timed_by}` : NONE;
   const watched = { ...all, Engine: engineName(entry.engine), "Timed by": timer };
   return Object.fromEntries(Object.entries(watched).filter(([, text]) => text !== NONE));

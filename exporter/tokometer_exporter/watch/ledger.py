@@ -229,6 +229,7 @@ class WatchLedger(Ledger):
             client=client,
             setup=setup_id(model, self.facts),
             watched=Watched(self.engine, request.timed_by, request.figures),
+            expects_output=request.expects_output,
         )
 
     def _list(self, done: Done) -> None:
