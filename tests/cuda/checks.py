@@ -10,7 +10,16 @@ import torch
 
 from tests.support.blocks import random_blocks
 from tokometer_kernels.blocks import BLOCK_FORMATS, block_size
-from tokometer_kernels.interface import PAGE_SIZE, Attention, Batch, DeltaRule, Experts, Norm, Sampling
+from tokometer_kernels.interface import (
+    PAGE_SIZE,
+    Attention,
+    Batch,
+    DeltaRule,
+    Experts,
+    LayerNorm,
+    Norm,
+    Sampling,
+)
 from tokometer_kernels.reference import ReferenceKernels
 
 REFERENCE = ReferenceKernels()
@@ -121,6 +130,23 @@ def normed_addition(kernels):
     return worst_error(out, expected)
 
 
+def activated_product(kernels, format, activation, biased):
+    matrix, exact_matrix = random_matrix(kernels, 86, 288, format, torch.randn(86) if biased else None)
+    (x, exact_x), (out, expected) = random_rows(kernels, 4, 288), random_rows(kernels, 4, 86)
+    kernels.linear(x, matrix, out, scale=3, add=True, activation=activation)
+    REFERENCE.linear(exact_x, exact_matrix, expected, scale=3, add=True, activation=activation)
+    return worst_error(out, expected)
+
+
+def layer_norm(kernels):
+    x = (torch.randn(5, 37) + 3).to(kernels.dtype)
+    norm, expected = LayerNorm(torch.randn(37), torch.randn(37), 0.1), torch.empty(5, 37)
+    REFERENCE.layer_norm(x, norm, expected)
+    x = moved(kernels, x)
+    kernels.layer_norm(x, moved(kernels, norm), x)
+    return worst_error(x, expected)
+
+
 def padded(batch, skip):
     def extend(tensor, value):
         return torch.cat((tensor, int32([value] * PADDING)))
@@ -145,13 +171,40 @@ def run_padded(kernels, method, layer, memories, batch, widths, skip=0):
     return torch.inf if out[rows:].any() else worst_error(out[:rows], expected)
 
 
-def attention(kernels, steps, heads, kv_heads, head_dim, rotary_dim, window=None, gated=False, skip=0):
-    """Each step says how many tokens each sequence adds. The kernels' first `skip` pages go unused."""
+def span_horizons(counts, lengths, span):
+    return int32(
+        [
+            min(position // span * span + span, length) - 1
+            for count, length in zip(counts, lengths, strict=True)
+            for position in range(length - count, length)
+        ]
+    )
+
+
+def attention(
+    kernels,
+    steps,
+    heads,
+    kv_heads,
+    head_dim,
+    rotary_dim,
+    window=None,
+    gated=False,
+    span=None,
+    axes=None,
+    skip=0,
+):
+    """Each step says how many tokens each sequence adds. The kernels' first `skip` pages go unused.
+
+    Rows see to the end of their `span` of positions, and are rotated by random positions on `axes` axes.
+    """
     sequences, pages = len(steps[0]), max(map(sum, zip(*steps, strict=True))) // PAGE_SIZE + 1
     angles = torch.rand(pages * PAGE_SIZE, rotary_dim // 2) * 6.28
     norms = [Norm(torch.randn(head_dim), 0.1) if gated else None for _ in range(2)]
     rope = torch.cat((angles.cos(), angles.sin()), dim=1)
     layer = Attention(heads, kv_heads, head_dim, rope, 0.9 * head_dim**-0.5, window, *norms, gated)
+    if axes and axes > 1:
+        layer = replace(layer, rope_axes=torch.randint(axes, (rotary_dim // 2,), dtype=torch.int32))
     table = torch.randperm(sequences * pages).int().view(sequences, pages)
     # NaN is what a failed request may leave.
     caches = [kernels.new_cache(layer, skip + table.numel()), REFERENCE.new_cache(layer, table.numel())]
@@ -162,6 +215,10 @@ def attention(kernels, steps, heads, kv_heads, head_dim, rotary_dim, window=None
     for counts in steps:
         lengths = lengths + int32(counts)
         batch = Batch(unused, int32([0, *accumulate(counts)]), lengths, table, unused, unused, unused)
+        if span:
+            batch = replace(batch, horizons=span_horizons(counts, lengths.tolist(), span))
+        if axes:
+            batch = replace(batch, positions=torch.randint(len(rope), (sum(counts), axes), dtype=torch.int32))
         errors.append(run_padded(kernels, "attend", layer, caches, batch, widths, skip))
     return max(errors)
 
@@ -235,6 +292,7 @@ CHECKS = dict(
     [
         check(embedding),
         check(normed_addition),
+        check(layer_norm),
         *(
             check(product, each, *shape)
             for each in FORMATS
@@ -242,12 +300,19 @@ CHECKS = dict(
         ),
         *(check(product, each, 3, 70, 640, True) for each in FORMATS),
         *(check(fused_product, each, gate) for each in FORMATS for gate in (None, "silu", "gelu_tanh")),
+        check(activated_product, None, "gelu", False),
+        check(activated_product, "int8", "gelu_tanh", True),
+        check(activated_product, "int4", "gelu", True),
         check(attention, STEPS, 8, 2, 64, 64),
         check(attention, STEPS, 7, 1, 24, 0, 37),
         check(attention, STEPS, 3, 1, 160, 20, None, True),
         check(attention, [(45, 2), (1, 1)], 1, 1, 2, 2, 1, True),
         check(attention, [(40,), (1,)], 2, 1, 16, 16, skip=2**31 // 512),  # past what int32 can index
         check(attention, [(1,) * 131], 1, 1, 16, 16),
+        check(attention, [(5, 150, 64)], 1, 1, 32, 0, None, False, 512),  # an encoder
+        check(attention, [(9, 20)], 2, 2, 32, 0, None, False, 512, 1),  # few enough rows to be split
+        check(attention, [(3, 90), (20, 1)], 4, 1, 16, 16, 11, False, 40, 1),
+        check(attention, [(3, 90), (2, 1)], 4, 1, 24, 20, None, True, 70, 3),
         check(delta_rule, 2, 4, 16, 16, 4),
         check(delta_rule, 2, 6, 8, 8, 2, True),
         check(delta_rule, 1, 3, 70, 13, 2),
@@ -267,6 +332,8 @@ FULL_SIZE_CHECKS = dict(
         *(check(product, each, rows, 6144, 4096, True) for each in FORMATS for rows in (1, 100, 700)),
         check(attention, LONG_STEPS, 32, 8, 128, 128),
         check(attention, LONG_STEPS, 16, 2, 256, 64, 1024, True),
+        check(attention, [(5, 512, 130, 256)], 12, 12, 32, 0, None, False, 512),
+        check(attention, LONG_STEPS, 8, 4, 256, 256, 1024, False, 256, 3),
         check(delta_rule, 16, 32, 128, 128, 4),
         *(
             check(mixture, each, rows, True, True, 16, 512, 2048)
@@ -286,6 +353,7 @@ BLOCK_CHECKS = dict(
         check(product, "f32+q5_0+q8_0", 259, 135, 160),
         check(fused_product, "q4_k", "silu", 256),
         check(fused_product, "iq4_nl+q5_1", "gelu_tanh", 288),
+        check(activated_product, "q8_0+f32", "gelu", True),
         check(mixture, "mxfp4", 1, True, False, inner=32, width=160),
         check(mixture, "q4_1+q8_0", 26, False, True, inner=32, width=160, shared_inner=64),
         check(mixture, "q5_k+iq4_xs", 2, True, False, routed=4, inner=256, width=256),

@@ -10,6 +10,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from types import SimpleNamespace
@@ -22,7 +23,7 @@ from tokometer_kernels.blocks import BLOCK_FORMATS, Blocks, block_size
 from tokometer_kernels.cuda.backend import CudaKernels
 from tokometer_kernels.cuda.gpu import Gpu
 from tokometer_kernels.cuda.sampling import sample
-from tokometer_kernels.interface import Attention, Batch, DeltaRule, Experts, Norm, Sampling
+from tokometer_kernels.interface import Attention, Batch, DeltaRule, Experts, LayerNorm, Norm, Sampling
 
 GPUS = {
     "sm_80": Gpu("meta", "sm_80", 108, 163 << 10),
@@ -64,6 +65,21 @@ def layers(kernels):
         kernels.add_normed(hidden, norm, hidden)
         kernels.linear(hidden, head, logits, rows=batch.lengths, norm=norm)
         sample(logits, [Sampling(1, 0, 1, 0, 0)] * sequences)
+
+    return step
+
+
+def encoder_layer(kernels):
+    """A step through a layer shaped like MiniLM's, but with rotary axes, so that one step compiles both."""
+    attention = Attention(12, 12, 32, floats(64, 32), 0.1, rope_axes=indices(16))
+    up, norm = kernels.pack(halves(1536, 384), floats(1536)), LayerNorm(floats(384), floats(384), 1e-12)
+
+    def step(rows, sequences):
+        batch = replace(batch_of(rows, sequences), horizons=indices(rows), positions=indices(rows, 3))
+        hidden = halves(rows, 384)
+        kernels.attend(halves(rows, 1152), attention, kernels.new_cache(attention, 9), batch, hidden)
+        kernels.layer_norm(hidden, norm, hidden)
+        kernels.linear(hidden, up, halves(rows, 1536), activation="gelu")
 
     return step
 
@@ -129,7 +145,7 @@ def compile_for(gpu, every_type):
 
     triton.JITFunction.run = compile_only
     kernels = CudaKernels(gpu, torch.bfloat16)
-    steps = [layers(kernels)]
+    steps = [layers(kernels), encoder_layer(kernels)]
     if not find_spec("gguf"):
         print("The gguf package is not installed, so no block type is compiled", file=sys.stderr)
     elif every_type:

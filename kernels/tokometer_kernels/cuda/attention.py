@@ -1,4 +1,4 @@
-"""Causal attention over pages, for sequences of any lengths in one launch.
+"""Attention over pages, for sequences of any lengths in one launch.
 
 A tile's rows are a few tokens of one sequence times all the query heads of one KV head, so a key is read
 once for its whole group. Prefill has many large tiles. Decode has a few small ones, and so splits each
@@ -56,6 +56,7 @@ def absorb(
     state: tl.tuple,
     query: tl.tensor,
     positions: tl.tensor,
+    newest: tl.tensor,
     cache: tl.tensor,
     pages: tl.tensor,
     begin: tl.tensor,
@@ -67,7 +68,10 @@ def absorb(
     TILE_KEYS: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Fold the keys from `begin` to `end` into a running softmax. Unless MASKED, every row sees them all."""
+    """Fold the keys from `begin` to `end` into a running softmax. Unless MASKED, every row sees them all.
+
+    A row sees up to its `newest` key, and its window counts back from its position.
+    """
     largest, total, weighted = state
     dims = tl.arange(0, query.shape[1])[None, :]
     for first in range(begin, end, TILE_KEYS):
@@ -78,10 +82,9 @@ def absorb(
         slots = cache + offsets[:, None] + dims
         scores = tl.dot(query, tl.trans(load_heads(slots, dims, DIM)))
         if MASKED:
-            age = positions[:, None] - keys[None, :]
-            visible = (age >= 0) & (keys < end)[None, :]
+            visible = (keys[None, :] <= newest[:, None]) & (keys < end)[None, :]
             if WINDOW is not None:
-                visible &= age < WINDOW
+                visible &= positions[:, None] - keys[None, :] < WINDOW
             scores = tl.where(visible, scores, -float("inf"))
         raised = tl.maximum(largest, tl.max(scores, 1) * scale)
         weights = tl.exp2(scores * scale - raised[:, None])
@@ -98,13 +101,19 @@ def load_heads(at: tl.tensor, dims: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
     return tl.load(at) if dims.shape[1] == DIM else tl.load(at, dims < DIM, 0.0)
 
 
-@triton.jit(do_not_specialize=["sequences", "table_width"])
+@triton.jit
+def newest_seen(horizons: tl.tensor, rows: tl.tensor, to_position: tl.tensor) -> tl.tensor:
+    return rows + to_position if horizons is None else tl.load(horizons + rows)
+
+
+@triton.jit(do_not_specialize=["sequences", "table_width"], do_not_specialize_on_alignment=["horizons"])
 def attention_kernel(
     queries: tl.tensor,
     cache: tl.tensor,
     starts: tl.tensor,
     lengths: tl.tensor,
     page_table: tl.tensor,
+    horizons: tl.tensor,
     gates: tl.tensor,
     out: tl.tensor,
     log_totals: tl.tensor,
@@ -137,6 +146,7 @@ def attention_kernel(
     heads = tl.program_id(0) * GROUP + lanes % GROUP
     row_heads = rows.to(tl.int64) * HEADS + heads
     positions = rows + to_position
+    newest = newest_seen(horizons, rows, to_position)
     query = load_heads(queries + row_heads[:, None] * DIM + dims, dims, DIM)
     pages = page_table + sequence * table_width
 
@@ -146,7 +156,7 @@ def attention_kernel(
         tl.zeros((TILE_ROWS,), tl.float32),
         tl.zeros((TILE_ROWS, DIM_BLOCK), tl.float32),
     )
-    begin, end = 0, last_row + to_position + 1
+    begin, end = 0, newest_seen(horizons, last_row, to_position) + 1
     if WINDOW is not None:
         begin = tl.maximum(first_row + to_position + 1 - WINDOW, 0)
     if log_totals is not None:
@@ -154,12 +164,38 @@ def attention_kernel(
         begin += tl.program_id(2) * span
         end = tl.minimum(end, begin + span)
     elif WINDOW is None:
-        begin = (first_row + to_position) // TILE_KEYS * TILE_KEYS
+        begin = newest_seen(horizons, first_row, to_position) // TILE_KEYS * TILE_KEYS
         state = absorb(
-            state, query, positions, cache, pages, 0, begin, scale, KV_HEADS, DIM, WINDOW, TILE_KEYS, False
+            state,
+            query,
+            positions,
+            newest,
+            cache,
+            pages,
+            0,
+            begin,
+            scale,
+            KV_HEADS,
+            DIM,
+            WINDOW,
+            TILE_KEYS,
+            False,
         )
     largest, total, weighted = absorb(
-        state, query, positions, cache, pages, begin, end, scale, KV_HEADS, DIM, WINDOW, TILE_KEYS, True
+        state,
+        query,
+        positions,
+        newest,
+        cache,
+        pages,
+        begin,
+        end,
+        scale,
+        KV_HEADS,
+        DIM,
+        WINDOW,
+        TILE_KEYS,
+        True,
     )
 
     attended = weighted * (1 / tl.where(total == 0, 1.0, total))[:, None]
@@ -239,6 +275,7 @@ def attend_cached(
         batch.starts,
         batch.lengths,
         batch.page_table,
+        batch.horizons,
         gates,
         parts,
         log_totals,

@@ -9,16 +9,19 @@ from torch import Tensor
 from ..blocks import FLOAT_FORMATS, Weight, runs_of
 from ..interface import (
     PAGE_SIZE,
+    Activation,
     Attention,
     Batch,
     DeltaRule,
     Experts,
     Gate,
     Kernels,
+    LayerNorm,
     Matrix,
     Norm,
     Quantization,
     Sampling,
+    check_activation,
 )
 from .attention import attend
 from .block_layout import layout_of
@@ -28,7 +31,7 @@ from .gpu import Gpu
 from .graphs import Recorder
 from .linear import multiply
 from .matrices import assembled, export_part, floats_joined, pack_part, restore_part
-from .rowwise import normalise
+from .rowwise import layer_norm, normalise
 from .sampling import sample
 from .weights import embed
 
@@ -103,14 +106,16 @@ class CudaKernels(Kernels):
         norm: Norm | None = None,
         scale: float = 1.0,
         add: bool = False,
+        activation: Activation | None = None,
     ) -> None:
+        check_activation(matrix, activation)
         if not len(out):
             return
         if norm or rows is not None:
             normed = x.new_empty(len(out), matrix.inputs)
             normalise(x, norm, normed, rows)
             x = normed
-        multiply(self.gpu, x, matrix, out, scale, add)
+        multiply(self.gpu, x, matrix, out, scale, add, activation)
 
     def attend(self, qkv: Tensor, attention: Attention, cache: Tensor, batch: Batch, out: Tensor) -> None:
         attend(self.gpu, qkv, attention, cache, batch, out)
@@ -130,6 +135,9 @@ class CudaKernels(Kernels):
 
     def add_normed(self, x: Tensor, norm: Norm, out: Tensor) -> None:
         normalise(x, norm, out, add=True)
+
+    def layer_norm(self, x: Tensor, norm: LayerNorm, out: Tensor) -> None:
+        layer_norm(x, norm, out)
 
     def sample(self, logits: Tensor, settings: Sequence[Sampling]) -> list[int]:
         return sample(logits, settings).tolist()

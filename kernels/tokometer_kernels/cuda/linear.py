@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..interface import Matrix
+from ..interface import Activation, Matrix
 from .block_layout import WORD_BYTES, Layout, layout_of
 from .gpu import Gpu, ceil_div
 from .matrices import parts_of
@@ -150,13 +150,21 @@ def quantised_product(gpu: Gpu, x: Tensor, matrix: Matrix) -> Tensor:
     return sums
 
 
-def multiply(gpu: Gpu, x: Tensor, matrix: Matrix, out: Tensor, scale: float = 1.0, add: bool = False) -> None:
-    """out = scale * gate(x @ matrix.T + bias), or out += that."""
+def multiply(
+    gpu: Gpu,
+    x: Tensor,
+    matrix: Matrix,
+    out: Tensor,
+    scale: float = 1.0,
+    add: bool = False,
+    activation: Activation | None = None,
+) -> None:
+    """out = scale * f(x @ matrix.T + bias), or out += that. f is the matrix's gate or the activation."""
     first, *others = parts_of(matrix)
     values, scales, _ = first.storage
     if others or scales is not None:
-        finish(quantised_product(gpu, x, matrix), matrix, out, scale, add)
-    elif matrix.gate or matrix.bias is not None or out.dtype != x.dtype:
-        finish(torch.mm(x, values.T)[:, None], matrix, out, scale, add)
+        finish(quantised_product(gpu, x, matrix), matrix, out, scale, add, activation)
+    elif matrix.gate or activation or matrix.bias is not None or out.dtype != x.dtype:
+        finish(torch.mm(x, values.T)[:, None], matrix, out, scale, add, activation)
     else:  # cuBLAS adds the residual as it writes, which saves a pass
         out.addmm_(x, values.T, beta=1 if add else 0, alpha=scale)

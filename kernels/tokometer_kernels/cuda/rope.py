@@ -48,15 +48,17 @@ def rotated(
     return x
 
 
-@triton.jit(do_not_specialize=["sequences", "table_width"])
+@triton.jit(do_not_specialize=["sequences", "table_width"], do_not_specialize_on_alignment=["positions"])
 def rope_kernel(
     qkv: tl.tensor,
     rope: tl.tensor,
+    rope_axes: tl.tensor,
     query_norm: tl.tensor,
     key_norm: tl.tensor,
     starts: tl.tensor,
     lengths: tl.tensor,
     page_table: tl.tensor,
+    positions: tl.tensor,
     queries: tl.tensor,
     cache: tl.tensor,
     out: tl.tensor,
@@ -68,6 +70,7 @@ def rope_kernel(
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     HALF: tl.constexpr,
+    AXES: tl.constexpr,
     HEADS_BLOCK: tl.constexpr,
     KV_HEADS_BLOCK: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
@@ -87,7 +90,11 @@ def rope_kernel(
         tl.store(out + query_offsets, 0.0, is_query)
         return
     page = tl.load(page_table + sequence * table_width + position // PAGE)
-    angles = rope + position * (2 * HALF)
+    if positions is None or HALF == 0:
+        angles = rope + position * (2 * HALF)
+    else:  # each dimension may have a row of the table to itself
+        axes = 0 if rope_axes is None else tl.load(rope_axes + dims % HALF)
+        angles = rope + tl.load(positions + row * AXES + axes) * (2 * HALF)
 
     query_heads = qkv + row * WIDTH + heads * DIM
     key_heads = qkv + row * WIDTH + (HEADS + kv_heads) * DIM
@@ -107,11 +114,13 @@ def rotate_and_cache(qkv: Tensor, attention: Attention, cache: Tensor, batch: Ba
     rope_kernel[(len(qkv),)](
         qkv,
         attention.rope,
+        None if batch.positions is None else attention.rope_axes,
         query_norm.weight if query_norm else None,
         key_norm.weight if key_norm else None,
         batch.starts,
         batch.lengths,
         batch.page_table,
+        batch.positions,
         queries,
         cache,
         out,
@@ -123,6 +132,7 @@ def rotate_and_cache(qkv: Tensor, attention: Attention, cache: Tensor, batch: Ba
         KV_HEADS=attention.kv_heads,
         DIM=attention.head_dim,
         HALF=attention.rope.shape[1] // 2,
+        AXES=0 if batch.positions is None else batch.positions.shape[1],
         HEADS_BLOCK=block_for(attention.heads),
         KV_HEADS_BLOCK=block_for(attention.kv_heads),
         DIM_BLOCK=block_for(attention.head_dim),

@@ -1,14 +1,19 @@
-"""What comes before and after a product: the norm, the gated activation and the residual."""
+"""What comes before and after a product: the norms, the gate or activation, and the residual."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..interface import Matrix, Norm
+from ..interface import Activation, LayerNorm, Matrix, Norm
 from .gpu import ROW_ELEMENTS_PER_WARP, block_for, ceil_div
 
 MOST_NORMALISE_WARPS = 16
 FINISH_BLOCK = 1024
+SQRT_HALF = tl.constexpr(0.5**0.5)
+
+
+def warps_for(block: int) -> int:
+    return min(MOST_NORMALISE_WARPS, ceil_div(block, ROW_ELEMENTS_PER_WARP))
 
 
 @triton.jit
@@ -51,8 +56,54 @@ def normalise(
         WIDTH=width,
         BLOCK=block,
         ADD=add,
-        num_warps=min(MOST_NORMALISE_WARPS, ceil_div(block, ROW_ELEMENTS_PER_WARP)),
+        num_warps=warps_for(block),
     )
+
+
+@triton.jit
+def layer_norm_kernel(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    eps: float,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    y = tl.load(x + row * WIDTH + columns, inside, 0.0).to(tl.float32)
+    y = tl.where(inside, y - tl.sum(y) / WIDTH, 0.0)
+    y *= tl.load(weight + columns, inside, 0.0) * tl.rsqrt(tl.sum(y * y) / WIDTH + eps)
+    tl.store(out + row * WIDTH + columns, y + tl.load(bias + columns, inside), inside)
+
+
+def layer_norm(x: Tensor, norm: LayerNorm, out: Tensor) -> None:
+    count, width = out.shape
+    block = block_for(width)
+    layer_norm_kernel[(count,)](
+        x,
+        norm.weight,
+        norm.bias,
+        out,
+        eps=float(norm.eps),
+        WIDTH=width,
+        BLOCK=block,
+        num_warps=warps_for(block),
+    )
+
+
+@triton.jit
+def activate(y: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
+    if FUNCTION == "gelu":
+        share = 0.5 + 0.5 * tl.erf(y * SQRT_HALF)
+    elif FUNCTION == "gelu_tanh":
+        # (1 + tanh(z)) / 2 is sigmoid(2z), where z = sqrt(2 / pi) * (y + 0.044715 * y**3).
+        share = tl.sigmoid(1.5957691216 * (y + 0.044715 * y * y * y))
+    else:
+        share = tl.sigmoid(y)
+    return y * share
 
 
 @triton.jit
@@ -81,6 +132,7 @@ def finish_kernel(
     OUTPUTS: tl.constexpr,
     SPLITS: tl.constexpr,
     GATE: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     ADD: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -91,17 +143,27 @@ def finish_kernel(
     parts += row * (SPLITS * OUTPUTS)
     y = add_up(parts, bias, columns, inside, OUTPUTS, SPLITS)
     if GATE is not None:
-        # GELU's (1 + tanh(z)) / 2 is sigmoid(2z), where z = sqrt(2 / pi) * (y + 0.044715 * y**3).
-        opening = y if GATE == "silu" else 1.5957691216 * (y + 0.044715 * y * y * y)
-        y *= tl.sigmoid(opening) * add_up(parts, bias, WIDTH + columns, inside, OUTPUTS, SPLITS)
+        y = activate(y, GATE) * add_up(parts, bias, WIDTH + columns, inside, OUTPUTS, SPLITS)
+    if ACTIVATION is not None:
+        y = activate(y, ACTIVATION)
     y *= scale
     if ADD:
         y += tl.load(out + row * WIDTH + columns, inside).to(tl.float32)
     tl.store(out + row * WIDTH + columns, y, inside)
 
 
-def finish(parts: Tensor, matrix: Matrix, out: Tensor, scale: float = 1.0, add: bool = False) -> None:
-    """out = scale * gate(the sum of a [rows, splits, outputs] product + bias), or out += that."""
+def finish(
+    parts: Tensor,
+    matrix: Matrix,
+    out: Tensor,
+    scale: float = 1.0,
+    add: bool = False,
+    activation: Activation | None = None,
+) -> None:
+    """out = scale * f(the sum of a [rows, splits, outputs] product + bias), or out += that.
+
+    f is the matrix's gate or the activation.
+    """
     rows, splits, outputs = parts.shape
     finish_kernel[rows, ceil_div(out.shape[1], FINISH_BLOCK)](
         parts,
@@ -111,6 +173,7 @@ def finish(parts: Tensor, matrix: Matrix, out: Tensor, scale: float = 1.0, add: 
         OUTPUTS=outputs,
         SPLITS=splits,
         GATE=matrix.gate,
+        ACTIVATION=activation,
         ADD=add,
         BLOCK=FINISH_BLOCK,
     )
