@@ -42,6 +42,7 @@ class Stage:
         self.token = None
         self.history = None  # from the next start
         self.chats = queue.Queue()  # a Reply for each chat request
+        self.refusal = None  # a status and a body, for each chat request
         self._serial = 0
         self.start("alpha")
 
@@ -96,7 +97,8 @@ class Stage:
 class Reply:
     """A chat stream, which the test writes."""
 
-    def __init__(self):
+    def __init__(self, request):
+        self.request = request
         self.events = queue.Queue()
 
     def say(self, content, finish=None):
@@ -126,9 +128,13 @@ class Handler(BaseHTTPRequestHandler):
             self.wfile.write(response.content)
 
     def do_POST(self):
-        self.rfile.read(int(self.headers["Content-Length"]))
-        if self.server.stage.up:
-            reply = Reply()
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if self.server.stage.refusal:
+            status, body = self.server.stage.refusal
+            self.begin(status, {"Content-Type": "application/json"})
+            self.wfile.write(json.dumps(body).encode())
+        elif self.server.stage.up:
+            reply = Reply(request)
             self.server.replies.append(reply)
             self.server.stage.chats.put(reply)
             self.begin(200, {"Content-Type": "text/event-stream"})

@@ -66,7 +66,7 @@ class Monitor {
     this.#history.follow(stats, entries);
     this.#models.show(stats.models, health.loading);
     this.#replicas.show(stats.replicas);
-    this.#chat.offer(Object.keys(stats.models), stats.model?.id);
+    this.#chat.offer(stats);
     showTotals(stats);
     showWatch(stats);
     if (!stats.watch) showHealth(health);

@@ -17,10 +17,15 @@ export class Secret {
   }
 
   // fetch(), with the secret.
+  fetchQuietly(path, options = {}) {
+    const headers = { ...options.headers, ...(this.#value && { Authorization: `Bearer ${this.#value}` }) };
+    return fetch(path, { ...options, headers, cache: "no-store" });
+  }
+
+  // The same, and a 401 brings up the form.
   async fetch(path, options = {}) {
     const sent = this.#value;
-    const headers = { ...options.headers, ...(sent && { Authorization: `Bearer ${sent}` }) };
-    const response = await fetch(path, { ...options, headers, cache: "no-store" });
+    const response = await this.fetchQuietly(path, options);
     if (sent === this.#value) this.#ask(response.status === 401);
     return response;
   }
