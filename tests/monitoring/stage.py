@@ -84,6 +84,8 @@ class Stage:
             status, body = error(401, "invalid_api_key", "No token")
         elif path in self.script:
             status, body = self.script[path](query)
+        elif path == "/v1/models":
+            status, body = 200, {"data": [{"id": model} for model in self.ledger.books]}
         else:
             with self.lock:
                 return asyncio.run(self._ask_routes(target, headers))
