@@ -69,13 +69,31 @@ struct Int8Staging {
     } spans[L.spans()];
   };
 
-  static void stage(const float* x, Staged& staged) {
+  // What a chunk's step must leave room for.
+  struct Extent {
+    float largest;
+    float short_sum;  // the largest magnitude that the terms of one sign in a 16-bit sum add up to
+  };
+
+  static void rotate(float*) {}
+
+  static Extent extent_of(const float* x) {
     const float largest = largest_magnitude<kInputs>(x);
-    if (!(largest < kInfinity)) {
-      staged = {{}, __builtin_nanf(""), {}};
+    if constexpr (!kGuarded) return {largest, 0};
+    if constexpr (L.short_quads() == 1) return {largest, max(largest, largest_pair(x))};
+    return {largest, largest_short_sum(x)};
+  }
+
+  static float step_for(Extent extent) {
+    return extent.largest < kInfinity ? extent.largest / level_of_largest(extent) : __builtin_nanf("");
+  }
+
+  static void round(const float* x, float step, Staged& staged) {
+    if (__builtin_isnan(step)) {
+      staged = {{}, step, {}};
       return;
     }
-    const float step = staged.step = largest / level_of_largest(x, largest);
+    staged.step = step;
     const float inverse = inverse_step(step);
     for (int span = 0; span < L.spans(); ++span) {
       Ints total{};
@@ -98,11 +116,27 @@ struct Int8Staging {
   // fit, and its negative ones too. A step that sees to this spares the product any guard against overflow.
   // For normal activations it is int8's own step up to 6-bit levels, a quarter coarser for whole bytes, and
   // twice as coarse for int4, whose weights are far coarser still.
-  static int level_of_largest(const float* x, float largest) {
-    constexpr int kTerms = 2 * L.short_quads();
-    constexpr int kRoom = kLargestInt16 / L.largest_level - kTerms / 2;  // rounding adds up to 1/2 a term
+  static constexpr int kTerms = 2 * L.short_quads();
+  static constexpr int kRoom =
+      kLargestInt16 / L.largest_level - kTerms / 2;  // rounding adds up to 1/2 a term
+  static constexpr bool kGuarded = kGuardsShortSums && kRoom < kTerms * kLargestInt8;
+
+  static int level_of_largest(Extent extent) {
+    if constexpr (!kGuarded) return kLargestInt8;
+    const float fitting = kRoom * (extent.largest / extent.short_sum);  // NaN if all are 0
+    return max(int(min(fitting, float(kLargestInt8))), 1);
+  }
+
+  // Of two terms, those of one sign add up to their sum, or else are just one of them.
+  static float largest_pair(const float* x) {
+    Floats sums{};
+    TOKOMETER_UNROLL
+    for (int i = 0; i < kInputs; i += kLanes) sums = max(sums, abs(load(x + i) + swap_lanes<1>(load(x + i))));
+    return max_lanes(sums);
+  }
+
+  static float largest_short_sum(const float* x) {
     constexpr int kStride = max(4 * L.short_quads(), kLanes);
-    if constexpr (!kGuardsShortSums || kRoom >= kTerms * kLargestInt8) return kLargestInt8;
     Floats sums{};
     TOKOMETER_UNROLL
     for (int first = 0; first < kInputs; first += kStride) {
@@ -114,14 +148,10 @@ struct Int8Staging {
       }
       sums = max(sums, max(short_sums(positive), short_sums(negative)));
     }
-    const float fitting = kRoom * (largest / max_lanes(sums));  // NaN if all are 0
-    return fitting < kLargestInt8 ? max(int(fitting), 1) : kLargestInt8;
+    return max_lanes(sums);
   }
 
-  static Floats short_sums(Floats x) {
-    const Floats pairs = x + swap_lanes<1>(x);
-    return L.short_quads() == 1 ? pairs : sum_across_quads(pairs);
-  }
+  static Floats short_sums(Floats x) { return sum_across_quads(x + swap_lanes<1>(x)); }
 };
 
 }  // namespace tokometer::TOKOMETER_ISA

@@ -41,7 +41,7 @@ constexpr FormatKernels kKernelsOf = {
     .pack_panel = nullptr,
     .pack_blocks = pack_blocks<T>,
     .unpack_row = decode_row<T>,
-    .stage_row = stage_row<typename T::Staging>,
+    .stage_row = stage_integer_row<typename T::Staging>,
     .multiply_slice = multiply_integer_slice<T>,
 };
 

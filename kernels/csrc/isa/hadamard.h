@@ -31,4 +31,27 @@ TOKOMETER_INLINE void hadamard(float* x, int count) {
   }
 }
 
+// The same for a constant power of two, in registers.
+template <int Count>
+TOKOMETER_INLINE void hadamard(float* x) {
+  constexpr int kVectors = Count / kLanes;
+  const float normaliser = 1 / __builtin_sqrtf(Count);
+  Floats parts[kVectors];
+  TOKOMETER_UNROLL
+  for (int v = 0; v < kVectors; ++v) parts[v] = butterflies(load(x + v * kLanes) * normaliser);
+  TOKOMETER_UNROLL
+  for (int bit = 0; bit < __builtin_ctz(kVectors); ++bit) {
+    TOKOMETER_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const int partner = v ^ (1 << bit);
+      if (partner < v) continue;
+      const Floats a = parts[v], b = parts[partner];
+      parts[v] = a + b;
+      parts[partner] = a - b;
+    }
+  }
+  TOKOMETER_UNROLL
+  for (int v = 0; v < kVectors; ++v) store(x + v * kLanes, parts[v]);
+}
+
 }  // namespace tokometer::TOKOMETER_ISA

@@ -20,12 +20,7 @@ struct Int8
   TOKOMETER_INLINE Floats scale(int, int column) const { return load_f16(scales + column); }
 
   struct Staging : Int8Staging<kLevels> {
-    static void stage(const float* x, Staged& staged) {
-      float rotated[kGroup];
-      __builtin_memcpy(rotated, x, sizeof rotated);
-      hadamard(rotated, kGroup);
-      Int8Staging::stage(rotated, staged);
-    }
+    TOKOMETER_INLINE static void rotate(float* x) { hadamard<kGroup>(x); }
   };
 
   using Block = Int8;
@@ -138,7 +133,7 @@ constexpr FormatKernels kQuantisedKernels = {
     .pack_panel = pack_panel<T>,
     .pack_blocks = nullptr,
     .unpack_row = unpack_row<T>,
-    .stage_row = stage_row<typename T::Staging>,
+    .stage_row = stage_integer_row<typename T::Staging>,
     .multiply_slice = multiply_integer_slice<T>,
 };
 

@@ -97,6 +97,29 @@ void decode_column(const T& block, int output, float* weights) {
   }
 }
 
+// Finding a chunk's step is one long chain of latency. Each stage therefore takes all of a slice's chunks
+// before the next begins, so that their chains overlap.
+template <class Staging>
+void stage_integer_row(const Linear& op, const RowTile& tile, int row) {
+  constexpr int kInputs = Staging::kInputs;
+  const InputRow x(op, tile.first + row);
+  auto* staged = reinterpret_cast<typename Staging::Staged*>(tile.staged) + row;
+  const int padded = group_count(op.matrix) * kGroup;
+  for (int first = 0; first < padded; first += kSlice) {
+    const int count = min(kSlice, padded - first) / kInputs;
+    alignas(64) float chunks[kSlice / kInputs][kInputs];
+    typename Staging::Extent extents[kSlice / kInputs];
+    float steps[kSlice / kInputs];
+    for (int i = 0; i < count; ++i) {
+      x.read<kInputs>(first + i * kInputs, chunks[i]);
+      Staging::rotate(chunks[i]);
+    }
+    for (int i = 0; i < count; ++i) extents[i] = Staging::extent_of(chunks[i]);
+    for (int i = 0; i < count; ++i) steps[i] = Staging::step_for(extents[i]);
+    for (int i = 0; i < count; ++i, staged += tile.rows) Staging::round(chunks[i], steps[i], *staged);
+  }
+}
+
 // The fetch runs a whole slice ahead, and so never stalls at the start of the next one.
 template <class T>
 constexpr size_t kLead = kSlice / T::kWeights * sizeof(T);

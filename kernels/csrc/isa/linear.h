@@ -54,20 +54,45 @@ void unpack_row(const Matrix& matrix, int output, float scale, float* out) {
   unpack_from<F>(panel_blocks<typename F::Block>(matrix, output / kPanel), matrix, output, scale, out);
 }
 
+// One row of a product's input, normalised, and followed by zeros.
+class InputRow {
+ public:
+  InputRow(const Linear& op, int index)
+      : inputs_(op.matrix.inputs),
+        x_(op.x + size_t(op.row_index ? op.row_index[index] : index) * inputs_),
+        norm_(op.norm),
+        normaliser_(norm_ ? inverse_rms(x_, inputs_, op.eps) : 1) {}
+
+  template <int Count>
+  TOKOMETER_INLINE void read(int first, float* out) const {
+    if (first + Count <= inputs_) {
+      TOKOMETER_UNROLL
+      for (int i = 0; i < Count; i += kLanes) store(out + i, vector_at(first + i, kLanes));
+    } else {
+      TOKOMETER_KEEP_LOOP
+      for (int i = 0; i < Count; i += kLanes) store(out + i, vector_at(first + i, inputs_ - first - i));
+    }
+  }
+
+ private:
+  TOKOMETER_INLINE Floats vector_at(int input, int left) const {
+    const Floats part = load_first(x_ + input, left);
+    return norm_ ? part * normaliser_ * load_first(norm_ + input, left) : part;
+  }
+
+  const int inputs_;
+  const float* x_;
+  const float* norm_;
+  const float normaliser_;
+};
+
 template <class F>
 void stage_row(const Linear& op, const RowTile& tile, int row) {
-  const int inputs = op.matrix.inputs, index = tile.first + row;
-  const float* x = op.x + size_t(op.row_index ? op.row_index[index] : index) * inputs;
-  const float normaliser = op.norm ? inverse_rms(x, inputs, op.eps) : 1;
+  const InputRow x(op, tile.first + row);
   auto* staged = reinterpret_cast<typename F::Staged*>(tile.staged) + row;
-  const int padded = group_count(op.matrix) * kGroup;  // a block may be longer than what is staged at a time
-  for (int first = 0; first < padded; first += F::kInputs, staged += tile.rows) {
-    float group[F::kInputs];
-    for (int i = first; i < first + F::kInputs; i += kLanes) {
-      Floats part = load_first(x + i, inputs - i);
-      if (op.norm) part = part * normaliser * load_first(op.norm + i, inputs - i);
-      store(group + i - first, part);
-    }
+  for (int first = 0; first < op.matrix.inputs; first += kGroup, staged += tile.rows) {
+    float group[kGroup];
+    x.read<kGroup>(first, group);
     F::stage(group, *staged);
   }
 }
