@@ -66,12 +66,12 @@ void Runtime::find_runs(const Attention& op, const Sequences& sequences, const B
     check_indices(pages, divide_up(length, kPage), bounds.pages, "a page number");
     for (int head = 0; head < op.kv_heads; ++head)
       runs_.push_back({pages, head, row, length - tokens, tokens});
-  }
-  for (const TokenRun& run : runs_) {
-    for (int token = 0; token < run.tokens; token += writes_.back().tokens) {
-      const int position = run.position + token;
-      const int tokens = std::min(run.tokens - token, kPage - position % kPage);
-      writes_.push_back({run.pages, run.kv_head, run.row + token, position, tokens});
+    // A page's heads follow one another, since they read the same rows.
+    for (int token = 0; token < tokens; token += writes_.back().tokens) {
+      const int position = length - tokens + token;
+      const int in_page = std::min(tokens - token, kPage - position % kPage);
+      for (int head = 0; head < op.kv_heads; ++head)
+        writes_.push_back({pages, head, row + token, position, in_page});
     }
   }
 }

@@ -45,11 +45,13 @@ struct QueryPlace {
     position = task.run.position + number / group;
   }
 
+  float* output(const Attention& op) const { return op.out + (size_t(row) * op.heads + head) * op.head_dim; }
+
   void write(const Attention& op, Partial& result) const {
     with_level(op, [&]<class Level>() {
       if (Page<Level>::kRotated) hadamard(result.values, op.width);
     });
-    float* out = op.out + (size_t(row) * op.heads + head) * op.head_dim;
+    float* out = output(op);
     const float* gates = op.gated ? head_at(op, row, op.heads + 2 * op.kv_heads + head) : nullptr;
     const float inverse = 1 / result.total;
     for (int i = 0; i < op.head_dim; i += kLanes) {
@@ -104,14 +106,15 @@ class QueryTile {
     constexpr int kScored = max(kPage, kVectors * kLanes);  // together
     begin_ = max(0, oldest(0)) / kScored * kScored;
     end_ = min(kBlockKeys, (newest(Rows - 1) / kPage + 1) * kPage);
+    const bool cut_by_window = oldest(Rows - 1) > begin_;
+    first_masked_ = cut_by_window ? begin_ : max(begin_, min(end_, (newest(0) + 1) / kPage * kPage));
   }
 
   void attend() {
     for (int key = begin_; key < end_; key += kVectors * kLanes) score(key);
     // Each stage takes all rows before the next begins, so that their chains of latency overlap.
-    const bool sees_all = newest(0) >= end_ - 1 && oldest(Rows - 1) <= begin_;
-    for (int row = 0; row < Rows; ++row) sees_all ? find_peak<false>(row) : find_peak<true>(row);
-    for (int row = 0; row < Rows; ++row) sees_all ? weigh<false>(row) : weigh<true>(row);
+    for (int row = 0; row < Rows; ++row) find_peak(row);
+    for (int row = 0; row < Rows; ++row) weigh(row);
     for (int row = 0; row < Rows; ++row) round_weights(row);
     int column = 0;
     for (; column + kVectors * kLanes <= width_; column += kVectors * kLanes) sum_values<kVectors>(column);
@@ -126,10 +129,20 @@ class QueryTile {
   int oldest(int row) const { return queries_[row].oldest - block_.first_position; }
   int newest(int row) const { return queries_[row].newest - block_.first_position; }
 
-  // Slots past a query hold leftovers, whose steps may be NaN, so they are replaced and not multiplied by 0.
-  Floats if_visible(int row, int key, Floats x, float otherwise) const {
-    const Ints age = newest(row) - key - lane_numbers();
-    return Words(age) <= uint32_t(newest(row) - oldest(row)) ? x : splat(otherwise);
+  // Calls body(key, mask) for every `Stride` keys, where mask(key, x, otherwise) is x in the lanes that the
+  // row sees. Slots past those hold leftovers, whose steps may be NaN, so they cannot be multiplied by 0.
+  template <int Stride, class Body>
+  TOKOMETER_INLINE void for_keys(int row, const Body& body) const {
+    for (int key = begin_, end = first_masked_; key < end; key += Stride) {
+      body(key, [](int, Floats x, float) { return x; });
+    }
+    const Ints ages = newest(row) - lane_numbers();
+    const uint32_t greatest_age = newest(row) - oldest(row);
+    for (int key = first_masked_, end = end_; key < end; key += Stride) {
+      body(key, [&](int first, Floats x, float otherwise) {
+        return Words(ages - first) <= greatest_age ? x : splat(otherwise);
+      });
+    }
   }
 
   void score(int first_key) {
@@ -161,38 +174,34 @@ class QueryTile {
     });
   }
 
-  template <bool Masked>
   void find_peak(int row) {
     Floats peaks[kPageVectors];
     for (Floats& peak : peaks) peak = splat(kNoScore);
-    for (int first = begin_; first < end_; first += kPage) {
+    for_keys<kPage>(row, [&](int first, const auto& mask) {
       TOKOMETER_UNROLL
       for (int v = 0; v < kPageVectors; ++v) {
         const int key = first + v * kLanes;
-        const Floats scores = load(scores_[row] + key);
-        peaks[v] = max(Masked ? if_visible(row, key, scores, kNoScore) : scores, peaks[v]);
+        peaks[v] = max(mask(key, load(scores_[row] + key), kNoScore), peaks[v]);
       }
-    }
+    });
     for (int v = 1; v < kPageVectors; ++v) peaks[0] = max(peaks[0], peaks[v]);
     peaks_[row] = max_lanes(peaks[0]);
   }
 
   // Turns a row's scores into weights, each times the step of its value.
-  template <bool Masked>
   void weigh(int row) {
     const float step = queries_[row].step, peak = peaks_[row];
     float* scores = scores_[row];
     Floats totals{}, stepped_totals{}, largest{};
-    for (int key = begin_, end = end_; key < end; key += kLanes) {
-      Floats weights = exp2_of_negative((load(scores + key) - peak) * step);
-      Floats value_steps = load(block_.value_steps + key);
-      if (Masked) weights = if_visible(row, key, weights, 0);
-      if (Masked) value_steps = if_visible(row, key, value_steps, 0);
+    const float* steps = block_.value_steps;
+    for_keys<kLanes>(row, [&](int key, const auto& mask) {
+      const Floats weights = mask(key, exp2_of_negative((load(scores + key) - peak) * step), 0);
+      const Floats value_steps = mask(key, load(steps + key), 0);
       totals += weights;
       stepped_totals = fma(weights, value_steps, stepped_totals);
       largest = max(weights * value_steps, largest);
       store(scores + key, weights * value_steps);
-    }
+    });
     results_[row].peak = peak * step;
     results_[row].total = sum_lanes(totals);
     // Each rounded weight fits 16 bits, and their products with any values add up within 32. NaN is kept.
@@ -234,7 +243,8 @@ class QueryTile {
   const KeyBlock<Level>& block_;
   const Query* queries_;
   Partial* results_;
-  int begin_, end_;  // of the keys that any of the queries sees, in whole pages
+  int begin_, end_;   // of the keys that any of the queries sees, in whole pages
+  int first_masked_;  // all of the queries see the pages before it
   alignas(64) float scores_[Rows][kBlockKeys];
   alignas(64) int16_t weights_[Rows][kBlockKeys];
   float peaks_[Rows];
@@ -264,12 +274,17 @@ void attend_task(const Attention& op, const AttentionTask& task, Partial* partia
   Partial* results = is_part ? partials + task.partial : whole;
   for (int index = 0; index < task.queries; ++index) {
     const QueryPlace place(op, task, index);
+    prefetch_head(op, head_at(op, place.row, place.head));
+  }
+  for (int index = 0; index < task.queries; ++index) {
+    const QueryPlace place(op, task, index);
     const float step =
         round_head(op, head_at(op, place.row, place.head), Page<Level>::kRotated, queries[index].levels);
     queries[index].step = step * op.scale * kLog2E;
     queries[index].oldest = max(0, place.position + 1 - op.window);
     queries[index].newest = op.horizons ? op.horizons[place.row] : place.position;
     clear(results[index], op.width);
+    if (!is_part) prefetch_head(op, place.output(op));
   }
   for (int number = task.first_block; number < task.end_block; ++number) {
     attend_block(op, KeyBlock<Level>(op, task.run, number), queries, task.queries, results);

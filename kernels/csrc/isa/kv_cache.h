@@ -4,6 +4,7 @@
 #include "../ops.h"
 #include "activations.h"
 #include "hadamard.h"
+#include "prefetch.h"
 
 namespace tokometer::TOKOMETER_ISA {
 
@@ -61,6 +62,11 @@ inline float* head_at(const Attention& op, int row, int head) {
   return op.qkv + (size_t(row) * ((1 + op.gated) * op.heads + 2 * op.kv_heads) + head) * op.head_dim;
 }
 
+// One head of consecutive tokens lies a whole row apart each time, which no hardware prefetcher follows.
+TOKOMETER_INLINE void prefetch_head(const Attention& op, const float* head) {
+  for (int i = 0; i < op.head_dim; i += kCacheLine / sizeof(float)) __builtin_prefetch(head + i);
+}
+
 // A token's cosines and sines. Those that come from several rows of the table are gathered in `mixed`.
 inline const float* angles_of(const Attention& op, int row, int position, float* mixed) {
   if (!op.positions) return op.rope + size_t(position) * op.rotary_dim;
@@ -107,6 +113,10 @@ void cache_token(const Attention& op, const TokenRun& run, int position, const f
 // Normalises and rotates the run's queries and keys in place, and writes keys and values to pages.
 inline void rotate_and_cache(const Attention& op, const TokenRun& run) {
   const int group = op.heads / op.kv_heads;
+  for (int row = run.row; row < run.row + run.tokens; ++row) {
+    prefetch_head(op, head_at(op, row, op.heads + run.kv_head));
+    prefetch_head(op, head_at(op, row, op.heads + op.kv_heads + run.kv_head));
+  }
   for (int token = 0; token < run.tokens; ++token) {
     const int row = run.row + token, position = run.position + token;
     float mixed[kMaxHeadWidth];
