@@ -24,7 +24,7 @@ MAX_BYTES = 1 << 20
 CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f]")  # as "C:\new" has, in TOML's double quotes
 RELATIVE = ("./", "../")
 # The options that a model may have too.
-ENGINE_KEYS = ("quantize", "context", "kv_cache", "kv_cache_tokens", "speculate")
+ENGINE_KEYS = ("quantize", "context", "kv_cache", "kv_cache_tokens", "speculate", "max_image_tokens")
 MODEL_KEYS = ("name", "aliases", "chat_template", "sampling", *ENGINE_KEYS)
 Penalty = Annotated[Number, Field(ge=-2, le=2)]
 SAMPLING: Rules = {**rules.SAMPLING, "presence_penalty": Penalty, "frequency_penalty": Penalty}

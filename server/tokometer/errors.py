@@ -43,3 +43,11 @@ class BadValue(ValueError):
     def __init__(self, key: str, value: object, rule: str) -> None:
         super().__init__(f"{key} is {reprlib.repr(value)}, but {rule}")
         self.rule = rule
+
+
+class Incapable(RequestError):
+    """A model was asked for what it cannot do. Whoever knows the other models adds one that can."""
+
+    def __init__(self, message: str, param: str, capability: str) -> None:
+        super().__init__(message, param, "unsupported_value")
+        self.capability = capability

@@ -7,6 +7,7 @@ from tokometer_exporter.records import Finish
 
 Role = Literal["system", "user", "assistant", "tool"]
 Prompt = str | list[int]
+Capability = Literal["completion", "vision", "embedding", "rerank"]
 CUSTOM_INPUT = "input"  # a custom tool takes free text, and models see it as a function of this one string
 
 
@@ -32,6 +33,37 @@ class Tool:
     input_grammar: InputGrammar | None = None  # of a custom tool's text, whoever chose the call
 
 
+@dataclass(frozen=True, slots=True)
+class ImageSource:
+    """An image as the client sent it. Nothing is checked until a model is to read it."""
+
+    text: str  # a data URL or base64, if all is well
+
+
+@dataclass(frozen=True, slots=True)
+class ImageLayout:
+    """What stands for one image in a model's prompt."""
+
+    placeholder: str  # what its chat template writes for an image
+    marker: str  # the token within that, which `text` replaces
+    text: str
+    token: int  # the image token. Each one in `text` takes an embedding.
+    tokens: int
+    columns: int = 0  # if they are a grid whose rows and columns are positions
+
+
+@dataclass(frozen=True, slots=True)
+class Image:
+    """An image file that has passed every check, for one model."""
+
+    file: bytes = field(repr=False)
+    digest: bytes
+    layout: ImageLayout
+
+
+Part = str | ImageSource | Image
+
+
 @dataclass
 class Message:
     role: Role
@@ -40,7 +72,9 @@ class Message:
     tool_calls: list[ToolCall] = field(default_factory=list)
     tool_call_id: str | None = None
     name: str | None = None
-    left_out: str | None = None  # what it held beside text, such as "an image"; a note in `content` says so
+    left_out: str | None = None  # what it held that no model reads, such as "a sound"; `content` has a note
+    # Its texts and images in order, if it has an image. For a model that reads none, `content` has a note.
+    parts: tuple[Part, ...] = ()
 
 
 def ends_with_partial_reply(messages: list[Message]) -> bool:

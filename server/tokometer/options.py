@@ -132,6 +132,12 @@ def engine_options() -> list[click.Parameter]:
         ),
         setting(
             EngineSettings,
+            "--max-image-tokens",
+            "Images are scaled down to about this many tokens. 0 serves a multimodal model's text alone.",
+            type=click.IntRange(0, 65536),
+        ),
+        setting(
+            EngineSettings,
             "--step-timeout",
             "Seconds without progress, in a step or a load, before the engine is restarted.",
             type=SECONDS,

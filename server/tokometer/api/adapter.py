@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Protocol, TypeVar
 from tokometer_exporter.responses import error_json
 
 from ..errors import RequestError
-from ..generation import Event, Generation, Reasoning, Reply, ScoredToken, Text
+from ..generation import Capability, Event, Generation, Reasoning, Reply, ScoredToken, Text
 from ..serving.job import Job
 from .json_pieces import json_pieces
 from .store import Record, Records
@@ -64,52 +64,88 @@ def logprob_entry(score: ScoredToken) -> Json:
     }
 
 
-class Adapter(ABC):
-    """One request in one protocol: reads it into a Generation, and writes the job's events back.
+class BaseAdapter(ABC):
+    """One request in one protocol. The constructor reads the body, and raises a RequestError for a bad one.
 
-    The constructor calls `read`, which raises a RequestError for a bad body. `recall` comes next. A whole
-    response is then one call of `whole`. A stream is `opening`, then `stream` or `heartbeat` as time passes,
-    and it ends with the last `stream` or with `failure`. An adapter sends nothing itself, and books nothing.
-    `store` comes after the reply's last event is handed over, and before it is sent. `whole` and `stream` may
-    be called on a thread. Their JSON is written by `json_pieces`, so a long array can be `mapped`.
+    An adapter sends nothing itself, and books nothing.
     """
 
     id_prefix: ClassVar[str]  # of the response's id
-    stream_type: ClassVar[str] = "text/event-stream"
-    keeps_events: ClassVar[bool] = False  # until the end of a stream, which repeats them
     model: str  # the name or alias that the response gives; set once it is resolved
-    job: Job  # set once the request is queued
 
     def __init__(self, body: Json, request_id: str) -> None:
         self.id = request_id
         self.created = int(time.time())
-        self.generation = self.read(body)
 
     @staticmethod
     def error_body(error: RequestError) -> Json:
         """An error in this API's shape. The default is OpenAI's."""
         return error_json(error.status, error.message, error.param, error.code)
 
+    @property
     @abstractmethod
-    def read(self, body: Json) -> Generation: ...
+    def asked_model(self) -> str | None: ...
+
+    @property
+    @abstractmethod
+    def capability(self) -> Capability:
+        """What that model must be able to do."""
+
+    @property
+    @abstractmethod
+    def keep_alive(self) -> float | None: ...
 
     async def recall(self, records: Records, room: int, reader: JsonReader) -> None:  # noqa: B027
-        """Complete `generation` with the stored turns that the request refers to.
+        """Complete the request with the stored turns that it refers to.
 
         Raises a RequestError if one is missing, or if they take more than `room` bytes.
         """
 
-    async def store(self, offload: Offload) -> None:  # noqa: B027
-        """Put the finished response into the records that `recall` was given. `offload` serialises it."""
-
     def answer_at_once(self) -> Json | None:
-        """The answer to a request that asks for no generation."""
+        """The answer to a request that asks for no work."""
         return None
 
     @property
     def only_unloads(self) -> bool:
         """The request asks for nothing but that its model leave memory."""
         return False
+
+
+class Adapter(BaseAdapter):
+    """Reads a request into a Generation, and writes the job's events back.
+
+    The constructor calls `read`, and `recall` comes next. A whole response is then one call of `whole`. A
+    stream is `opening`, then `stream` or `heartbeat` as time passes, and it ends with the last `stream` or
+    with `failure`. `store` comes after the reply's last event is handed over, and before it is sent. `whole`
+    and `stream` may be called on a thread. Their JSON is written by `json_pieces`, so a long array can be
+    `mapped`.
+    """
+
+    stream_type: ClassVar[str] = "text/event-stream"
+    keeps_events: ClassVar[bool] = False  # until the end of a stream, which repeats them
+    job: Job  # set once the request is queued
+
+    def __init__(self, body: Json, request_id: str) -> None:
+        super().__init__(body, request_id)
+        self.generation = self.read(body)
+
+    @property
+    def asked_model(self) -> str | None:
+        return self.generation.model
+
+    @property
+    def capability(self) -> Capability:
+        return "completion"
+
+    @property
+    def keep_alive(self) -> float | None:
+        return self.generation.keep_alive
+
+    @abstractmethod
+    def read(self, body: Json) -> Generation: ...
+
+    async def store(self, offload: Offload) -> None:
+        """Put the finished response into the records that `recall` was given. `offload` serialises it."""
 
     @abstractmethod
     def whole(self, events: Events) -> Json: ...
@@ -125,7 +161,7 @@ class Adapter(ABC):
     def heartbeat(self) -> Pieces:
         """A valid event that adds nothing."""
 
-    def relayed(self, piece: bytes) -> None:  # noqa: B027 (most protocols need nothing)
+    def relayed(self, piece: bytes) -> None:
         """Another server wrote this piece of the stream, which holds whole events only.
 
         `failure` may have to go on from it.

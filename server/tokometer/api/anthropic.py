@@ -52,8 +52,8 @@ class ContentBlock(Schema):
         return block
 
     def tool_result(self) -> Message:
-        text = f"Error: {self.content.text}" if self.is_error else self.content.text
-        return Message("tool", text, tool_call_id=self.tool_use_id, left_out=self.content.left_out)
+        result = join_parts([Parts("Error: "), self.content], separator="") if self.is_error else self.content
+        return result.message("tool", tool_call_id=self.tool_use_id)
 
 
 ContentBlocks = Annotated[Many[ContentBlock], BeforeValidator(as_blocks)]
@@ -74,7 +74,7 @@ class Turn(Schema):
         calls = [
             ToolCall(block.id, block.name, json_text(block.input)) for block in self._blocks_of("tool_use")
         ]
-        return [*results, Message(self.role, parts.text, reasoning, calls, left_out=parts.left_out)]
+        return [*results, parts.message(self.role, reasoning=reasoning, tool_calls=calls)]
 
     def _blocks_of(self, kind: str) -> list[ContentBlock]:
         return [block for block in self.content if block.type == kind]

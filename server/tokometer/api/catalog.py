@@ -4,6 +4,7 @@ import hashlib
 import math
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
 from pydantic import Field
@@ -53,10 +54,11 @@ class TokenizeRequest(ModelRequest):
     messages: Annotated[Many[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES)] | None = None
     tools: ChatTools = []
 
-    def encode(self, thread: "TokenizerThread", ctx: int) -> list[int]:
-        if self.messages:
-            chat = Chat([message.message() for message in self.messages], **tool_options(self.tools))
-            return thread.template.encode(chat, "messages", ctx)
+    def chat(self) -> Chat | None:
+        messages = [message.message() for message in self.messages or ()]
+        return Chat(messages, **tool_options(self.tools)) if messages else None
+
+    def encode_text(self, thread: "TokenizerThread", ctx: int) -> list[int]:
         text = self.content if self.prompt is None else self.prompt
         if text is None:
             raise RequestError(
@@ -97,10 +99,15 @@ class Catalog:
         return json_response(self._openai_entry(self._pool.names.match(request.path_params["name"])))
 
     async def tokenize(self, request: Request) -> Response:
-        asked = await self._read(request, TokenizeRequest.read)
+        asked, chat = await self._read(
+            request, lambda body: (given := TokenizeRequest.read(body), given.chat())
+        )
         supervisor = self._pool.find(asked.model)
         ctx = supervisor.ctx
-        tokens = await self._use_tokenizer(request, supervisor, lambda thread: asked.encode(thread, ctx))
+        if chat:
+            tokens = await self._tokenize_chat(request, supervisor, chat)
+        else:
+            tokens = await self._use_tokenizer(request, supervisor, partial(asked.encode_text, ctx=ctx))
         caller = caller_of(request)
         caller.hold(len(tokens) * VALUE_BYTES)
         return LargeJsonResponse(caller, {"tokens": tokens, "count": len(tokens), "max_model_len": ctx})
@@ -127,11 +134,7 @@ class Catalog:
         asked, chat = await self._read(
             request, lambda body: (ModelRequest.read(body), MessagesRequest.read(body).chat())
         )
-        supervisor = self._pool.find(asked.model)
-        ctx = supervisor.ctx
-        tokens = await self._use_tokenizer(
-            request, supervisor, lambda thread: thread.template.encode(chat, "messages", ctx)
-        )
+        tokens = await self._tokenize_chat(request, self._pool.find(asked.model), chat)
         return json_response({"input_tokens": len(tokens)})
 
     async def ollama_version(self, request: Request) -> Response:
@@ -158,23 +161,28 @@ class Catalog:
         entry = self._ollama_entry(supervisor.name)
         facts = supervisor.facts
         template = preparer.template
-        capable = {
-            "completion": True,
+        capable: dict[str, object] = {
+            **dict.fromkeys(supervisor.capabilities, True),
             "tools": template.takes_tools and template.tool_format,
-            "insert": preparer.infill_template.supported,
+            "insert": preparer.infill_template.supported and "completion" in supervisor.capabilities,
             "thinking": template.reasoning_format,
         }
+        model_info = {
+            "general.architecture": facts.architecture,
+            "general.basename": supervisor.name,
+            f"{facts.architecture}.context_length": supervisor.ctx,
+        }
+        if capable.get("embedding") and supervisor.model.pooling_preparer:
+            model_info[f"{facts.architecture}.embedding_length"] = (
+                supervisor.model.pooling_preparer.dimensions
+            )
         return json_response(
             {
                 "modelfile": "",
                 "parameters": f"num_ctx {supervisor.ctx}",
                 "template": template.source + (SUFFIX_MARK if capable["insert"] else ""),
                 "details": entry["details"],
-                "model_info": {
-                    "general.architecture": facts.architecture,
-                    "general.basename": supervisor.name,
-                    f"{facts.architecture}.context_length": supervisor.ctx,
-                },
+                "model_info": model_info,
                 "capabilities": [name for name, has in capable.items() if has],
                 "modified_at": entry["modified_at"],
             }
@@ -195,12 +203,18 @@ class Catalog:
         async with caller.while_present():
             return await self._service.use_tokenizer(supervisor, work, caller.key, caller.keys, caller.cost)
 
+    async def _tokenize_chat(self, request: Request, supervisor: Supervisor, chat: Chat) -> list[int]:
+        caller = caller_of(request)
+        async with caller.while_present():
+            return await self._service.tokenize_chat(supervisor, chat, caller.key, caller.keys, caller.cost)
+
     def _openai_entry(self, name: str) -> Json:
         supervisor = self._pool.find(name)
         entry = {"id": name, "object": "model", "created": self._created, "owned_by": "tokometer"}
         # The last three are what Anthropic's SDK reads from the same route.
         return entry | {
             "max_model_len": supervisor.ctx,
+            "abilities": list(supervisor.capabilities),  # Anthropic's `capabilities` has another shape
             "type": "model",
             "display_name": name,
             "created_at": timestamp(self._created),

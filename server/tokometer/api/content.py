@@ -1,20 +1,23 @@
-"""Reads a message's content as text, whichever API's parts it comes in."""
+"""Reads a message's content as text and images, whichever API's parts it comes in."""
 
 import base64
 import re
 import string
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Annotated, Any
 from urllib.parse import unquote_to_bytes
 
 from pydantic import PlainValidator
 
+from ..generation import ImageSource, Message, Part, Role
 from .fields import SHOWN_TYPE_LENGTH
 from .json_pieces import json_text
 
 TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "summary_text", "reasoning_text")
+IMAGE_PARTS = ("image", "image_url", "input_image", "image_file", "image_embeds", "computer_screenshot")
+IMAGE_KEYS = ("image_url", "source", "image", "url", "data", "base64")  # the APIs' and clients' places for it
 MEDIA = {
-    "an image": ("image", "image_url", "input_image", "image_file", "image_embeds", "computer_screenshot"),
     "a sound": ("audio", "audio_url", "input_audio", "audio_embeds"),
     "a video": ("video", "video_url", "input_video"),
     "a file": ("container_upload", "document_url"),
@@ -31,16 +34,45 @@ class Parts:
     """Content as one text, with a note in the place of each part that is no text."""
 
     text: str = ""
-    left_out: str | None = None  # the first such part, such as "an image"
+    left_out: str | None = None  # the first such part that is no image, such as "a sound"
+    in_order: tuple[Part, ...] = ()  # its texts and images, if it has an image
+
+    def message(self, role: Role, **fields: Any) -> Message:
+        return Message(role, self.text, left_out=self.left_out, parts=self.in_order, **fields)
+
+
+def note(what: str) -> str:
+    return f"[{what[0].upper()}{what[1:]} was left out here, because you can read only text.]"
 
 
 def leave_out(what: str) -> Parts:
-    return Parts(f"[{what[0].upper()}{what[1:]} was left out here, because you can read only text.]", what)
+    return Parts(note(what), what)
 
 
-def join_parts(parts: list[Parts]) -> Parts:
+def image(source: str) -> Parts:
+    return Parts(note("an image"), in_order=(ImageSource(source),))
+
+
+def join_parts(parts: list[Parts], separator: str = "\n") -> Parts:
+    """The separator goes between texts. A model's template sets its images off."""
     left_out = next((part.left_out for part in parts if part.left_out), None)
-    return Parts("\n".join(part.text for part in parts), left_out)
+    in_order: list[Part] = []
+    if any(part.in_order for part in parts):
+        pieces = [piece for part in parts for piece in part.in_order or (part.text,)]
+        for are_texts, run in groupby(pieces, lambda piece: isinstance(piece, str)):
+            neighbours = list(run)
+            in_order += [separator.join(map(str, neighbours))] if are_texts else neighbours
+    return Parts(separator.join(part.text for part in parts), left_out, tuple(in_order))
+
+
+def image_source(part: dict[str, Any]) -> str:
+    """Empty for a part that only refers to a stored file."""
+    for given in filter(None, map(part.get, IMAGE_KEYS)):
+        if isinstance(given, str):
+            return given
+        if isinstance(given, dict):
+            return image_source(given)
+    return ""
 
 
 def titled(body: Parts, *titles: Any) -> Parts:
@@ -123,6 +155,8 @@ def read_part(part: Any) -> Parts:
     kind = part.get("type") or "text"
     if not isinstance(kind, str):
         raise ValueError("a part's type must be a string")
+    if kind in IMAGE_PARTS:
+        return image(image_source(part))
     for what, kinds in MEDIA.items():
         if kind in kinds:
             return leave_out(what)

@@ -1,4 +1,4 @@
-"""The way of every generation request, whichever API carries it and wherever its model runs."""
+"""The way of every request for a model's work, whichever API carries it and wherever its model runs."""
 
 import logging
 import secrets
@@ -21,8 +21,9 @@ from ..errors import RequestError, drop_traceback, internal_error
 from ..serving.names import ModelNames
 from ..serving.service import RequestInfo, Service
 from ..settings import Settings
-from .adapter import Adapter, Json
+from .adapter import Adapter, BaseAdapter, Json
 from .caller import caller_of
+from .pooling import PoolingAdapter, PoolingResponse
 from .protocols import PROTOCOLS
 from .respond import JobResponse, error_response
 from .store import Records, Store
@@ -36,10 +37,10 @@ RECORDS = "tokometer.records"  # there too: what stands in for the entry point's
 
 @dataclass
 class Incoming:
-    """A generation request, as far as it has been read."""
+    """A request, as far as it has been read."""
 
     http: Request
-    protocol: type[Adapter]
+    protocol: type[BaseAdapter]
     info: RequestInfo
     body: bytes = b""  # that of a caller without access is never read
     records: Records | None = None  # those of the caller's key
@@ -50,7 +51,7 @@ class GenerationRoutes(ABC):
 
     Any exception on the way, or from `answer`, goes to `reject`. So every request gets one outcome and a
     response in its API's shape, even one whose client leaves on the way. A single server and an entry point
-    differ only in those two methods, and in `records_of`.
+    differ only in those two methods, `records_of` and `default_model`.
     """
 
     def __init__(self, settings: Settings, access: Access, names: ModelNames, ledger: Ledger) -> None:
@@ -62,7 +63,7 @@ class GenerationRoutes(ABC):
     def routes(self) -> list[Route]:
         return [Route(path, partial(self.handle, protocol), methods=["POST"]) for path, protocol in PROTOCOLS]
 
-    async def handle(self, protocol: type[Adapter], request: Request) -> Response:
+    async def handle(self, protocol: type[BaseAdapter], request: Request) -> Response:
         request_id = request.scope.get(REQUEST_ID) or protocol.id_prefix + secrets.token_hex(ID_BYTES)
         caller = caller_of(request)
         info = RequestInfo(
@@ -80,7 +81,7 @@ class GenerationRoutes(ABC):
             incoming.body = await caller.read_body(request, info.key)
             async with caller.while_present():
                 adapter = await caller.parse(incoming.body, partial(self._read, incoming))
-                adapter.model = self._names.match(adapter.generation.model)
+                adapter.model = self._names.match(adapter.asked_model or self.default_model(adapter))
                 info.model = self._names.resolve(adapter.model)
                 incoming.records = self.records_of(incoming)
                 room = self._settings.max_body_bytes - len(incoming.body)
@@ -92,12 +93,16 @@ class GenerationRoutes(ABC):
             drop_traceback(error)
             return response
 
+    def default_model(self, adapter: BaseAdapter) -> str | None:
+        """For a request that names none. None leaves it to the resolver of names."""
+        return None
+
     @abstractmethod
     def records_of(self, incoming: Incoming) -> Records:
         """The stored responses that this caller may use."""
 
     @abstractmethod
-    async def answer(self, incoming: Incoming, adapter: Adapter) -> Response: ...
+    async def answer(self, incoming: Incoming, adapter: BaseAdapter) -> Response: ...
 
     def reject(self, incoming: Incoming, error: Exception) -> Response:
         """Book a request that was never queued: a RequestError as refused, and a fault of ours as failed."""
@@ -109,7 +114,7 @@ class GenerationRoutes(ABC):
         self._book_failure(info)
         return error_response(internal_error(), incoming.protocol.error_body, info.id)
 
-    def _read(self, incoming: Incoming, fields: Json) -> Adapter:
+    def _read(self, incoming: Incoming, fields: Json) -> BaseAdapter:
         """The model is noted first, so that a refusal for any other field can name it."""
         if isinstance(asked := fields.get("model"), str):
             with suppress(RequestError):
@@ -145,18 +150,26 @@ class LocalRoutes(GenerationRoutes):
         self._service = service
         self._store = store
 
+    def default_model(self, adapter: BaseAdapter) -> str | None:
+        return next(iter(self._service.pool.able_to(adapter.capability)), None)
+
     def records_of(self, incoming: Incoming) -> Records:
         borrowed: Records | None = incoming.http.scope.get(RECORDS)
         return borrowed or self._store.shelf(incoming.info.key)
 
-    async def answer(self, incoming: Incoming, adapter: Adapter) -> Response:
+    async def answer(self, incoming: Incoming, adapter: BaseAdapter) -> Response:
         incoming.body = b""  # or it would stay in memory while the request waits to be tokenised
         supervisor = self._service.pool.find(adapter.model)
         if answer := adapter.answer_at_once():
             if adapter.only_unloads:
                 supervisor.ask_to_unload()
             else:
-                supervisor.ask_to_load(adapter.generation.keep_alive)
+                supervisor.ask_to_load(adapter.keep_alive)
             return json_response(answer)
+        caller = caller_of(incoming.http)
+        if isinstance(adapter, PoolingAdapter):
+            adapter.job = await self._service.submit_pooling(supervisor, adapter.request, incoming.info)
+            return PoolingResponse(adapter, caller)
+        assert isinstance(adapter, Adapter)
         adapter.job = await self._service.submit(supervisor, adapter.generation, incoming.info)
-        return JobResponse(adapter, caller_of(incoming.http))
+        return JobResponse(adapter, caller)

@@ -20,6 +20,7 @@ class Mapped:
 
     convert: Callable[[Any], Any]
     items: Sequence[Any]
+    batch: int = MAPPED_BATCH_ITEMS  # how many make a piece
 
 
 def mapped(convert: Callable[[Any], Any], items: Sequence[Any]) -> Mapped | list[Any]:
@@ -92,7 +93,7 @@ def array_pieces(items: list[Any], dumps: Dumps) -> Iterator[str]:
 
 def mapped_pieces(array: Mapped, dumps: Dumps) -> Iterator[str]:
     yield "["
-    for start in range(0, len(array.items), MAPPED_BATCH_ITEMS):
-        batch = [array.convert(item) for item in array.items[start : start + MAPPED_BATCH_ITEMS]]
+    for start in range(0, len(array.items), array.batch):
+        batch = [array.convert(item) for item in array.items[start : start + array.batch]]
         yield ("," if start else "") + dumps(batch)[1:-1]
     yield "]"

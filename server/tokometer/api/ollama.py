@@ -31,7 +31,7 @@ from ..generation import (
     ends_with_partial_reply,
 )
 from .adapter import Adapter, Events, Json, Pieces, collect, logprob_entry
-from .content import Parts, join_parts, leave_out
+from .content import Parts, image, join_parts
 from .effort import Effort, effort_options
 from .fields import MAX_MESSAGES, Alternatives, Many, SamplingFields, Schema, Stops
 from .json_pieces import json_text, mapped
@@ -93,11 +93,8 @@ def join_reasoning(messages: list[Message]) -> list[Message]:
     return joined
 
 
-def with_images(message: Message, images: list[str]) -> Message:
-    if not images:
-        return message
-    parts = join_parts([leave_out("an image")] * len(images) + [Parts(message.content)])
-    return replace(message, content=parts.text, left_out=parts.left_out)
+def with_images(content: Parts, images: list[str]) -> Parts:
+    return join_parts([*map(image, images), content])
 
 
 class Options(SamplingFields):
@@ -156,6 +153,9 @@ class OllamaMessage(ChatMessage):
             "content": "",
             "thinking": data.get("content") or data.get("thinking"),
         }
+
+    def whole_content(self) -> Parts:
+        return with_images(super().whole_content(), self.images)
 
 
 class ChatRequest(OllamaRequest):
@@ -264,7 +264,7 @@ class OllamaChat(OllamaAdapter):
     def read(self, body: Json) -> Generation:
         request = ChatRequest.read(body)
         self.empty = not request.messages
-        messages = join_reasoning([with_images(each.message(), each.images) for each in request.messages])
+        messages = join_reasoning([each.message() for each in request.messages])
         chat = Chat(
             messages,
             continue_last=ends_with_partial_reply(messages),
@@ -289,7 +289,9 @@ class OllamaGenerate(OllamaAdapter):
         self.empty = not (request.prompt or request.suffix)
         if request.images and (request.raw or request.suffix):
             raise RequestError(
-                "images: the model is text-only; leave them out", "images", "unsupported_value"
+                "images: they need the chat template; leave them out, or leave out raw and suffix",
+                "images",
+                "unsupported_value",
             )
         if request.raw:  # Ollama takes any suffix to be in the prompt already
             return request.generation([request.prompt], "prompt")
@@ -297,7 +299,7 @@ class OllamaGenerate(OllamaAdapter):
             return request.generation([request.prompt], "prompt", Infill(request.suffix))
         system = [Message("system", request.system)] if request.system else []
         chat = Chat(
-            [*system, with_images(Message("user", request.prompt), request.images)],
+            [*system, with_images(Parts(request.prompt), request.images).message("user")],
             **request.thinking_options(),
         )
         return request.generation(chat, "prompt")

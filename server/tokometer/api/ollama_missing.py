@@ -11,7 +11,6 @@ from ..errors import RequestError
 NOT_IMPLEMENTED = 501
 METHODS = ("POST", "DELETE", "HEAD")  # a client asks with HEAD whether a blob is there
 CREATE = "To serve a model with another template, name or defaults, run: tokometer serve --config FILE.toml"
-EMBED = "This server makes no embeddings; keep Ollama or another server for those"
 ADVICE = (
     (
         "/api/pull",
@@ -27,8 +26,6 @@ ADVICE = (
         "Requests delete no models. On the server's machine, run: hf cache rm model/owner/repo, "
         "or for a model in Ollama's store, ollama rm against Ollama itself",
     ),
-    ("/api/embed", EMBED),
-    ("/api/embeddings", EMBED),
 )
 
 

@@ -79,15 +79,16 @@ class ChatMessage(Schema):
             "reasoning": join_parts(thoughts).text,
         }
 
+    def whole_content(self) -> Parts:
+        return self.content if self.content.text else Parts(self.refusal)
+
     def message(self) -> Message:
-        return Message(
+        return self.whole_content().message(
             self.role,
-            self.content.text or self.refusal,
-            self.reasoning_content or self.reasoning,
-            [call.call() for call in self.tool_calls],
-            self.tool_call_id,
-            self.name,
-            self.content.left_out,
+            reasoning=self.reasoning_content or self.reasoning,
+            tool_calls=[call.call() for call in self.tool_calls],
+            tool_call_id=self.tool_call_id,
+            name=self.name,
         )
 
 

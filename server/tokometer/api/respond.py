@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain
+from typing import Any
 from urllib.parse import quote
 
 from starlette.responses import Response
@@ -13,8 +14,9 @@ from tokometer_exporter.responses import RETRY_AFTER_SECONDS, json_response
 
 from ..errors import CLIENT_LEFT, RequestError
 from ..json_size import VALUE_COST
+from ..serving.base_job import BaseJob
 from ..waiting import Countdown
-from .adapter import Adapter, Events, Json, Pieces
+from .adapter import Adapter, BaseAdapter, Events, Json, Pieces
 from .backlog import Backlog
 from .caller import Caller
 from .sending import CHUNK_BYTES, Sender, sending
@@ -51,6 +53,13 @@ def error_response(
     if error.status == 401:
         headers["WWW-Authenticate"] = "Bearer"
     return json_response(shape(error), error.status, headers)
+
+
+def unanswered_response(job: BaseJob[Any], adapter: BaseAdapter) -> Response | None:
+    """For a job that has ended without a result."""
+    if job.aborted:
+        return Response(status_code=CLIENT_LEFT)
+    return error_response(job.error, adapter.error_body, adapter.id) if job.error else None
 
 
 class JobResponse(Response):
@@ -94,10 +103,8 @@ class JobResponse(Response):
         while not job.ended.is_set():
             await job.news.wait()
             backlog.refill()
-        if job.aborted:
-            await Response(status_code=CLIENT_LEFT)(scope, receive, send)
-        elif job.error:
-            await error_response(job.error, adapter.error_body, adapter.id)(scope, receive, send)
+        if response := unanswered_response(job, adapter):
+            await response(scope, receive, send)
         else:
             cost = backlog.weight * VALUE_COST
             value = await self._caller.write(cost, partial(adapter.whole, backlog.take_all()))

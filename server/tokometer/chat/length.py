@@ -13,10 +13,10 @@ MAX_CHARACTERS_PER_TOKEN = 16
 ALWAYS_READ_CHARACTERS = 1 << 20
 
 
-def too_long(ctx: int, tokens: str, field: str) -> RequestError:
+def too_long(ctx: int, tokens: str, field: str, more: str = "") -> RequestError:
     return RequestError(
         f"This model's maximum context length is {ctx} tokens. However, the prompt has {tokens} tokens, "
-        "which leaves no room for a reply.",
+        f"which leaves no room for a reply.{more}",
         field,
         "context_length_exceeded",
     )

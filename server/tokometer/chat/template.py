@@ -6,13 +6,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ..errors import QUOTED_CHARACTERS, RequestError
-from ..generation import Chat, Message, Tool
+from ..errors import QUOTED_CHARACTERS, Incapable, RequestError
+from ..generation import Chat, Image, ImageSource, Message, Tool
 from .formats import reasoning_format_of, tool_format_of
 from .length import check_rough_length
 from .rendering.calls import render_with_text_beside_calls
 from .rendering.control import ControlTokens, new_mark
 from .rendering.history import recast
+from .rendering.images import ImageMarks
 from .rendering.inputs import Inputs
 from .rendering.renderer import TemplateFailure, render
 from .rendering.traits import TOOL, Prober, needs_tool_list, takes_tools
@@ -52,9 +53,15 @@ class ChatTemplate:
 
         Only a text that is far longer than `ctx` is refused here. The caller checks the exact length.
         """
+        tokens, _ = self.encode_with_images(chat, field, ctx)
+        return tokens
+
+    def encode_with_images(self, chat: Chat, field: str, ctx: int) -> tuple[list[int], list[Image]]:
+        """Also the images that the prompt shows, in its order. One that has not been read is left out."""
         self._check_supported(chat, field)
+        marks = ImageMarks()
         try:
-            text = self._render(chat)
+            text = marks.expanded(self._render(chat, marks))
         except TemplateFailure as failure:
             cause = self._control.plain(str(failure))[:QUOTED_CHARACTERS]
             message = f"{field}: the model's chat template fails on this request: {cause}"
@@ -62,7 +69,7 @@ class ChatTemplate:
         if not text.lstrip().startswith(self._opening):
             text = self._opening + text
         check_rough_length(self._tokenizer, self._control.plain(text), ctx, field)
-        return self._control.encode(text)
+        return self._control.encode(text), marks.shown
 
     def _reply_markup(self) -> set[str]:
         return {
@@ -81,11 +88,14 @@ class ChatTemplate:
         last = chat.messages[-1] if chat.messages else None
         if last and last.role == "user" and last.left_out:
             raise RequestError(
-                f"{field}: the model is text-only, and the last message holds {last.left_out}; "
+                f"{field}: the last message holds {last.left_out}, which the model cannot read; "
                 "send text in its place",
                 field,
                 "unsupported_value",
             )
+        if last and last.role == "user" and any(isinstance(part, ImageSource) for part in last.parts):
+            message = f"{field}: the model is text-only, and the last message holds an image"
+            raise Incapable(f"{message}; send text in its place", field, "vision")
         if last and last.tool_calls and chat.continue_last:
             message = f"{field}: a message with tool calls cannot be continued; send their results"
             raise RequestError(message, field)
@@ -100,7 +110,7 @@ class ChatTemplate:
             return []
         return chat.tools
 
-    def _render(self, chat: Chat) -> str:
+    def _render(self, chat: Chat, marks: ImageMarks) -> str:
         shown_tools = self._shown_tools(chat)
         traits = self._traits_with_tools if shown_tools else self._traits
         inputs = Inputs(self._control, self.reasoning_format, traits)
@@ -109,12 +119,12 @@ class ChatTemplate:
 
         def text_of(messages: list[Message], open_reply: bool) -> str:
             run = partial(render, self._tokenizer, tools=tools, open_reply=open_reply, variables=variables)
-            messages = recast(messages, traits, self.tool_format)
+            messages = marks.placed(recast(messages, traits, self.tool_format), traits.parts)
             if self.tool_format and not traits.text_beside_calls:
                 return render_with_text_beside_calls(run, messages, self.tool_format)
             return run(messages)
 
-        messages = inputs.messages(chat)
+        messages = inputs.messages(replace(chat, messages=[*map(marks.marked, chat.messages)]))
         if not (chat.continue_last and messages):
             return text_of(messages, open_reply=True)
         # A template would close the last message, and may trim or split it. So it gets a mark in its place.

@@ -4,7 +4,7 @@ from starlette.responses import Response
 
 from tokometer_exporter.access import Access
 
-from ..api.adapter import Adapter
+from ..api.adapter import Adapter, BaseAdapter
 from ..api.caller import BodyError
 from ..api.generate import GenerationRoutes, Incoming
 from ..api.store import Records, Store
@@ -32,9 +32,11 @@ class ForwardingRoutes(GenerationRoutes):
     def records_of(self, incoming: Incoming) -> Records:
         return Loan(self._store.shelf(incoming.info.key))
 
-    async def answer(self, incoming: Incoming, adapter: Adapter) -> Response:
+    async def answer(self, incoming: Incoming, adapter: BaseAdapter) -> Response:
         if adapter.only_unloads:  # it must reach every replica, though only one answers it
             await self._upstream.unload(self._names.resolve(adapter.model))
+        if not isinstance(adapter, Adapter):  # it has no stream to end, and no conversation
+            return self._forward(incoming)
         return self._forward(incoming, adapter, conversation(adapter.generation, incoming.info.key))
 
     def reject(self, incoming: Incoming, error: Exception) -> Response:

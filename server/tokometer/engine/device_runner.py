@@ -2,6 +2,7 @@
 
 import gc
 from bisect import bisect_left
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -9,7 +10,8 @@ from torch import Tensor
 from tokometer_kernels.interface import Sampling
 
 from ..models.decoder import Decoder
-from .runner import Runner, carve_batch
+from ..models.encoder import Encoder
+from .runner import Runner, carve_batch, most_rows
 from .sequence import NO_SLOT
 
 LEAST_GRAPH_ROWS = 32  # so that a small batch still has a graph for its drafts
@@ -36,13 +38,19 @@ class DeviceRunner(Runner):
     """
 
     def __init__(
-        self, model: Decoder, pages: int, state_slots: int, max_rows: int, max_sequences: int, graphs: bool
+        self,
+        model: Decoder | Encoder,
+        pages: int,
+        state_slots: int,
+        max_rows: int,
+        max_sequences: int,
+        graphs: bool,
     ) -> None:
         super().__init__(model, pages, state_slots, max_rows, max_sequences)
-        self._max_rows = max_rows
         self._uploaded = torch.zeros_like(self._written, device=model.kernels.device)
-        self._batch = carve_batch(self._uploaded, max_rows, max_sequences)
-        self._experts_read = torch.zeros(1, dtype=torch.int32, pin_memory=self._written.is_pinned())
+        self._batch = carve_batch(self._uploaded, max_rows, max_sequences, self._axes)
+        if model.experts_read is not None:
+            self._experts_read = torch.zeros(1, dtype=torch.int32, pin_memory=self._written.is_pinned())
         self._buckets = buckets(min(max_rows, max(LEAST_GRAPH_ROWS, 2 * max_sequences))) if graphs else []
 
         gc.collect()  # freeing an old graph while a new one is recorded would break the recording
@@ -56,10 +64,10 @@ class DeviceRunner(Runner):
     def warm_up(self) -> None:
         """Compile every kernel that a step can launch. Each serves a range of rows that spans a doubling."""
         self._uploaded.zero_()
-        for rows in {min(1 << power, self._max_rows) for power in range(self._max_rows.bit_length() + 1)}:
+        for rows in {min(1 << power, self.max_rows) for power in range(self.max_rows.bit_length() + 1)}:
             self._forward(rows, 1, rows)()
         greedy = Sampling(temperature=0, top_k=0, top_p=1, min_p=0, draw=0)
-        self._model.kernels.sample(self._buffers.logits[:1], [greedy])
+        self._model.kernels.sample(self.buffers.logits[:1], [greedy])
 
     def _launch(self, rows: int, sequences: int, sampled: int) -> Tensor:
         bucket = bisect_left(self._buckets, rows)
@@ -68,17 +76,20 @@ class DeviceRunner(Runner):
             forward = self._graphs[self._buckets[bucket]]
         else:
             forward = self._forward(rows, sequences, sampled)
+        self._dispatch(forward, sequences)
+        return self.buffers.logits[:sampled]
 
+    def _dispatch(self, forward: Callable[[], object], sequences: int) -> None:
         # The page table comes last, so its unused rows need no copy.
         used = len(self._written) - self._arrays["page_table"][sequences:].size
         self._uploaded[:used].copy_(self._written[:used], non_blocking=True)
-        if self._model.config.experts:
-            self._model.experts_read.zero_()
+        counted = self._model.experts_read
+        if counted is None or self._experts_read is None:
             forward()
-            self._experts_read.copy_(self._model.experts_read, non_blocking=True)
         else:
+            counted.zero_()
             forward()
-        return self._buffers.logits[:sampled]
+            self._experts_read.copy_(counted, non_blocking=True)
 
     def _pad(self, rows: int, sequences: int, sampled: int, bucket: int) -> None:
         """Make the rest of a graph's batch empty sequences, and rows that belong to none."""
@@ -87,3 +98,13 @@ class DeviceRunner(Runner):
         arrays["sample_rows"][sampled:bucket] = 0
         arrays["starts"][sequences + 1 : bucket + 1] = rows
         arrays["load_slots"][sequences:bucket] = NO_SLOT
+
+
+def new_runner(
+    model: Decoder | Encoder, pages: int, state_slots: int, prefill_chunk: int, max_batch: int, graphs: bool
+) -> Runner:
+    """The one for the model's device."""
+    max_rows = most_rows(model.config, prefill_chunk, max_batch)
+    if model.kernels.asynchronous:
+        return DeviceRunner(model, pages, state_slots, max_rows, max_batch, graphs)
+    return Runner(model, pages, state_slots, max_rows, max_batch)

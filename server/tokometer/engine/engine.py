@@ -1,4 +1,4 @@
-"""The step loop: schedule, run, sample, report."""
+"""The engine of a model that generates."""
 
 import time
 from collections.abc import Callable
@@ -13,37 +13,26 @@ from tokometer_kernels.memory import upload
 
 from ..models.decoder import Decoder
 from ..models.fallback import FallbackModel
-from .device_runner import DeviceRunner
+from .device_runner import new_runner
 from .fallback import FallbackRunner
 from .kv_cache import KvCache
+from .loop import UNMEASURED, StepLoop
 from .messages import Progress, Report, Submit
-from .pacer import Pacer
 from .peaks import Peaks
-from .runner import Runner, most_rows
-from .scheduler import Plan, Scheduler
-from .sequence import Chunk
+from .runner import Runner
+from .scheduler import Plan
+from .sequence import Chunk, Sequence, SequenceError
 from .task import BatchEntry, Task
 
-if TYPE_CHECKING:  # benchmarks/gpu.py runs an engine on machines without llguidance
+if TYPE_CHECKING:  # benchmarks/gpu.py runs an engine on machines without llguidance or Pillow
     from .grammar import Grammars
+    from .image_encoder import ImageEncoder
 
 MASK_WAIT_SECONDS = 0.005  # a sequence whose grammar takes longer sits steps out, and delays no other
-UNMEASURED = Peaks(1e15, 1e15)  # so fast that the first step takes a whole chunk
 
 
-def mean_depth(chunks: list[Chunk]) -> int:
-    """The mean position of their tokens."""
-    positions = sum(chunk.rows * (chunk.start + chunk.end) // 2 for chunk in chunks)
-    return positions // max(1, sum(chunk.rows for chunk in chunks))
-
-
-class Engine:
-    """Continues prompts on one model, in batches. One thread submits, cancels, and steps while it is `busy`.
-
-    All results go to `emit`, before the call that caused them returns. Each submitted sequence gets exactly
-    one Progress with a `finish`, which is its last. A fault in one sequence, such as logits that are not
-    finite or a grammar that fails, ends that sequence alone.
-    """
+class Engine(StepLoop):
+    """Continues prompts. While a sequence waits for an image, every other step is a slice of its encoding."""
 
     def __init__(
         self,
@@ -58,66 +47,59 @@ class Engine:
         state_slots: int = 0,
         graphs: bool = True,
         peaks: Peaks = UNMEASURED,
+        images: "ImageEncoder | None" = None,
     ) -> None:
         self._kernels = model.kernels
-        self._emit = emit
         self._speculate = speculate and isinstance(model, Decoder)
         self._grammars = grammars
-        self._clock = clock
         self._max_batch = max_batch
-        self._cache = KvCache(pages, state_slots, share_pages=isinstance(model, Decoder))
-        self._scheduler = Scheduler(self._cache, max_batch)
-        max_rows = most_rows(prefill_chunk, max_batch)
-        self._runner: Runner | FallbackRunner
-        if isinstance(model, FallbackModel):
-            self._runner = FallbackRunner(model)
-        elif model.kernels.asynchronous:
-            self._runner = DeviceRunner(model, pages, state_slots, max_rows, max_batch, graphs)
-        else:
-            self._runner = Runner(model, pages, state_slots, max_rows, max_batch)
-        self._pacer = Pacer(prefill_chunk, self._runner.token_cost, peaks)
+        self._images = images
+        self._images_see_ahead = model.config.longest_unsplit > 0
+        self._encoded_last = False
         self._tasks: dict[int, Task] = {}
-
-    @property
-    def busy(self) -> bool:
-        return bool(self._tasks)
-
-    def warm_up(self) -> None:
-        self._runner.warm_up()
-
-    def submit(self, *orders: Submit) -> None:
-        """Queue sequences of one request."""
-        tasks = [Task(order) for order in orders]
-        for task in tasks:
-            self._tasks[task.sequence.id] = task
-            if len(self._tasks) <= self._max_batch:  # it will run soon, and its first mask saves it a step
-                task.begin(self._grammars, self._speculate)
-        self._scheduler.add([task.sequence for task in tasks])
-
-    def cancel(self, sequence: int) -> None:
-        """Does nothing if the sequence has already ended."""
-        if task := self._tasks.get(sequence):
-            self._drop(task)
-            self._report(self._clock(), [Progress(sequence, finish="aborted")])
+        runner: Runner | FallbackRunner
+        if isinstance(model, FallbackModel):
+            runner = FallbackRunner(model)
+        else:
+            runner = new_runner(model, pages, state_slots, prefill_chunk, max_batch, graphs)
+        cache = KvCache(pages, state_slots, share_pages=isinstance(model, Decoder))
+        super().__init__(runner, cache, emit, max_batch, prefill_chunk, clock, peaks)
 
     def step(self) -> None:
-        """Compute one batch and report it, unless every sequence waits for its grammar. It must be busy."""
-        self._hold_unready()
-        started = self._clock()
-        evictions_before = self._cache.pool.evictions
-        plan = self._schedule()
-        for sequence in plan.admitted:
-            if not self._tasks[sequence.id].begun:
-                self._tasks[sequence.id].begin(self._grammars, self._speculate)
-        if plan.admitted or plan.preempted or plan.displaced:
-            self._report_plan(started, plan)
-        if not plan.chunks:
-            self._await_a_mask()
-            return
+        images = self._images
+        if images:
+            images.supply(self._scheduler.queue.running)
+        if images and images.waiting and not self._encoded_last:
+            self._encoded_last = True
+            self._encode(images, images.waiting)
+        else:
+            self._encoded_last = False
+            self._hold_unready()
+            super().step()
 
-        entries = self._begin_entries(plan.chunks)
+    def _take(self, order: Submit) -> Sequence:
+        task = self._tasks[order.sequence] = Task(order, self._images_see_ahead)
+        if len(self._tasks) <= self._max_batch:  # it will run soon, and its first mask saves it a step
+            task.begin(self._grammars, self._speculate)
+        return task.sequence
+
+    def _encode(self, images: "ImageEncoder", sequence: Sequence) -> None:
+        started = self._clock()
+        progress = Progress(sequence.id)
+        finished = False
+        try:
+            finished = images.encode()
+        except SequenceError as error:
+            progress.finish = "failed"
+            progress.error = str(error)
+            self._drop(sequence)
+        ended = self._clock()
+        self._report(ended, [progress], Step(ended - started, encoding=True, encoded_images=int(finished)))
+
+    def _compute(self, chunks: list[Chunk]) -> tuple[list[Progress], int]:
+        entries = self._begin_entries(chunks)
         logit_rows = [entry.logit_rows for entry in entries]
-        logits = self._runner.run(plan.chunks, logit_rows)
+        logits = self._runner.run(chunks, logit_rows)
 
         for entry in entries:
             entry.read_prompt(logits)
@@ -126,28 +108,7 @@ class Engine:
             self._sample(sampling, logits)
         else:  # sampling waits for the device, and without it only the launch would be timed
             self._kernels.synchronize()
-
-        for entry in entries:
-            self._record(entry)
-        bytes_read, operations = self._runner.cost(plan.chunks, sum(logit_rows))
-        ended = self._clock()
-
-        decoding = [entry for entry in entries if entry.chunk.decoding]
-        step = Step(
-            seconds=ended - started,
-            prefill_tokens=sum(chunk.rows for chunk in plan.chunks if not chunk.decoding),
-            decode_tokens=sum(entry.chunk.rows for entry in decoding),
-            sequences=len(entries),
-            decoding_sequences=len(decoding),
-            bytes_read=bytes_read,
-            operations=operations,
-            evicted_pages=self._cache.pool.evictions - evictions_before,
-            drafted_tokens=sum(entry.progress.drafted_tokens for entry in decoding),
-            accepted_tokens=sum(entry.progress.accepted_tokens for entry in decoding),
-            depth=mean_depth(plan.chunks),
-        )
-        self._pacer.observe(step, mean_depth([chunk for chunk in plan.chunks if not chunk.decoding]))
-        self._report(ended, [entry.progress for entry in entries], step)
+        return [entry.progress for entry in entries], sum(logit_rows)
 
     def _hold_unready(self) -> None:
         """A mask is waited for only before the first step that could use it."""
@@ -158,7 +119,7 @@ class Engine:
             if task.begun:
                 sequence.held = not task.can_sample(0 if sequence.held else deadline)
 
-    def _await_a_mask(self) -> None:
+    def _await_work(self) -> None:
         deadline = time.monotonic() + MASK_WAIT_SECONDS
         for sequence in self._scheduler.queue.running:
             self._tasks[sequence.id].can_sample(deadline)
@@ -167,7 +128,11 @@ class Engine:
         running = self._scheduler.queue.running
         decoding = [self._tasks[sequence.id] for sequence in running if sequence.decoding]
         budget = self._pacer.prefill_budget(streaming=bool(decoding))
-        return self._scheduler.schedule(budget, self._drafts(decoding))
+        plan = self._scheduler.schedule(budget, self._drafts(decoding))
+        for sequence in plan.admitted:
+            if not self._tasks[sequence.id].begun:
+                self._tasks[sequence.id].begin(self._grammars, self._speculate)
+        return plan
 
     def _drafts(self, decoding: list[Task]) -> dict[int, list[int]]:
         # A draft's row delays every sequence in the batch, and can gain a token for only one.
@@ -241,37 +206,8 @@ class Engine:
             entry.accept(tokens[first : first + len(own)], logits)
             first += len(own)
 
-    def _record(self, entry: BatchEntry) -> None:
-        """Tell the scheduler how far the sequence got, and drop it if it has ended."""
-        sequence = entry.task.sequence
-        if entry.progress.finish != "failed":  # its pages may hold NaN, and must not be shared
-            self._scheduler.record(sequence, entry.chunk.end + entry.progress.accepted_tokens)
-        if entry.progress.finish:
-            self._drop(entry.task)
-
-    def _drop(self, task: Task) -> None:
-        del self._tasks[task.sequence.id]
-        self._scheduler.remove(task.sequence)
-        task.end()
-
-    def _report(self, at: float, progress: list[Progress], step: Step | None = None) -> None:
-        report = self._gauges(at)
-        report.progress = progress
-        report.step = step
-        self._emit(report)
-
-    def _gauges(self, at: float) -> Report:
-        pool = self._cache.pool
-        states = self._cache.states
-        return Report(at, pool.used, pool.cached, states.pool.used if states else 0)
-
-    def _report_plan(self, at: float, plan: Plan) -> None:
-        """Sent before the step runs, so that a poll during a long one finds its requests running."""
-        report = self._gauges(at)
-        report.preempted = [sequence.id for sequence in plan.preempted]
-        report.displaced = [sequence.id for sequence in plan.displaced]
-        for sequence in plan.admitted:
-            cached = 0 if sequence.reached else sequence.computed  # only a first admission counts them
-            sequence.reached += cached  # so that no step reports them as computed
-            report.admitted.append((sequence.id, cached))
-        self._emit(report)
+    def _drop(self, sequence: Sequence) -> None:
+        super()._drop(sequence)
+        self._tasks.pop(sequence.id).end()
+        if sequence.images and self._images:  # the image that it waited for may no longer be wanted
+            self._images.supply(self._scheduler.queue.running)

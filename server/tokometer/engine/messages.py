@@ -14,8 +14,21 @@ LENGTH = struct.Struct("<I")  # comes before each pickled message
 
 
 @dataclass(frozen=True, slots=True)
+class PromptImage:
+    """An image, and the span of a prompt from its first token to its last."""
+
+    file: bytes = field(repr=False)
+    digest: bytes
+    start: int
+    end: int
+    token: int  # those tokens of the span that have this id take its embeddings
+    tokens: int
+    columns: int = 0  # if they are a grid whose rows and columns are positions
+
+
+@dataclass(frozen=True, slots=True)
 class Submit:
-    """Continue one prompt once. The prompt and max_tokens must fit the context.
+    """Continue one prompt once, or make a vector of it. The prompt and max_tokens must fit the context.
 
     These travel in lists, so that a prompt or a grammar that several choices share is sent once.
     """
@@ -29,6 +42,8 @@ class Submit:
     cache_scope: str = ""  # sequences share cached pages only within a scope
     key: str = ""  # the engine is shared evenly among keys,
     request: str = ""  # and a key's share among its requests
+    images: tuple[PromptImage, ...] = ()
+    second_text: int = 0  # where a cross-encoder's tokens of the second type begin, if it has any
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +73,7 @@ class Progress:
     finish: Literal["stop", "length", "aborted", "failed"] | None = None
     error: str | None = None
     drafted_tokens: int = 0
+    vector: bytes = b""  # in fp32, from an embedder or a reranker
 
     @property
     def accepted_tokens(self) -> int:

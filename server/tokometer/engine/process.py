@@ -29,7 +29,7 @@ from .messages import (
 from .turn import Turn
 
 if TYPE_CHECKING:
-    from .engine import Engine
+    from .loop import StepLoop
 
 log = logging.getLogger("tokometer.engine")
 
@@ -107,7 +107,7 @@ def run(front: Front) -> None:
     serve(engine, front)
 
 
-def serve(engine: "Engine", front: Front) -> None:
+def serve(engine: "StepLoop", front: Front) -> None:
     turn = Turn(front.send)
     while True:
         for message in front.receive(wait=not (engine.busy and turn.held)):

@@ -1,70 +1,125 @@
 """Turns a plan's chunks into tensors, and runs the model on them."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache, partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tokometer_kernels.interface import Batch
-from tokometer_kernels.memory import round_up
+from tokometer_kernels.memory import round_up, upload
 
+from ..models.config import POSITION_AXES, ModelConfig
 from ..models.cost import CostModel
 from ..models.decoder import Decoder
+from ..models.encoder import Encoder
 from .drafter import LONGEST_DRAFT
+from .image_rows import horizons, images_in, write_embeddings, write_positions
 from .sequence import NO_SLOT, Chunk, pages_for
 
 KEPT_SHAPES = 128  # how many recorded forward passes are kept, one for each shape of batch
 ALIGNMENT = 16 // torch.int32.itemsize  # 16 bytes, in a batch's integers
 
 
-def most_rows(prefill_chunk: int, max_batch: int) -> int:
-    """The rows of the largest step: a whole prefill chunk, and a token and a draft for every sequence."""
-    return prefill_chunk + max_batch * (1 + LONGEST_DRAFT)
+def most_rows(config: ModelConfig, prefill_chunk: int, max_batch: int) -> int:
+    """The rows of the largest step: a whole prefill chunk, and a token and a draft for every sequence.
+
+    The chunk runs over, if it would end among tokens that all see each other.
+    """
+    return prefill_chunk + config.longest_unsplit + max_batch * (1 + LONGEST_DRAFT)
 
 
-def batch_sizes(rows: int, sequences: int) -> list[int]:
+def batch_sizes(rows: int, sequences: int, axes: int) -> list[int]:
     """The size of each tensor before the page table, rounded up so that the next one is aligned."""
-    return [round_up(size, ALIGNMENT) for size in (rows, sequences + 1, sequences, rows, sequences, rows)]
+    sizes = (rows, sequences + 1, sequences, rows, sequences, rows, rows * axes)
+    return [round_up(size, ALIGNMENT) for size in sizes]
 
 
-def carve_batch(memory: Tensor, rows: int, sequences: int) -> Batch:
+def carve_batch(memory: Tensor, rows: int, sequences: int, axes: int) -> Batch:
     """Tensors that share one buffer, so that one copy moves them all. The page table comes last."""
-    sizes = batch_sizes(rows, sequences)
-    tokens, starts, lengths, sample_rows, load_slots, save_slots = memory[: sum(sizes)].split(sizes)
+    sizes = batch_sizes(rows, sequences, axes)
+    tokens, starts, lengths, sample_rows, load_slots, save_slots, positions = memory[: sum(sizes)].split(
+        sizes
+    )
     page_table = memory[sum(sizes) :].view(sequences, -1)
-    return Batch(tokens, starts, lengths, page_table, sample_rows, load_slots, save_slots)
+    batch = Batch(tokens, starts, lengths, page_table, sample_rows, load_slots, save_slots)
+    return replace(batch, positions=positions[: rows * axes].view(rows, axes)) if axes else batch
 
 
 class Runner:
-    """Owns a decoder's caches and buffers, and computes one plan's chunks at a time.
+    """Owns a model's caches and buffers, and computes one plan's chunks at a time.
 
     The scheduler has already given each chunk's sequence its pages and slots. The batch is always written to
-    the same memory, so a forward pass is recorded once for each shape and then replayed.
+    the same memory, so a forward pass over text is recorded once for each shape and then replayed.
     """
 
     def __init__(
-        self, model: Decoder, pages: int, state_slots: int, max_rows: int, max_sequences: int
+        self, model: Decoder | Encoder, pages: int, state_slots: int, max_rows: int, max_sequences: int
     ) -> None:
+        self.max_rows = max_rows
+        self.buffers = model.new_activations(max_rows)
         self._model = model
         self._caches = model.new_caches(pages, state_slots)
         self._cost = CostModel(model)
         self._recurrent = state_slots > 0
-        self._buffers = model.new_activations(max_rows)
         self._experts_read = model.experts_read
-        routed_layers = [layer for layer in model.config.layers if layer.routed]
-        self._experts_per_token = (
-            len(routed_layers) * model.config.experts.active if model.config.experts else 0
-        )
-        size = sum(batch_sizes(max_rows, max_sequences)) + max_sequences * pages_for(model.config.positions)
+        vision = model.config.vision if isinstance(model, Decoder) else None
+        self._axes = POSITION_AXES if vision and vision.rope_axes else 0
+        size = sum(batch_sizes(max_rows, max_sequences, self._axes))
+        size += max_sequences * pages_for(model.config.positions)
         self._written = torch.zeros(size, dtype=torch.int32, pin_memory=model.kernels.device == "cuda")
-        self._batch = carve_batch(self._written, max_rows, max_sequences)
+        self._batch = carve_batch(self._written, max_rows, max_sequences, self._axes)
         # The same memory through NumPy, whose small assignments cost a tenth of PyTorch's.
-        self._arrays = {name: tensor.numpy() for name, tensor in vars(self._batch).items()}
+        self._arrays = {name: each.numpy() for name, each in vars(self._batch).items() if each is not None}
         self._captured = lru_cache(KEPT_SHAPES)(self._capture)
 
     def run(self, chunks: list[Chunk], wanted: list[int]) -> Tensor:
-        """The logits of the last wanted[i] rows of each chunk. They are valid until the next run."""
+        """A decoder's logits for the last wanted[i] rows of each chunk. They are valid until the next run."""
+        rows, sampled = self._write(chunks, wanted)
+        if any(chunk.sequence.images and images_in(chunk) for chunk in chunks):
+            batch = self._view(rows, len(chunks), sampled)
+            self._dispatch(partial(self._forward_with_images, chunks, batch), len(chunks))
+            return self.buffers.logits[:sampled]
+        return self._launch(rows, len(chunks), sampled)
+
+    def hidden_states(self, chunks: list[Chunk], embed: Callable[[Batch], Batch]) -> Tensor:
+        """The last block's result for every row, valid until the next run.
+
+        `embed` writes the first hidden states to `buffers`, and returns the batch that the blocks get.
+        """
+        rows, _ = self._write(chunks, [0] * len(chunks))
+        batch = self._view(rows, len(chunks), sampled=0)
+        self._dispatch(lambda: self._model.run_blocks(embed(batch), self._caches, self.buffers), len(chunks))
+        return self.buffers.hidden[:rows]
+
+    def to_device(self, integers: np.ndarray) -> Tensor:
+        return upload(torch.from_numpy(integers.astype(np.int32)), self.buffers.hidden.device)
+
+    def warm_up(self) -> None:
+        """Do now whatever would make the first steps slow."""
+
+    def cost(self, chunks: list[Chunk], sampled: int) -> tuple[int, int]:
+        """The bytes and operations of the run that has just ended."""
+        experts_read = 0
+        if self._experts_read is not None:
+            experts_read = int(self._experts_read)
+            self._experts_read.zero_()
+        spans = [(chunk.start, chunk.start + chunk.rows) for chunk in chunks]
+        return self._cost.step(spans, sampled, experts_read)
+
+    def token_cost(self, position: int) -> tuple[int, int]:
+        """The bytes and operations of a step that computes one token here, and samples nothing."""
+        return self._cost.step([(position, position + 1)], 0, self._cost.experts_per_token)
+
+    @property
+    def _decoder(self) -> Decoder:
+        assert isinstance(self._model, Decoder)
+        return self._model
+
+    def _write(self, chunks: list[Chunk], wanted: list[int]) -> tuple[int, int]:
+        """Fill the batch in. Returns how many rows it has, and how many of those need logits."""
         tokens: list[int] = []
         starts = [0]
         lengths: list[int] = []
@@ -75,6 +130,8 @@ class Runner:
             lengths.append(chunk.start + chunk.rows)
             sample_rows += range(len(tokens) - count, len(tokens))
             self._arrays["page_table"][index, : len(chunk.sequence.pages)] = chunk.sequence.pages
+            if self._axes:
+                write_positions(chunk, self._arrays["positions"][starts[-2] : starts[-1]])
         for name, values in (
             ("tokens", tokens),
             ("starts", starts),
@@ -84,23 +141,7 @@ class Runner:
             self._arrays[name][: len(values)] = values
         if self._recurrent:
             self._write_slots(chunks)
-        return self._launch(len(tokens), len(chunks), len(sample_rows))
-
-    def warm_up(self) -> None:
-        """Do now whatever would make the first steps slow."""
-
-    def cost(self, chunks: list[Chunk], sampled: int) -> tuple[int, int]:
-        """The bytes and operations of the run that has just ended."""
-        experts_read = 0
-        if self._model.config.experts:
-            experts_read = int(self._experts_read)
-            self._experts_read.zero_()
-        spans = [(chunk.start, chunk.start + chunk.rows) for chunk in chunks]
-        return self._cost.step(spans, sampled, experts_read)
-
-    def token_cost(self, position: int) -> tuple[int, int]:
-        """The bytes and operations of a step that computes one token here, and samples nothing."""
-        return self._cost.step([(position, position + 1)], 0, self._experts_per_token)
+        return len(tokens), len(sample_rows)
 
     def _write_slots(self, chunks: list[Chunk]) -> None:
         saves = [
@@ -116,13 +157,32 @@ class Runner:
         forward()
         return logits
 
+    def _dispatch(self, forward: Callable[[], object], sequences: int) -> None:
+        """Run a pass over the batch as it has been written."""
+        forward()
+
     def _capture(self, rows: int, sequences: int, sampled: int) -> tuple[Callable[[], None], Tensor]:
         forward = self._forward(rows, sequences, sampled)
-        return self._model.kernels.capture(forward), self._buffers.logits[:sampled]
+        return self._model.kernels.capture(forward), self.buffers.logits[:sampled]
 
     def _forward(self, rows: int, sequences: int, sampled: int) -> Callable[[], None]:
+        return partial(
+            self._decoder.forward, self._view(rows, sequences, sampled), self._caches, self.buffers
+        )
+
+    def _forward_with_images(self, chunks: list[Chunk], batch: Batch) -> None:
+        decoder = self._decoder
+        hidden = decoder.embed(batch, self.buffers)
+        for chunk, own_rows in zip(chunks, hidden.split([chunk.rows for chunk in chunks]), strict=True):
+            write_embeddings(chunk, own_rows)
+        if decoder.config.longest_unsplit:
+            batch = replace(batch, horizons=self.to_device(np.concatenate([*map(horizons, chunks)])))
+        decoder.run_blocks(batch, self._caches, self.buffers)
+        decoder.logits(batch, self.buffers)
+
+    def _view(self, rows: int, sequences: int, sampled: int) -> Batch:
         whole = self._batch
-        batch = Batch(
+        return Batch(
             tokens=whole.tokens[:rows],
             starts=whole.starts[: sequences + 1],
             lengths=whole.lengths[:sequences],
@@ -130,5 +190,5 @@ class Runner:
             sample_rows=whole.sample_rows[:sampled],
             load_slots=whole.load_slots[:sequences],
             save_slots=whole.save_slots[:rows],
+            positions=None if whole.positions is None else whole.positions[:rows],
         )
-        return partial(self._model.forward, batch, self._caches, self._buffers)

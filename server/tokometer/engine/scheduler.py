@@ -44,7 +44,8 @@ class Scheduler:
     only a much shorter one may borrow those that the next in line is waiting for.
 
     The caller takes a plan from `schedule`, computes it, and then calls `record` or `remove` for the sequence
-    of each chunk. Each sequence must fit the cache alone. A plan is empty only if sequences are `held`.
+    of each chunk. Each sequence must fit the cache alone. A plan is empty only if sequences are `held`, or
+    wait for their images.
     """
 
     def __init__(self, cache: KvCache, max_running: int) -> None:
@@ -128,13 +129,21 @@ class Scheduler:
         return self._cache.expected_hit(sequence)
 
     def _remaining(self, plan: Plan, sequence: Sequence) -> int:
-        return sequence.computable - self._position(plan, sequence)
+        end = sequence.computable_now if sequence in self.queue.running else sequence.computable
+        return end - self._position(plan, sequence)
 
     def _offer(self, plan: Plan, sequence: Sequence, tokens: int) -> int:
-        """Give a prompt up to this many more tokens, and admit it if it waits. Returns how many it took."""
+        """Give a prompt up to this many more tokens, and admit it if it waits. Returns how many it took.
+
+        That is more, if they would end among tokens that all see each other.
+        """
         if sequence not in self.queue.running:
             self._admit(plan, sequence)
-        return self._grant(plan, sequence, min(tokens, self._remaining(plan, sequence)))
+        tokens = min(tokens, self._remaining(plan, sequence))
+        if tokens and sequence.unsplit:
+            position = self._position(plan, sequence)
+            tokens = sequence.chunk_end(position + tokens) - position
+        return self._grant(plan, sequence, tokens)
 
     def _grant(self, plan: Plan, sequence: Sequence, tokens: int) -> int:
         """Returns the tokens that it got: all, or none if it does not run."""

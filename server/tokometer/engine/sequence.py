@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass, field
 from hashlib import blake2b
+from typing import Any
 
 from tokometer_kernels.interface import PAGE_SIZE
 
+from .messages import Progress, PromptImage
 from .pages import page_digest
 
 NO_SLOT = -1  # the kernels load it as a state of zeros, and save nothing to it
@@ -32,6 +34,10 @@ class Sequence:
     score_prompt: bool = False  # needs logits for each prompt token, so it cannot skip cached ones
     key: str = ""  # the name of its API key
     request: str = ""  # the same for all choices of a request; by default it has no siblings
+    unsplit: tuple[range, ...] = ()  # spans whose tokens all see each other, so no chunk ends within one
+    second_text: int = 0  # as in its order
+    images: tuple[PromptImage, ...] = ()
+    embeddings: dict[int, Any] = field(default_factory=dict)  # of the images that are ready, by their start
     prompt_length: int = field(init=False)
     ticket: int = 0  # its place in the queue
     held: bool = False  # its next token cannot be sampled yet
@@ -63,6 +69,18 @@ class Sequence:
         return len(self.tokens) - 1 if self.held else len(self.tokens)
 
     @property
+    def computable_now(self) -> int:
+        """A running sequence also stops at the first image that it needs and has no embeddings of."""
+        for image in self.images:
+            if image.end > self.computed and image.start not in self.embeddings:
+                return max(image.start, self.computed)
+        return self.computable
+
+    def chunk_end(self, wanted: int) -> int:
+        """The first place from `wanted` on at which a chunk may end."""
+        return next((span.stop for span in self.unsplit if span.start < wanted < span.stop), wanted)
+
+    @property
     def skippable_pages(self) -> int:
         """How many it could take from the prefix cache. The last token is always computed."""
         tokens = len(self.tokens) - 1
@@ -73,7 +91,10 @@ class Sequence:
         while len(self.digests) <= page:
             start = len(self.digests) * PAGE_SIZE
             before = self.digests[-1] if self.digests else blake2b(self.cache_scope.encode()).digest()
-            self.digests.append(page_digest(before, self.tokens[start : start + PAGE_SIZE]))
+            end = start + PAGE_SIZE
+            # All images have the same tokens, so their content must tell the pages apart.
+            contents = [image.digest for image in self.images if image.start < end and start < image.end]
+            self.digests.append(page_digest(b"".join([before, *contents]), self.tokens[start:end]))
         return self.digests[page]
 
 
@@ -95,3 +116,14 @@ class Chunk:
     @property
     def rows(self) -> int:
         return len(self.tokens) + len(self.drafts)
+
+    def progress(self) -> Progress:
+        """What computing it adds to the sequence, before any output."""
+        sequence = self.sequence
+        return Progress(
+            sequence.id,
+            rows=self.rows,
+            prompt_tokens=max(0, min(self.end, sequence.prompt_length) - sequence.reached),
+            recomputed_tokens=max(0, min(self.end, sequence.reached) - self.start),
+            drafted_tokens=len(self.drafts),
+        )

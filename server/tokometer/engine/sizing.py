@@ -6,7 +6,14 @@ from tokometer_kernels.blocks import BLOCK_FORMATS, FLOAT_FORMATS
 from tokometer_kernels.interface import PAGE_SIZE, Kernels, Quantization
 
 from ..errors import ShortOfMemory, StartupError
-from ..models.config import BYTES_16_BIT, BYTES_32_BIT, FallbackConfig, ModelConfig
+from ..models.config import (
+    BYTES_16_BIT,
+    BYTES_32_BIT,
+    DecoderConfig,
+    EncoderConfig,
+    FallbackConfig,
+    ModelConfig,
+)
 from ..models.loader import HEAD, quantization_of
 from ..models.weights import Weights
 from ..settings import EngineSettings
@@ -16,6 +23,7 @@ from .sequence import pages_for
 from .states import SLOTS_PER_SEQUENCE
 
 WORKING_BYTES = 256 << 20  # activations, and the tensor being loaded
+IMAGE_WORKING_BYTES = 1 << 30  # a decoded image, the tower's activations, and the embeddings that are kept
 GPU_WORKING_BYTES = 1 << 30  # graphs, cuBLAS's workspaces, and code that is loaded on first use
 GPU_ACTIVATION_BYTES = 64  # an allowance for one row's activations, for each unit of the model's width
 
@@ -62,25 +70,27 @@ def weight_bytes(
         return BYTES_32_BIT * weights.parameters
     bits = 0.0
     for name, tensor in weights.tensors.items():
-        if name == HEAD and config.tied_embeddings:
+        if name == HEAD and isinstance(config, DecoderConfig) and config.tied_embeddings:
             continue  # a copy of the embedding
         is_matrix = len(tensor.shape) > 1 and tensor.format in (*BLOCK_FORMATS, *FLOAT_FORMATS.values())
         format = tensor.format if is_matrix else "f32"
         if is_matrix and format not in BLOCK_FORMATS:
-            format = quantization_of(name, quantize, len(config.layers)) or format
+            format = quantization_of(name, quantize, config.depth) or format
         bits += tensor.count * kernels.bits_per_weight(format)
     return int(bits / 8)
 
 
 def working_bytes(config: ModelConfig, settings: EngineSettings) -> int:
     """What the engine needs besides the weights and the caches."""
+    rows = most_rows(config, settings.prefill_chunk, settings.max_batch)
+    for_images = IMAGE_WORKING_BYTES if isinstance(config, DecoderConfig) and config.vision else 0
     if settings.device != "cuda":
-        return WORKING_BYTES
+        return WORKING_BYTES + for_images
     # A GPU commits its buffers whole. A row's logits exist in 16 bits and in 32.
-    row_bytes = (BYTES_16_BIT + BYTES_32_BIT) * config.vocabulary
+    row_bytes = 0 if isinstance(config, EncoderConfig) else (BYTES_16_BIT + BYTES_32_BIT) * config.vocabulary
     if not isinstance(config, FallbackConfig):
         row_bytes += GPU_ACTIVATION_BYTES * config.width
-    return GPU_WORKING_BYTES + row_bytes * most_rows(settings.prefill_chunk, settings.max_batch)
+    return GPU_WORKING_BYTES + for_images + row_bytes * rows
 
 
 def cache_bytes(config: ModelConfig, pages: int, state_slots: int) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from huggingface_hub.constants import HF_ASSETS_CACHE
@@ -15,12 +16,16 @@ from tokometer_kernels.interface import PAGE_SIZE, Kernels
 from tokometer_kernels.select import select_kernels
 
 from ..errors import StartupError
-from ..models.config import DecoderConfig, FallbackConfig, ModelConfig
+from ..models.config import EncoderConfig, FallbackConfig, ModelConfig
 from ..models.decoder import Decoder
+from ..models.encoder import Encoder
+from ..models.encoder_loader import EncoderLoader
 from ..models.fallback import FallbackModel
 from ..models.formats import open_weights
 from ..models.loader import Loader
 from ..models.quantize_cache import quantize_cache
+from ..models.vision.family import Vision
+from ..models.vision.tower import Tower, load_tower, tower_bytes
 from ..models.weights import Weights
 from ..settings import OFF, EngineSettings
 from .build import build_version
@@ -28,9 +33,12 @@ from .device import free_memory, with_gpu
 from .engine import Engine
 from .grammar import Grammars
 from .hardware import usable_cores
+from .image_encoder import ImageEncoder
+from .loop import StepLoop
 from .messages import Allowance, Report
-from .peaks import measure_peaks
-from .sizing import TooLarge, fit_among_models, wanted_context, weight_bytes
+from .peaks import Peaks, measure_peaks
+from .pooling_engine import PoolingEngine
+from .sizing import Footprint, TooLarge, fit_among_models, wanted_context, weight_bytes
 
 log = logging.getLogger("tokometer.engine")
 
@@ -43,9 +51,10 @@ class EngineConfig:
 
     path: Path  # a folder or a GGUF file
     config: ModelConfig
-    grammars: Grammars
+    grammars: Grammars | None  # None for a model that generates nothing
     settings: EngineSettings
     allowance: Allowance = field(default_factory=Allowance)
+    vision: Vision | None = None
 
 
 def cache_folder(settings: EngineSettings) -> Path | None:
@@ -58,11 +67,12 @@ def cache_folder(settings: EngineSettings) -> Path | None:
 def ways_to_shrink(engine_config: EngineConfig, weights: Weights) -> str:
     if isinstance(engine_config.config, FallbackConfig):  # which is fp32, whatever the file holds
         return "a smaller model"
+    ways = ["--max-image-tokens 0"] if engine_config.vision else []
     if weights.quantized:
-        return "a file of fewer bits, or a smaller model"
-    if engine_config.settings.quantize == "int4":
-        return "a smaller model"
-    return "--quantize int8 or int4, or a smaller model"
+        ways.append("a file of fewer bits")
+    elif engine_config.settings.quantize != "int4":
+        ways.append("--quantize int8 or int4")
+    return ", or ".join([*ways, "a smaller model"])
 
 
 def with_cache_format(config: ModelConfig, settings: EngineSettings, kernels: Kernels) -> ModelConfig:
@@ -71,6 +81,8 @@ def with_cache_format(config: ModelConfig, settings: EngineSettings, kernels: Ke
         if format != "16-bit":
             raise StartupError(f"this model cannot be served with --kv-cache {format}: {config.reason}")
         return config
+    if isinstance(config, EncoderConfig):  # it keeps no keys, so fewer bits would save nothing
+        return replace(config, cache_step_bytes=kernels.cache_step_bytes)
     if format not in kernels.cache_formats:
         raise StartupError(
             f"--kv-cache {format} needs the CPU's compiled kernels, and these are {kernels.instruction_set} "
@@ -81,10 +93,12 @@ def with_cache_format(config: ModelConfig, settings: EngineSettings, kernels: Ke
 
 def load_model(
     path: Path, config: ModelConfig, settings: EngineSettings, weights: Weights, kernels: Kernels
-) -> Decoder | FallbackModel:
+) -> Decoder | Encoder | FallbackModel:
     quantize = settings.quantize
-    if isinstance(config, DecoderConfig):
+    if not isinstance(config, FallbackConfig):
         with quantize_cache(cache_folder(settings), weights.files, config, quantize, kernels) as cache:
+            if isinstance(config, EncoderConfig):
+                return EncoderLoader(config, weights, kernels, quantize, cache).encoder()
             return Loader(config, weights, kernels, quantize, cache).decoder()
     if quantize:
         raise StartupError(f"this model cannot be served with --quantize: {config.reason}")
@@ -95,12 +109,41 @@ def load_model(
     return FallbackModel(config, path, kernels)
 
 
+def new_engine(
+    model: Decoder | Encoder | FallbackModel,
+    tower: Tower | None,
+    engine_config: EngineConfig,
+    footprint: Footprint,
+    peaks: Peaks,
+    emit: Callable[[Report], None],
+) -> StepLoop:
+    settings = engine_config.settings
+    options: dict[str, Any] = {
+        "max_batch": settings.max_batch,
+        "prefill_chunk": settings.prefill_chunk,
+        "state_slots": footprint.state_slots,
+        "peaks": peaks,
+    }
+    if isinstance(model, Encoder) or (isinstance(model, Decoder) and model.config.pooling):
+        return PoolingEngine(model, footprint.pages, emit, **options)
+    return Engine(
+        model,
+        footprint.pages,
+        emit,
+        speculate=settings.speculate == "ngram",
+        grammars=engine_config.grammars,
+        graphs=settings.cuda_graphs,
+        images=ImageEncoder(tower, model.kernels) if tower else None,
+        **options,
+    )
+
+
 def start_engine(
     engine_config: EngineConfig,
     emit: Callable[[Report], None],
     on_progress: Callable[[float], None],
     alone: Alone = nullcontext,
-) -> tuple[Engine, ModelFacts]:
+) -> tuple[StepLoop, ModelFacts]:
     """An engine that is warm and ready to step. Raises StartupError if the model cannot be served here."""
     settings = engine_config.settings
     weights = open_weights(engine_config.path, engine_config.config, on_progress)
@@ -125,7 +168,7 @@ def build_engine(
     kernels: Kernels,
     emit: Callable[[Report], None],
     alone: Alone,
-) -> tuple[Engine, ModelFacts]:
+) -> tuple[StepLoop, ModelFacts]:
     """Size the caches, measure the machine, load the weights and warm up, in that order."""
     config = with_cache_format(engine_config.config, engine_config.settings, kernels)
     on_gpu = kernels.device == "cuda"
@@ -145,6 +188,9 @@ def build_engine(
 
     available = free_memory(kernels.device)
     nbytes = weight_bytes(weights, config, settings.quantize, kernels)
+    vision = engine_config.vision
+    if vision:
+        nbytes += tower_bytes(engine_config.path)
     reservation = fit_among_models(config, settings, nbytes, available, engine_config.allowance)
     kv_tokens = reservation.footprint.pages * PAGE_SIZE
     config = replace(config, positions=min(wanted_context(config, settings), kv_tokens))
@@ -155,25 +201,16 @@ def build_engine(
         peaks = measure_peaks(kernels, dtype, quantization, available)
 
     model = load_model(engine_config.path, config, settings, weights, kernels)
+    tower = load_tower(vision, engine_config.path, kernels) if vision else None
+    all_weight_bytes = model.weight_bytes + (tower.weight_bytes if tower else 0)
     # Padding, and what a GPU's allocator wastes between the weights, are known only now.
-    loaded_bytes = available - free_memory(kernels.device) if on_gpu else model.weight_bytes
+    loaded_bytes = available - free_memory(kernels.device) if on_gpu else all_weight_bytes
     if loaded_bytes > nbytes:
         reservation = fit_among_models(config, settings, loaded_bytes, available, engine_config.allowance)
 
     pages = reservation.footprint.pages
     slots = reservation.footprint.state_slots
-    engine = Engine(
-        model,
-        pages,
-        emit,
-        max_batch=settings.max_batch,
-        prefill_chunk=settings.prefill_chunk,
-        speculate=settings.speculate == "ngram",
-        grammars=engine_config.grammars,
-        state_slots=slots,
-        graphs=settings.cuda_graphs,
-        peaks=peaks,
-    )
+    engine = new_engine(model, tower, engine_config, reservation.footprint, peaks, emit)
     engine.warm_up()
     return engine, ModelFacts(
         ctx=min(config.positions, pages * PAGE_SIZE),
@@ -185,7 +222,7 @@ def build_engine(
         architecture=config.architecture,
         weights=model.weight_format if fallback else weights.recipe or model.weight_format,
         parameters=weights.parameters,
-        weight_bytes=model.weight_bytes,
+        weight_bytes=all_weight_bytes,
         reserved_bytes=reservation.footprint.nbytes,
         least_bytes=reservation.least_bytes,
         budget_bytes=reservation.budget_bytes,

@@ -23,7 +23,7 @@ class Task:
 
     sampler: Sampler  # once it has begun
 
-    def __init__(self, order: Submit) -> None:
+    def __init__(self, order: Submit, images_see_ahead: bool = False) -> None:
         self.order = order
         self.sequence = Sequence(
             order.sequence,
@@ -33,6 +33,8 @@ class Task:
             key=order.key,
             request=order.request,
             held=order.sampling.grammar is not None,
+            images=order.images,
+            unsplit=tuple(range(image.start, image.end) for image in order.images if images_see_ahead),
         )
         self.begun = False
         self.grammar: GrammarState | None = None
@@ -82,13 +84,7 @@ class BatchEntry:
     @classmethod
     def begin(cls, task: Task, chunk: Chunk, first_row: int) -> Self:
         sequence = task.sequence
-        progress = Progress(
-            sequence.id,
-            rows=chunk.rows,
-            prompt_tokens=max(0, min(chunk.end, sequence.prompt_length) - sequence.reached),
-            recomputed_tokens=max(0, min(chunk.end, sequence.reached) - chunk.start),
-            drafted_tokens=len(chunk.drafts),
-        )
+        progress = chunk.progress()
         if sequence.score_prompt and progress.prompt_tokens:
             logit_rows = progress.prompt_tokens
         elif chunk.end == len(sequence.tokens):

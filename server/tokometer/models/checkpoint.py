@@ -1,24 +1,32 @@
 """What the front process reads from a model's folder or GGUF file: all but the weights."""
 
 import logging
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ..errors import BadValue
+from ..errors import BadValue, StartupError
+from ..generation import Capability
 from ..sampling import SamplingParams
 from . import rules
-from .config import ModelConfig
-from .families import model_config
+from .config import DecoderConfig, EncoderConfig, FallbackConfig, ModelConfig, Pooling
+from .encoder_families import encoder_config, is_encoder
+from .families import FAMILIES, model_config
 from .files import Values, read_values, unusable
 from .gguf.architectures import gguf_config
 from .gguf.generation import generation_values
 from .gguf.header import read_header, refusal
 from .gguf.token_table import read_token_table
 from .gguf.tokenizer import build_tokenizer, embedded_templates, end_tokens
+from .kinds import ENCODER_FAMILIES
+from .sentence_files import InputRules, read_input_rules, read_pooling
 from .source import read_whole_config, text_config
 from .templates import chosen_template, working_templates
 from .tokenizer import folder_templates, read_tokenizer
+from .vision.family import Vision
+from .vision.reading import read_vision
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +41,17 @@ class Checkpoint:
     stop_tokens: frozenset[int]
     sampling: SamplingParams  # the defaults, which a request may override
     chat_opening: str = ""  # what every chat starts with, though the template may not write it
+    input_rules: InputRules = field(default_factory=InputRules)  # an embedder's or a reranker's
+    vision: Vision | None = None
+
+    @property
+    def capabilities(self) -> tuple[Capability, ...]:
+        config = self.config
+        if not isinstance(config, FallbackConfig) and config.pooling:
+            return ("embedding",)
+        if isinstance(config, EncoderConfig):
+            return ("rerank",)
+        return ("completion", "vision") if self.vision else ("completion",)
 
 
 def sampling_defaults(generation: Values) -> SamplingParams:
@@ -64,12 +83,19 @@ def stop_tokens(eos_ids: dict[Path, Any], tokenizer: Any, vocabulary: int) -> fr
     return frozenset(tokens)
 
 
-def read_checkpoint(path: Path, chat_template: Path | None = None) -> Checkpoint:
+def read_checkpoint(path: Path, chat_template: Path | None = None, max_image_tokens: int = 0) -> Checkpoint:
     """Raises StartupError, with what to do about it, if the path holds no model that can be served.
 
-    With `chat_template`, the model's own templates are not even tried.
+    With `chat_template`, the model's own templates are not even tried. Without `max_image_tokens`, a
+    multimodal model is read as its text part.
     """
-    return read_folder(path, chat_template) if path.is_dir() else read_gguf(path, chat_template)
+    if not path.is_dir():
+        return read_gguf(path, chat_template)
+    whole = read_whole_config(path)
+    pooling = read_pooling(path)
+    if pooling or is_encoder(whole):
+        return read_pooler(path, whole, pooling)
+    return read_generator(path, whole, chat_template, max_image_tokens)
 
 
 def read_gguf(path: Path, chat_template: Path | None) -> Checkpoint:
@@ -90,15 +116,59 @@ def read_gguf(path: Path, chat_template: Path | None) -> Checkpoint:
     return Checkpoint(path, config, tokenizer, end_tokens(table), sampling, opening)
 
 
-def read_folder(folder: Path, chat_template: Path | None) -> Checkpoint:
-    config_path = folder / "config.json"
-    generation_path = folder / "generation_config.json"
-    whole = read_whole_config(folder)
-    source = text_config(whole)
+@contextmanager
+def blaming(config_path: Path) -> Iterator[None]:
     try:
-        config = model_config(source)
+        yield
+    except StartupError:
+        raise
     except Exception as error:  # BadValue, or any kind from transformers' RoPE functions
         raise unusable(config_path, error) from error
+
+
+def embedding_decoder(folder: Path, whole: Any, pooling: Pooling) -> DecoderConfig:
+    if whole.model_type not in FAMILIES:
+        families = ", ".join(ENCODER_FAMILIES)
+        raise StartupError(
+            f"{whole.model_type} embedders are not supported. "
+            f"These are: {families}, and decoders such as qwen3"
+        )
+    config = model_config(whole)
+    if isinstance(config, FallbackConfig):
+        raise StartupError(f"the embedder in {folder} is not supported: {config.reason}")
+    if hasattr(whole, "auto_map") or not getattr(whole, "is_causal", True):
+        raise StartupError(
+            f"the embedder in {folder} has custom code or is not causal, which is not supported"
+        )
+    if pooling.modes != ("lasttoken",):
+        raise StartupError(
+            f"{folder} pools by {' and '.join(pooling.modes)}; a decoder must use its last token"
+        )
+    return replace(config, pooling=pooling)
+
+
+def read_pooler(folder: Path, whole: Any, pooling: Pooling | None) -> Checkpoint:
+    """An embedder, or without a pooling a cross-encoder."""
+    config: DecoderConfig | EncoderConfig
+    with blaming(folder / "config.json"):
+        if pooling and not is_encoder(whole):
+            config = embedding_decoder(folder, whole, pooling)
+        else:
+            config = encoder_config(folder, whole, pooling)
+    tokenizer = read_tokenizer(folder, whole)
+    tokenizer.chat_template = None
+    input_rules = read_input_rules(folder)
+    longest = min(config.positions, input_rules.most_tokens or tokenizer.model_max_length)
+    config = replace(config, positions=int(longest))
+    return Checkpoint(folder, config, tokenizer, frozenset(), SamplingParams(), input_rules=input_rules)
+
+
+def read_generator(folder: Path, whole: Any, chat_template: Path | None, max_image_tokens: int) -> Checkpoint:
+    config_path = folder / "config.json"
+    generation_path = folder / "generation_config.json"
+    source = text_config(whole)
+    with blaming(config_path):
+        config = model_config(source)
     generation = read_values(generation_path, rules.GENERATION)
     tokenizer = read_tokenizer(folder, whole)
     if chat_template:
@@ -111,4 +181,8 @@ def read_folder(folder: Path, chat_template: Path | None) -> Checkpoint:
         config_path: getattr(source, "eos_token_id", None),
     }
     stops = stop_tokens(eos_ids, tokenizer, config.vocabulary)
-    return Checkpoint(folder, config, tokenizer, stops, sampling_defaults(generation))
+    vision = None
+    if isinstance(config, DecoderConfig):
+        vision = read_vision(folder, whole, tokenizer, max_image_tokens)
+        config = replace(config, vision=vision.config if vision else None)
+    return Checkpoint(folder, config, tokenizer, stops, sampling_defaults(generation), vision=vision)

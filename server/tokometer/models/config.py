@@ -1,11 +1,32 @@
 """The shape of a model. It holds plain values, so the engine needs no transformers to read it."""
 
 from dataclasses import dataclass
+from typing import Literal
 
-from tokometer_kernels.interface import CacheFormat, Gate
+from tokometer_kernels.interface import Activation, CacheFormat, Gate
 
 BYTES_16_BIT = 2
 BYTES_32_BIT = 4
+POSITION_AXES = 3  # time, height and width
+
+PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """How an embedder makes one vector of an input's final hidden states."""
+
+    modes: tuple[PoolingMode, ...]  # their results are joined
+    normalise: bool
+
+
+@dataclass(frozen=True)
+class VisionConfig:
+    """What a decoder does differently for a model that reads images."""
+
+    mutual_tokens: int = 0  # an image has so many, which all see each other; 0 if they are causal
+    # For each rotary frequency, the axis of positions that it follows. Empty if there is only one.
+    rope_axes: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -54,6 +75,10 @@ class DeltaConfig:
         """One layer's state: a matrix for each value head, and the convolution's earlier inputs."""
         return self.value_heads * self.key_dim * self.value_dim + (self.taps - 1) * self.channels
 
+    @property
+    def state_bytes(self) -> int:
+        return self.state_floats * BYTES_32_BIT
+
 
 @dataclass(frozen=True)
 class DecoderConfig:
@@ -81,29 +106,80 @@ class DecoderConfig:
     gated_attention: bool = False
     experts: ExpertsConfig | None = None
     delta: DeltaConfig | None = None
+    pooling: Pooling | None = None  # an embedder's, in place of a head
+    vision: VisionConfig | None = None
     # The engine sets these two, from --kv-cache and from its kernels.
     cache_format: CacheFormat = "16-bit"
     cache_step_bytes: int = 0
+
+    @property
+    def depth(self) -> int:
+        return len(self.layers)
 
     @property
     def recurrent_layers(self) -> int:
         return len([layer for layer in self.layers if layer.recurrent])
 
     @property
-    def kv_bytes_per_token(self) -> int:
-        layers = len(self.layers) - self.recurrent_layers
+    def layer_kv_bytes(self) -> int:
+        """For one token."""
         number_bytes = 1 if self.cache_format == "int8" else BYTES_16_BIT
         head_bytes = self.head_dim * number_bytes + self.cache_step_bytes
-        return layers * 2 * self.kv_heads * head_bytes  # a key and a value
+        return 2 * self.kv_heads * head_bytes  # a key and a value
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        return (len(self.layers) - self.recurrent_layers) * self.layer_kv_bytes
 
     @property
     def state_bytes(self) -> int:
         """What one sequence's recurrent state takes, in fp32."""
-        return self.recurrent_layers * self.delta.state_floats * BYTES_32_BIT if self.delta else 0
+        return self.recurrent_layers * self.delta.state_bytes if self.delta else 0
 
     @property
     def moe(self) -> bool:
         return any(layer.routed for layer in self.layers)
+
+    @property
+    def longest_unsplit(self) -> int:
+        """The most tokens that see each other, and so must be computed in one step."""
+        return self.vision.mutual_tokens if self.vision else 0
+
+
+@dataclass(frozen=True)
+class EncoderConfig:
+    """BERT or one of its kin: an embedder if it has a pooling, and otherwise a cross-encoder."""
+
+    architecture: str
+    depth: int  # in layers
+    vocabulary: int
+    positions: int  # the longest input
+    stored_positions: int  # the rows of their table,
+    first_position: int  # and the row of an input's first token
+    token_types: int
+    width: int
+    mlp_width: int
+    heads: int
+    norm_eps: float
+    activation: Activation
+    pooling: Pooling | None
+    sigmoid: bool = False  # a cross-encoder's score is that of its logit
+    cache_step_bytes: int = 0  # the engine sets it, from its kernels
+    state_bytes: int = 0
+    moe: bool = False
+
+    @property
+    def head_dim(self) -> int:
+        return self.width // self.heads
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        """A key and a value, of one layer at a time."""
+        return 2 * self.heads * (self.head_dim * BYTES_16_BIT + self.cache_step_bytes)
+
+    @property
+    def longest_unsplit(self) -> int:
+        return self.positions
 
 
 @dataclass(frozen=True)
@@ -117,6 +193,7 @@ class FallbackConfig:
     moe: bool
     reason: str
     state_bytes: int = 0  # transformers keeps any state itself
+    longest_unsplit: int = 0
 
 
-ModelConfig = DecoderConfig | FallbackConfig
+ModelConfig = DecoderConfig | EncoderConfig | FallbackConfig

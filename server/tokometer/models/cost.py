@@ -2,25 +2,59 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 from tokometer_kernels.interface import Matrix
 
-from .decoder import Decoder, ExpertsBlock
-
 MULTIPLY_ADD = 2  # operations
-MATRICES_PER_EXPERT = 2
-# Each element of a recurrent state is decayed, then read with the key, corrected and read with the query.
-STATE_OPERATIONS = 1 + 3 * MULTIPLY_ADD
 
 
 def visible_pairs(length: int, window: int) -> int:
-    """How many keys the first `length` queries of a sequence see in all."""
+    """How many keys the first `length` queries of a causal sequence see in all."""
     growing = min(length, window)
     return growing * (growing + 1) // 2 + (length - growing) * window
 
 
 def product_operations(matrices: Iterable[Matrix]) -> int:
     return sum(MULTIPLY_ADD * matrix.outputs * matrix.inputs for matrix in matrices)
+
+
+class AttentionCost(NamedTuple):
+    """One layer's attention, whose cost grows with the context."""
+
+    kv_bytes: int  # for each token
+    pair_operations: int  # for each pair of a query and a key
+    window: int | None = None
+    causal: bool = True
+
+    def of_span(self, start: int, end: int) -> tuple[int, int]:
+        """The bytes and operations for the queries from `start` to `end` of one sequence."""
+        window = self.window or end
+        rows = end - start
+        keys = end - max(0, start - window + 1)
+        pairs = visible_pairs(end, window) - visible_pairs(start, window) if self.causal else rows * end
+        return keys * self.kv_bytes, pairs * self.pair_operations
+
+
+@dataclass(frozen=True)
+class BlockCost:
+    """The least work that one block needs."""
+
+    matrices: tuple[Matrix, ...]  # every step reads these, and multiplies every token by them
+    token_operations: int = 0  # beside those products
+    state_bytes: int = 0  # a sequence reads these, unless it is at its start
+    attention: AttentionCost | None = None
+    expert_bytes: int = 0  # of one routed expert, which is read only if a token picks it
+    experts_per_token: int = 0
+
+
+class Costed(Protocol):
+    @property
+    def block_costs(self) -> list[BlockCost]: ...
+
+    @property
+    def head(self) -> Matrix | None: ...
 
 
 class CostModel:
@@ -30,52 +64,32 @@ class CostModel:
     own keys, values and recurrent state.
     """
 
-    def __init__(self, model: Decoder) -> None:
-        config = model.config
-        every_token: list[Matrix] = []
-        routed: list[Matrix] = []
-        for block in model.blocks:
-            if isinstance(block, ExpertsBlock):
-                experts = block.experts
-                count = experts.routed  # the shared expert comes last
-                every_token += block.router, *experts.gate_ups[count:], *experts.downs[count:]
-                routed += *experts.gate_ups[:count], *experts.downs[:count]
-            else:
-                every_token += block.matrices
+    def __init__(self, model: Costed) -> None:
+        blocks = model.block_costs
+        every_token = [matrix for block in blocks for matrix in block.matrices]
+        expert_sizes = [block.expert_bytes for block in blocks if block.expert_bytes]
+        head = [model.head] if model.head else []
+        self.experts_per_token = sum(block.experts_per_token for block in blocks)
         self._step_bytes = sum(matrix.nbytes for matrix in every_token)
-        routed_experts = len(routed) // MATRICES_PER_EXPERT
-        self._expert_bytes = sum(matrix.nbytes for matrix in routed) // max(1, routed_experts)
-        self._state_bytes = config.state_bytes
-        self._head = model.head
-
+        self._expert_bytes = sum(expert_sizes) // max(1, len(expert_sizes))
+        self._state_bytes = sum(block.state_bytes for block in blocks)
         self._token_operations = product_operations(every_token)
-        if config.experts:
-            self._token_operations += (
-                product_operations(routed) * config.experts.active // config.experts.count
-            )
-        if delta := config.delta:
-            delta_rule = STATE_OPERATIONS * delta.value_heads * delta.key_dim * delta.value_dim
-            convolution = MULTIPLY_ADD * delta.taps * delta.channels
-            self._token_operations += (delta_rule + convolution) * config.recurrent_layers
-
-        windows = [layer.window or config.positions for layer in config.layers if not layer.recurrent]
-        self._layers_by_window = Counter(windows)
-        self._layer_kv_bytes = config.kv_bytes_per_token // max(1, len(windows))
-        # Each pair of a query and a key takes two products: the score, and the weighted value.
-        self._pair_operations = 2 * MULTIPLY_ADD * config.heads * config.head_dim
+        self._token_operations += sum(block.token_operations for block in blocks)
+        self._attention_layers = Counter(block.attention for block in blocks if block.attention)
+        self._head_bytes = sum(matrix.nbytes for matrix in head)
+        self._head_operations = product_operations(head)
 
     def step(self, spans: Sequence[tuple[int, int]], sampled: int, experts_read: int = 0) -> tuple[int, int]:
         """Bytes and operations to compute these (start, end) spans of sequences and `sampled` logits."""
         bytes_read = self._step_bytes + experts_read * self._expert_bytes
         if sampled:
-            bytes_read += self._head.nbytes
-        operations = sampled * MULTIPLY_ADD * self._head.outputs * self._head.inputs
+            bytes_read += self._head_bytes
+        operations = sampled * self._head_operations
         for start, end in spans:
             bytes_read += self._state_bytes if start else 0
             operations += (end - start) * self._token_operations
-            for window, layers in self._layers_by_window.items():
-                first_visible = max(0, start - window + 1)
-                bytes_read += layers * self._layer_kv_bytes * (end - first_visible)
-                pairs = visible_pairs(end, window) - visible_pairs(start, window)
-                operations += layers * self._pair_operations * pairs
+            for attention, layers in self._attention_layers.items():
+                layer_bytes, layer_operations = attention.of_span(start, end)
+                bytes_read += layers * layer_bytes
+                operations += layers * layer_operations
         return bytes_read, operations

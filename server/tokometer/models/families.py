@@ -17,7 +17,6 @@ from .config import (
     ExpertsConfig,
     FallbackConfig,
     LayerConfig,
-    ModelConfig,
     Rope,
 )
 
@@ -226,7 +225,7 @@ def fallback_config(source: Any, reason: str) -> FallbackConfig:
     )
 
 
-def model_config(source: Any) -> ModelConfig:
+def model_config(source: Any) -> DecoderConfig | FallbackConfig:
     """Raises BadValue for values that do not fit together. Each alone has passed the rules in rules.py."""
     try:
         return decoder_config(source)

@@ -54,14 +54,18 @@ def checked(values: Values, rules: Rules, prefix: str = "") -> Values:
     return plain
 
 
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise unusable(path, f"it is not valid JSON: {error}") from error
+
+
 def read_values(path: Path, rules: Rules) -> Values:
     """The checked values of a JSON file, or none if there is no such file. Raises StartupError."""
     if not path.exists():
         return {}
-    try:
-        values = json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise unusable(path, f"it is not valid JSON: {error}") from error
+    values = read_json(path)
     if not isinstance(values, dict):
         raise unusable(path, "it holds no JSON object")
     try:

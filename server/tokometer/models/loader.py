@@ -17,8 +17,9 @@ from tokometer_kernels.interface import (
     Quantization,
 )
 
+from .blocks import AttentionBlock, Block, DeltaBlock, ExpertsBlock, MlpBlock
 from .config import DecoderConfig, DeltaConfig, ExpertsConfig, LayerConfig, Rope
-from .decoder import Block, Decoder, ExpertsBlock
+from .decoder import Decoder
 from .packer import Packer, Piece, projections
 from .quantize_cache import QuantizeCache
 from .weights import Weights
@@ -84,13 +85,15 @@ class Loader:
             rope: rope_table(rope, config.positions).to(kernels.device)
             for rope in {layer.rope for layer in config.layers}
         }
+        axes = config.vision.rope_axes if config.vision else ()
+        self._rope_axes = torch.tensor(axes, dtype=torch.int32, device=kernels.device) if axes else None
 
     def decoder(self) -> Decoder:
         config = self._config
         # The largest tensors come first, while there is most room beside them.
         embedding = self._vocabulary_matrix(EMBEDDING)
-        head = embedding if self._head_is_tied() else self._vocabulary_matrix(HEAD)
-        blocks: list[Block | ExpertsBlock] = []
+        head = self._head(embedding)
+        blocks: list[Block] = []
         for index, layer in enumerate(config.layers):
             prefix = f"model.layers.{index}"
             if config.delta and layer.recurrent:
@@ -103,7 +106,22 @@ class Loader:
                 blocks.append(self._mlp(prefix))
         norm = self._norm("model.norm")
         self._weights.check_all_used()
-        return Decoder(config, self._kernels, embedding, tuple(blocks), norm, head, self._experts_read)
+        return Decoder(
+            config=config,
+            kernels=self._kernels,
+            embedding=embedding,
+            blocks=tuple(blocks),
+            final_norm=norm,
+            head=head,
+            experts_read=self._experts_read if config.experts else None,
+        )
+
+    def _head(self, embedding: Matrix) -> Matrix | None:
+        if not self._config.pooling:
+            return embedding if self._head_is_tied() else self._vocabulary_matrix(HEAD)
+        if HEAD in self._weights:
+            self._weights.skip(HEAD, self._weights.tensors[HEAD].count)
+        return None
 
     def _attention(self, prefix: str, layer: LayerConfig) -> Block:
         config = self._config
@@ -132,13 +150,16 @@ class Loader:
             key_norm=self._norm(f"{name}.k_norm", config.head_dim) if config.qk_norm else None,
             gated=config.gated_attention,
             cache_format=config.cache_format,
+            rope_axes=self._rope_axes,
         )
-        return Block(
+        return AttentionBlock(
             norm=self._norm(f"{prefix}.input_layernorm"),
             projection=self._pack(pieces),
             mixer=attention,
             output=self._matrix(name, {"o_proj": config.width}, queries),
             post_norm=self._norm(f"{prefix}.post_attention_layernorm") if config.post_norms else None,
+            scale=config.residual_scale,
+            kv_bytes=config.layer_kv_bytes,
         )
 
     def _delta(self, prefix: str, delta: DeltaConfig) -> Block:
@@ -158,11 +179,13 @@ class Loader:
             norm=Norm(self._floats(f"{name}.norm.weight", delta.value_dim), config.norm_eps),  # no offset
             tiled=delta.tiled,
         )
-        return Block(
+        return DeltaBlock(
             norm=self._norm(f"{prefix}.input_layernorm"),
             projection=self._matrix(name, outputs, config.width),
             mixer=mixer,
             output=self._matrix(name, {"out_proj": config.width}, values),
+            scale=config.residual_scale,
+            state_bytes=delta.state_bytes,
         )
 
     def _mlp(self, prefix: str) -> Block:
@@ -170,9 +193,10 @@ class Loader:
         module = "shared_mlp" if f"{prefix}.shared_mlp.input_linear.weight" in self._weights else "mlp"
         gate_up, down = self._mlp_matrices(f"{prefix}.{module}", config.mlp_width)
         if not config.post_norms:
-            return Block(self._norm(f"{prefix}.post_attention_layernorm"), gate_up, None, down)
+            norm = self._norm(f"{prefix}.post_attention_layernorm")
+            return MlpBlock(norm=norm, projection=gate_up, output=down, scale=config.residual_scale)
         before, after = (self._norm(f"{prefix}.{side}_feedforward_layernorm") for side in ("pre", "post"))
-        return Block(before, gate_up, None, down, after)
+        return MlpBlock(norm=before, projection=gate_up, output=down, post_norm=after)
 
     def _experts_block(self, prefix: str, experts: ExpertsConfig) -> ExpertsBlock:
         width = self._config.width
@@ -197,6 +221,7 @@ class Loader:
                 shared=experts.shared_width > 0,
                 read_count=self._experts_read,
             ),
+            scale=self._config.residual_scale,
         )
 
     def _expert_matrices(self, name: str, experts: ExpertsConfig, index: int) -> tuple[Matrix, Matrix]:

@@ -23,7 +23,7 @@ from torch import Tensor
 
 from tokometer_kernels.interface import Gate, Kernels, Matrix, Quantization
 
-from .config import DecoderConfig
+from .config import DecoderConfig, EncoderConfig
 
 CACHE_VERSION = 2
 TRAILER = struct.Struct("<QI")  # the index's size and its CRC
@@ -63,6 +63,13 @@ def quantiser_identity(kernels: Kernels) -> list[bytes]:
     probe = torch.randn(PROBE_SHAPE, generator=torch.Generator().manual_seed(0))
     matrices = [kernels.pack(probe, gate="silu", quantize=format) for format in get_args(Quantization)]
     return [kernels.export(matrix).numpy().tobytes() for matrix in matrices]
+
+
+def shape_of(config: DecoderConfig | EncoderConfig) -> object:
+    """The config, without what options change and the weights do not depend on."""
+    if isinstance(config, EncoderConfig):
+        return replace(config, positions=0)
+    return replace(config, positions=0, cache_format="16-bit", vision=None)
 
 
 def read_index(file: BinaryIO, stamp: str) -> dict[str, Entry]:
@@ -209,7 +216,7 @@ def open_writer(path: Path, stamp: str, kernels: Kernels, stack: ExitStack) -> C
 def quantize_cache(
     folder: Path | None,
     sources: list[Path],
-    config: DecoderConfig,
+    config: DecoderConfig | EncoderConfig,
     quantize: Quantization | None,
     kernels: Kernels,
 ) -> Iterator[QuantizeCache]:
@@ -226,7 +233,7 @@ def quantize_cache(
         kernels.layout,
         quantiser_identity(kernels),
         [file_identity(source) for source in sources],
-        replace(config, positions=0, cache_format="16-bit"),  # these do not touch the weights
+        shape_of(config),
     )
     with ExitStack() as stack:
         cache = open_reader(path, stamp, kernels, stack) or open_writer(path, stamp, kernels, stack)

@@ -17,10 +17,20 @@ from .weights import NOT_TEXT, OnProgress, TensorInfo, Weights
 
 log = logging.getLogger("tokometer.engine")
 
+# From the names that checkpoints have to those that loaders know.
+RENAMES = (
+    (r"^language_model\.|(?<=^model\.)(language|text)_model\.", ""),  # the text part of a multimodal model
+    (r"^(?=(embed_tokens|layers|norm)\.)", "model."),  # a decoder that was saved without its head
+    (r"^(bert|roberta)\.", ""),  # an encoder that was saved with one
+    (r"(?<=LayerNorm\.)gamma$", "weight"),
+    (r"(?<=LayerNorm\.)beta$", "bias"),
+)
+
 
 def text_name(stored: str) -> str:
-    """A tensor's name in a text-only checkpoint."""
-    return re.sub(r"^language_model\.|(?<=^model\.)language_model\.", "", stored)
+    for pattern, replacement in RENAMES:
+        stored = re.sub(pattern, replacement, stored)
+    return stored
 
 
 class SafetensorsWeights(Weights):

@@ -3,6 +3,7 @@
 import logging
 import traceback
 from collections.abc import Mapping
+from contextlib import suppress
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +18,12 @@ from ..generation import Message, Tool
 log = logging.getLogger(__name__)
 
 USED_TEMPLATES = ("default", "tool_use")  # transformers picks one of these for a chat
+STRINGS_AS_PARTS = (
+    "{% set given = namespace(messages=[]) %}{% for m in messages %}"
+    "{% set parts = [{'type': 'text', 'text': m.content}] if m.content is string else m.content %}"
+    "{% set given.messages = given.messages + [dict(m, content=parts)] %}"
+    "{% endfor %}{% set messages = given.messages %}"
+)
 
 
 class Template(NamedTuple):
@@ -30,6 +37,7 @@ def working_templates(
     """A model's own templates as a tokenizer holds them, once each has rendered a chat."""
     if not templates:
         return None
+    templates = {name: taking_strings(tokenizer, template) for name, template in templates.items()}
     prompts = [simplest_prompts(tokenizer, template, advice) for template in templates.values()]
     if not any(PROBE in text for text in prompts):
         log.warning(
@@ -41,6 +49,17 @@ def working_templates(
     if len(sources) == 1:
         return next(iter(sources.values()))
     return sources
+
+
+def taking_strings(tokenizer: Any, template: Template) -> Template:
+    """Some multimodal templates show a content only if it is a list of parts."""
+    adapted = template._replace(source=STRINGS_AS_PARTS + template.source)
+    for candidate in (template, adapted):
+        with suppress(TemplateFailure):
+            variables = {"chat_template": candidate.source}
+            if PROBE in render(tokenizer, [Message("user", PROBE)], None, True, variables):
+                return candidate
+    return template
 
 
 def read_template(path: Path) -> str:

@@ -16,7 +16,8 @@ from tokometer_kernels.blocks import BLOCK_FORMATS, FLOAT_FORMATS, Weight
 
 from ..errors import StartupError
 
-NOT_TEXT = re.compile(r"(model\.)?(visual|vision_tower|multi_modal_projector|mtp)\.")
+VISION = re.compile(r"(model\.)?(visual|vision_tower|multi_modal_projector|vision_model|connector)\.")
+NOT_TEXT = re.compile(rf"{VISION.pattern}|(model\.)?mtp\.")
 # Older checkpoints store these, though they follow from config.json.
 DERIVED = re.compile(r"\.(inv_freq|attn\.bias|attention\.bias|masked_bias)$")
 

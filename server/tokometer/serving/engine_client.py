@@ -26,7 +26,7 @@ from ..engine.messages import (
 )
 from ..errors import RequestError, ShortOfMemory, StartupError, internal_error
 from ..waiting import first_of
-from .job import Choice
+from .base_job import Member
 from .link import Link
 from .turns import Turns
 
@@ -65,7 +65,7 @@ class EngineClient:
         self._answer: Ready | CannotStart | None = None
         self._answered = asyncio.Event()
         self._numbers = itertools.count()
-        self._choices: dict[int, Choice] = {}  # by sequence number
+        self._members: dict[int, Member] = {}  # by sequence number
         self._messages = 0  # that have come from the engine
         self._has_turn = False
         self._measuring = False  # it loads, and wants a turn to measure the machine in
@@ -77,7 +77,7 @@ class EngineClient:
 
     @property
     def wants_turn(self) -> bool:
-        return (self._measuring or bool(self._choices)) and not self.closed.is_set()
+        return (self._measuring or bool(self._members)) and not self.closed.is_set()
 
     def grant_turn(self, seconds: float) -> None:
         self._has_turn = True
@@ -93,7 +93,7 @@ class EngineClient:
             return None
         if not self.loaded:
             return self._messages, *self._link.intake()
-        return (self._messages,) if self._choices else None
+        return (self._messages,) if self._members else None
 
     def cpu_seconds(self) -> float:
         return self._link.cpu_seconds()
@@ -125,16 +125,16 @@ class EngineClient:
         return await self._link.stop()
 
     def fail_all(self, error: RequestError) -> None:
-        for choice in list(self._choices.values()):
-            choice.job.fail(error)
+        for member in list(self._members.values()):
+            member.job.fail(error)
 
-    def submit(self, orders: Mapping[Choice, Submit]) -> None:
-        was_idle = not self._choices
+    def submit(self, orders: Mapping[Member, Submit]) -> None:
+        was_idle = not self._members
         numbered = []
-        for choice, order in orders.items():
-            choice.sequence = next(self._numbers)
-            self._choices[choice.sequence] = choice
-            numbered.append(replace(order, sequence=choice.sequence))
+        for member, order in orders.items():
+            member.sequence = next(self._numbers)
+            self._members[member.sequence] = member
+            numbered.append(replace(order, sequence=member.sequence))
         self.idle.clear()
         self._link.send(numbered)
         if was_idle:
@@ -142,14 +142,14 @@ class EngineClient:
             self._publish_turn()
 
     def cancel(self, sequence: int) -> None:
-        if sequence in self._choices:
+        if sequence in self._members:
             self._link.send(Cancel(sequence))
 
     def forget(self, sequence: int) -> None:
-        if sequence not in self._choices:
+        if sequence not in self._members:
             return
-        del self._choices[sequence]
-        if not self._choices:
+        del self._members[sequence]
+        if not self._members:
             self.worked_at = self._clock()
             self.idle.set()
             self._publish_turn()
@@ -179,11 +179,13 @@ class EngineClient:
         """A report may still name a forgotten sequence."""
         self._book_cache(report)
         self._reschedule(report)
-        if report.step:
+        if report.step and report.step.encoding:
+            self._book_encoding(report, report.step)
+        elif report.step:
             self._book_step(report, report.step)
         for progress in report.progress:
-            if choice := self._choices.get(progress.sequence):
-                self._advance(choice, report.at, progress)
+            if member := self._members.get(progress.sequence):
+                self._advance(member, report.at, progress)
 
     def _book_cache(self, report: Report) -> None:
         use = CacheUse(report.used_pages, report.cached_pages, report.used_state_slots)
@@ -193,19 +195,19 @@ class EngineClient:
 
     def _reschedule(self, report: Report) -> None:
         for sequence in (*report.preempted, *report.displaced):
-            if choice := self._choices.get(sequence):
-                choice.job.preempted(choice, report.at)
+            if member := self._members.get(sequence):
+                member.job.preempted(member, report.at)
         for sequence, cached_tokens in report.admitted:
-            if choice := self._choices.get(sequence):
-                choice.job.admitted(choice, report.at, cached_tokens)
+            if member := self._members.get(sequence):
+                member.job.admitted(member, report.at, cached_tokens)
 
     def _book_step(self, report: Report, step: Step) -> None:
         """This comes before any request can end on the step. Drafts count only if their request is open."""
         drafted_tokens = 0
         accepted_tokens = 0
         for progress in report.progress:
-            if choice := self._choices.get(progress.sequence):
-                account = choice.job.account
+            if member := self._members.get(progress.sequence):
+                account = member.job.account
                 prefilling = progress.prompt_tokens or progress.recomputed_tokens
                 account.join_step(step, progress.rows, decoding=not prefilling)
                 if progress.drafted_tokens:
@@ -215,17 +217,23 @@ class EngineClient:
         booked = replace(step, drafted_tokens=drafted_tokens, accepted_tokens=accepted_tokens)
         self._ledger.book_step(self._model, report.at, booked)
 
-    def _advance(self, choice: Choice, at: float, progress: Progress) -> None:
-        job = choice.job
+    def _book_encoding(self, report: Report, step: Step) -> None:
+        self._ledger.book_step(self._model, report.at, step)
+        for progress in report.progress:
+            if member := self._members.get(progress.sequence):
+                member.job.account.encode_image(report.at, step)
+
+    def _advance(self, member: Member, at: float, progress: Progress) -> None:
+        job = member.job
         if progress.finish:
             self.forget(progress.sequence)
         try:
-            job.advance(choice, at, progress)
+            job.advance(member, at, progress)
         except Exception:  # one that got out would close the engine's socket, and fail every request
             log.exception("Cannot read the reply of request %s", job.account.id)
             job.fail(internal_error())
 
     def _publish_turn(self) -> None:
         self._ledger.publish_turn(
-            self._model, self._clock(), waits=bool(self._choices) and not self._has_turn
+            self._model, self._clock(), waits=bool(self._members) and not self._has_turn
         )

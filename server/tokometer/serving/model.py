@@ -9,13 +9,16 @@ from tokometer_exporter.records import ModelFacts
 from ..engine.grammar import Grammars
 from ..engine.sizing import wanted_context
 from ..engine.startup import EngineConfig
-from ..models.checkpoint import read_checkpoint
+from ..generation import Capability
+from ..models.checkpoint import Checkpoint, read_checkpoint
 from ..models.hub import locate
 from ..models.stamp import Stamp
 from ..models.templates import read_template
 from ..settings import Settings
 from .constrainer import Constrainer
+from .image_reader import ImageReader
 from .prepare import Preparer
+from .prepare_pooling import PoolingPreparer
 
 
 @dataclass(frozen=True)
@@ -23,15 +26,25 @@ class Model:
     """What the front keeps of a model, whether it is loaded or not."""
 
     preparer: Preparer
-    constrainer: Constrainer
+    constrainer: Constrainer | None  # if it generates
     engine_config: EngineConfig
     facts: ModelFacts  # the few that are known before a load
     ctx: int  # the model's own limit; a load may find memory for less
     stamp: Stamp  # of the files that all this came from
+    capabilities: tuple[Capability, ...] = ("completion",)
+    image_reader: ImageReader | None = None  # if it reads images
+    pooling_preparer: PoolingPreparer | None = None  # if it embeds or reranks
 
     @property
     def file_format(self) -> str:
         return "safetensors" if self.engine_config.path.is_dir() else "gguf"
+
+
+def grammars_of(checkpoint: Checkpoint) -> Grammars:
+    tokenizer = checkpoint.tokenizer
+    # Most models pad their vocabulary, but Gemma 3 1B lacks its tokenizer's last token.
+    vocabulary = max(checkpoint.config.vocabulary, max(tokenizer.get_vocab().values()) + 1)
+    return Grammars(tokenizer.backend_tokenizer.to_str(), vocabulary, checkpoint.stop_tokens)
 
 
 class ModelReader:
@@ -50,18 +63,19 @@ class ModelReader:
         own = self._settings.of(name)
         engine = self._settings.engine_of(name)
         stamp = Stamp(path)
-        checkpoint = read_checkpoint(path, own.chat_template)
+        checkpoint = read_checkpoint(path, own.chat_template, engine.max_image_tokens)
         checkpoint = replace(checkpoint, sampling=replace(checkpoint.sampling, **own.sampling))
         config = checkpoint.config
-        tokenizer_json = checkpoint.tokenizer.backend_tokenizer.to_str()
-        # Most models pad their vocabulary, but Gemma 3 1B lacks its tokenizer's last token.
-        vocabulary = max(config.vocabulary, max(checkpoint.tokenizer.get_vocab().values()) + 1)
-        grammars = Grammars(tokenizer_json, vocabulary, checkpoint.stop_tokens)
+        preparer = Preparer(name, checkpoint, engine.quantize)
+        grammars = grammars_of(checkpoint) if "completion" in checkpoint.capabilities else None
         return Model(
-            Preparer(name, checkpoint, engine.quantize),
-            Constrainer(grammars.tokenizer, checkpoint.tokenizer.get_added_vocab()),
-            EngineConfig(path, config, grammars, engine),
+            preparer,
+            Constrainer(grammars.tokenizer, checkpoint.tokenizer.get_added_vocab()) if grammars else None,
+            EngineConfig(path, config, grammars, engine, vision=checkpoint.vision),
             ModelFacts(architecture=config.architecture, moe=config.moe),
             ctx=wanted_context(config, engine),
             stamp=stamp,
+            capabilities=checkpoint.capabilities,
+            image_reader=ImageReader(checkpoint.vision) if checkpoint.vision else None,
+            pooling_preparer=None if grammars else PoolingPreparer(checkpoint, preparer.vocabulary),
         )

@@ -51,6 +51,9 @@ class ModelPool:
         """Raises a 404."""
         return self.supervisors[self.names.resolve(asked)]
 
+    def able_to(self, capability: str) -> list[str]:
+        return [name for name, each in self.supervisors.items() if capability in each.capabilities]
+
     def engine_pids(self) -> list[int]:
         return [each.engine_pid for each in self.supervisors.values() if each.engine_pid]
 

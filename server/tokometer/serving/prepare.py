@@ -16,8 +16,9 @@ from ..chat.template import ChatTemplate
 from ..chat.tool_policy import ToolPolicy
 from ..chat.transcriber import Transcriber
 from ..chat.vocabulary import Vocabulary
+from ..engine.messages import PromptImage
 from ..errors import RequestError
-from ..generation import Chat, Generation, Prompt
+from ..generation import Chat, Generation, Image, Prompt
 from ..heap import trim_heap
 from ..models.checkpoint import Checkpoint
 from ..sampling import ReasoningBudget, SamplingParams
@@ -40,6 +41,36 @@ def fingerprint(model: str, quantize: str | None) -> str:
     return "fp_" + hashlib.blake2s(setup.encode(), digest_size=FINGERPRINT_BYTES).hexdigest()
 
 
+def check_prompt(prompt: list[int], generation: Generation, ctx: int) -> None:
+    field = generation.source_field
+    if not prompt:
+        raise RequestError(f"{field} must not be empty", field)
+    shortest_reply = 0 if generation.max_tokens == 0 else 1
+    if len(prompt) + shortest_reply > ctx:
+        raise too_long(ctx, str(len(prompt)), field)
+
+
+def locate_images(prompt: list[int], images: list[Image], field: str) -> tuple[PromptImage, ...]:
+    """`images` are in the prompt's order."""
+    if not images:
+        return ()
+    token = images[0].layout.token
+    places = [place for place, each in enumerate(prompt) if each == token]
+    if len(places) != sum(image.layout.tokens for image in images):
+        raise RequestError(f"{field}: the text holds the model's image token; leave that out", field)
+    located = []
+    first = 0
+    for image in images:
+        layout = image.layout
+        start = places[first]
+        first += layout.tokens
+        end = places[first - 1] + 1
+        located.append(
+            PromptImage(image.file, image.digest, start, end, token, layout.tokens, layout.columns)
+        )
+    return tuple(located)
+
+
 @dataclass(frozen=True)
 class Prepared:
     """A generation that has passed every check, in the tokens of one model. It is ready to be queued."""
@@ -54,11 +85,22 @@ class Prepared:
     tables: ReplyTables
     echoes: list[str]  # each prompt as text, if the request asks for an echo
     skipped_schema_parts: tuple[str, ...] = ()
+    images: tuple[PromptImage, ...] = ()  # of a chat's prompt
+
+    @property
+    def keep_alive(self) -> float | None:
+        return self.generation.keep_alive
 
     @property
     def prompt_bytes(self) -> int:
-        """The memory that its tokens and their echoes take."""
-        return sum(map(len, self.prompts)) * TOKEN_BYTES + sum(map(len, self.echoes))
+        """The memory that its tokens, their echoes and its images take."""
+        files = sum(len(image.file) for image in self.images)
+        return sum(map(len, self.prompts)) * TOKEN_BYTES + sum(map(len, self.echoes)) + files
+
+    def check_length(self, ctx: int) -> None:
+        """Check the prompts again, against a context that may be shorter than the one that they had."""
+        for prompt in self.prompts:
+            check_prompt(prompt, self.generation, ctx)
 
     def new_transcriber(self) -> Transcriber:
         source = self.generation.source
@@ -142,7 +184,7 @@ class Preparer:
         sampling = replace(self.checkpoint.sampling, **generation.sampling)
         self.check_tokens(list(sampling.logit_bias), "logit_bias")
         self.check_tokens(list(generation.stop_tokens), "stop_token_ids")
-        prompts = self._prompts(thread, generation, ctx)
+        prompts, images = self._prompts(thread, generation, ctx)
         generation = within_reply_limit(generation, prompts, sampling, ctx, max_reply_tokens)
         shape = self._shape(generation, prompts[0])
         stop_tokens = self._stop_tokens(generation)
@@ -161,12 +203,8 @@ class Preparer:
             self._fingerprint,
             ReplyTables(shape, generation.stop),
             echoes=[self.vocabulary.text(prompt) for prompt in prompts if generation.echo],
+            images=locate_images(prompts[0], images, generation.source_field),
         )
-
-    def check_length(self, prepared: Prepared, ctx: int) -> None:
-        """Check the prompts again, against a context that may be shorter than the one that `prepare` had."""
-        for prompt in prepared.prompts:
-            self._check_prompt(prompt, prepared.generation, ctx)
 
     def _stop_tokens(self, generation: Generation) -> frozenset[int]:
         """Every token that ends a reply to this request."""
@@ -179,22 +217,26 @@ class Preparer:
             tokens |= self.infill_template.end_tokens
         return tokens
 
-    def _prompts(self, thread: TokenizerThread, generation: Generation, ctx: int) -> list[list[int]]:
-        source = generation.source
+    def _prompts(
+        self, thread: TokenizerThread, generation: Generation, ctx: int
+    ) -> tuple[list[list[int]], list[Image]]:
+        """Their tokens, and the images that they show."""
+        given = generation.source
         field = generation.source_field
-        given: list[Prompt] = (
-            [thread.template.encode(source, field, ctx)] if isinstance(source, Chat) else source
-        )
+        images: list[Image] = []
+        if isinstance(given, Chat):
+            chat_tokens, images = thread.template.encode_with_images(given, field, ctx)
+            given = [chat_tokens]
         prompts: list[list[int]] = []
         for prompt in given:
             tokens = self._encode(thread, prompt, generation, ctx)
-            self._check_prompt(tokens, generation, ctx)
+            check_prompt(tokens, generation, ctx)
             self.check_tokens(tokens, field)
             prompts.append([self._token_ids[token] for token in tokens])
             if len(prompts) > 1 and sum(map(len, prompts)) > MAX_PROMPT_TOKENS:
                 message = f"{field}: together the prompts have more than {MAX_PROMPT_TOKENS} tokens"
                 raise RequestError(message, field, "limit_exceeded")
-        return prompts
+        return prompts, images
 
     def _encode(self, thread: TokenizerThread, prompt: Prompt, generation: Generation, ctx: int) -> list[int]:
         field = generation.source_field
@@ -204,14 +246,6 @@ class Preparer:
         if isinstance(prompt, str):
             return thread.encode(prompt, field, ctx, generation.add_special_tokens)
         return prompt
-
-    def _check_prompt(self, prompt: list[int], generation: Generation, ctx: int) -> None:
-        field = generation.source_field
-        if not prompt:
-            raise RequestError(f"{field} must not be empty", field)
-        shortest_reply = 0 if generation.max_tokens == 0 else 1
-        if len(prompt) + shortest_reply > ctx:
-            raise too_long(ctx, str(len(prompt)), field)
 
     def _shape(self, generation: Generation, prompt: list[int]) -> ReplyShape:
         chat = generation.source

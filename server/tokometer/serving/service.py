@@ -1,8 +1,11 @@
 """Decides whether a request is taken, and drains the requests at shutdown."""
 
 import asyncio
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tokometer_exporter.account import Account
@@ -11,21 +14,35 @@ from tokometer_exporter.ledger import Ledger
 from tokometer_exporter.records import Trace
 from tokometer_exporter.summary import Summary
 
-from ..errors import not_ready, shutting_down
-from ..generation import Generation
-from ..settings import Settings
+from ..errors import Incapable, RequestError, not_ready, shutting_down
+from ..generation import Capability, Chat, Generation
+from ..pooling import PoolingRequest
+from ..settings import DEFAULT_MODEL, Settings
 from ..waiting import wait_until
+from .base_job import BaseJob
 from .job import Job
 from .lifecycle import State
 from .pool import ModelPool
+from .pooling_job import PoolingJob
 from .supervisor import Supervisor
 from .waiting_room import WaitingRoom
 
 if TYPE_CHECKING:  # these import PyTorch and transformers, which takes seconds
-    from .model import ModelReader
+    from .model import Model, ModelReader
     from .prepare import Preparer, TokenizerThread
 
 T = TypeVar("T")
+J = TypeVar("J", bound=BaseJob[Any])
+
+# What a model with each capability does, and one that could be served for it.
+ABILITIES = MappingProxyType(
+    {
+        "completion": ("generate text", DEFAULT_MODEL),
+        "vision": ("read images", "HuggingFaceTB/SmolVLM-256M-Instruct"),
+        "embedding": ("make embeddings", "sentence-transformers/all-MiniLM-L6-v2"),
+        "rerank": ("rerank", "cross-encoder/ms-marco-MiniLM-L6-v2"),
+    }
+)
 
 
 @dataclass
@@ -57,9 +74,9 @@ def create_reader(settings: Settings) -> "ModelReader":
 class Service:
     """The models of one server, as the routes see them.
 
-    `submit` either refuses a request with a RequestError and books nothing, or returns a `Job` with an open
-    account. It may be cancelled, and has then booked nothing either. Each model's `WaitingRoom` has its jobs,
-    for the queue's limit and for the shutdown.
+    `submit` and `submit_pooling` either refuse a request with a RequestError and book nothing, or return a
+    job with an open account. They may be cancelled, and have then booked nothing either. Each model's
+    `WaitingRoom` has its jobs, for the queue's limit and for the shutdown.
     """
 
     def __init__(self, settings: Settings, ledger: Ledger, pool: ModelPool | None = None) -> None:
@@ -122,25 +139,47 @@ class Service:
         with self._rooms[supervisor.name].place(key, keys):
             return await preparer.run(cost, work)
 
-    async def submit(self, supervisor: Supervisor, generation: Generation, info: RequestInfo) -> Job:
+    async def tokenize_chat(
+        self, supervisor: Supervisor, chat: Chat, key: str | None, keys: int, cost: int
+    ) -> list[int]:
+        """The tokens of its prompt. It has a place in the model's queue meanwhile."""
         preparer = self.preparer(supervisor)
-        room = self._rooms[supervisor.name]
+        ctx = supervisor.ctx
+        with self._rooms[supervisor.name].place(key, keys), self._naming_able_models():
+            chat = await self._read_images(supervisor.model, chat, "messages", ctx, key)
+            return await preparer.run(cost, lambda thread: thread.template.encode(chat, "messages", ctx))
+
+    async def submit(self, supervisor: Supervisor, generation: Generation, info: RequestInfo) -> Job:
+        model = self._model_for(supervisor, "completion")
+        assert model.constrainer
         ctx = supervisor.ctx
         limit = self.settings.max_reply_tokens
-        with room.place(info.key, info.keys):
-            prepared = await preparer.run(
-                info.cost, lambda thread: preparer.prepare(thread, generation, ctx, limit)
+        with self._rooms[supervisor.name].place(info.key, info.keys), self._naming_able_models():
+            if isinstance(generation.source, Chat):
+                chat = await self._read_images(
+                    model, generation.source, generation.source_field, ctx, info.key
+                )
+                generation = replace(generation, source=chat)
+            prepared = await model.preparer.run(
+                info.cost, lambda thread: model.preparer.prepare(thread, generation, ctx, limit)
             )
             info.hold(prepared.prompt_bytes)
-            prepared = await supervisor.model.constrainer.apply(prepared)
-        self.check_available(supervisor)  # the engine may have stopped meanwhile
+            prepared = await model.constrainer.apply(prepared)
+        return self._queue(supervisor, partial(Job, prepared), info)
 
-        account = info.open_account(self.ledger, supervisor.name)
-        cache_scope = info.key if info.key and not self.settings.share_prefix_cache else ""
-        job = Job(prepared, account, self.ledger, cache_scope, on_end=room.remove)
-        room.jobs[job] = info.key
-        supervisor.accept(job)
-        return job
+    async def submit_pooling(
+        self, supervisor: Supervisor, request: PoolingRequest, info: RequestInfo
+    ) -> PoolingJob:
+        model = self._model_for(supervisor, request.capability)
+        pooling = model.pooling_preparer
+        assert pooling
+        ctx = supervisor.ctx
+        with self._rooms[supervisor.name].place(info.key, info.keys):
+            prepared = await model.preparer.run(
+                info.cost, lambda thread: pooling.prepare(thread.tokenizer, request, ctx)
+            )
+            info.hold(prepared.nbytes)
+        return self._queue(supervisor, partial(PoolingJob, prepared), info)
 
     async def drain(self) -> None:
         """Refuse new requests, and give the others until the deadline."""
@@ -153,3 +192,44 @@ class Service:
     def fail_all(self) -> None:
         for supervisor in self.pool.supervisors.values():
             supervisor.fail_all(shutting_down())
+
+    def _model_for(self, supervisor: Supervisor, capability: Capability) -> "Model":
+        """Raises a 503 unless it accepts requests, and a 400 if it cannot do this."""
+        self.check_available(supervisor)
+        if capability not in supervisor.capabilities:
+            asked, _ = ABILITIES[capability]
+            own, _ = ABILITIES[supervisor.capabilities[0]]
+            message = f"model: {supervisor.name} can {own}, but cannot {asked}"
+            raise self._with_able_models(Incapable(message, "model", capability))
+        return supervisor.model
+
+    def _with_able_models(self, error: Incapable) -> RequestError:
+        ability, example = ABILITIES[error.capability]
+        if able := self.pool.able_to(error.capability):
+            advice = f"To {ability}, use {' or '.join(able)}"
+        else:
+            advice = f"No model here can {ability}; add one to `tokometer serve`, such as {example}"
+        return RequestError(f"{error.message}. {advice}", error.param, error.code)
+
+    @contextmanager
+    def _naming_able_models(self) -> Iterator[None]:
+        try:
+            yield
+        except Incapable as error:
+            raise self._with_able_models(error) from None
+
+    async def _read_images(self, model: "Model", chat: Chat, field: str, ctx: int, key: str | None) -> Chat:
+        reader = model.image_reader
+        return await reader.read(chat, field, ctx, self._cache_scope(key)) if reader else chat
+
+    def _cache_scope(self, key: str | None) -> str:
+        return key if key and not self.settings.share_prefix_cache else ""
+
+    def _queue(self, supervisor: Supervisor, new_job: Callable[..., J], info: RequestInfo) -> J:
+        self.check_available(supervisor)  # the engine may have stopped while the request was prepared
+        room = self._rooms[supervisor.name]
+        account = info.open_account(self.ledger, supervisor.name)
+        job = new_job(account, self.ledger, self._cache_scope(info.key), on_end=room.remove)
+        room.jobs[job] = info.key
+        supervisor.accept(job)
+        return job

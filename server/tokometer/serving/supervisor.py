@@ -7,17 +7,18 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from tokometer_exporter.ledger import Ledger
 from tokometer_exporter.records import ModelFacts, ModelStatus
 
 from ..engine.messages import Allowance
 from ..errors import RequestError, StartupError
+from ..generation import Capability
 from ..settings import Settings
 from ..waiting import first_of
+from .base_job import BaseJob
 from .engine_client import EngineClient
-from .job import Job
 from .lifecycle import State
 from .link import Spawn
 from .turns import Turns
@@ -80,6 +81,7 @@ class Supervisor:
         self.facts = ModelFacts()
         self.ctx = 0  # until the first load, the most that it could be
         self.file_format = ""  # until it has been read
+        self.capabilities: tuple[Capability, ...] = ()  # likewise
         self.not_unloading = asyncio.Event()
         self.not_unloading.set()
         self._settings = settings
@@ -89,7 +91,7 @@ class Supervisor:
         self._turns = turns
         self._spawn = spawn
         self._engine: EngineClient | None = None
-        self._held: list[Job] = []
+        self._held: list[BaseJob[Any]] = []
         self._wanted = asyncio.Event()  # somebody has asked for the model since it last served
         self._asked_at = 0.0
         self._usual_keep_alive = settings.idle_unload or math.inf
@@ -120,9 +122,9 @@ class Supervisor:
 
     # Requests
 
-    def accept(self, job: Job) -> None:
+    def accept(self, job: BaseJob[Any]) -> None:
         assert self.state.accepts_requests
-        self._note_request(job.prepared.generation.keep_alive)
+        self._note_request(job.prepared.keep_alive)
         if self.state is State.SERVING:
             self._start_job(job)
         else:
@@ -217,6 +219,7 @@ class Supervisor:
         self.facts = self.model.facts
         self.ctx = self.model.ctx
         self.file_format = self.model.file_format
+        self.capabilities = self.model.capabilities
         self._publish()
 
     async def _read_again(self) -> None:
@@ -369,20 +372,20 @@ class Supervisor:
         assert self._engine, f"there is no engine in {self.state}"
         return self._engine
 
-    def _take_held(self) -> list[Job]:
+    def _take_held(self) -> list[BaseJob[Any]]:
         """Those whose clients are still there."""
         held = [job for job in self._held if not job.ended.is_set()]
         self._held = []
         return held
 
-    def _start_job(self, job: Job) -> None:
+    def _start_job(self, job: BaseJob[Any]) -> None:
         if job.prepared.vocabulary is not self.model.preparer.vocabulary:
             message = f"The files of {self.name} have changed, and it was read again; repeat the request"
             job.fail(RequestError(message, None, "load_failed", 500))
             return
         # The job may have been prepared before a load showed how much of the context fits in memory.
         try:
-            self.model.preparer.check_length(job.prepared, self.ctx)
+            job.prepared.check_length(self.ctx)
         except RequestError as error:
             job.fail(error)
         else:

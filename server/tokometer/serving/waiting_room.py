@@ -3,11 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from tokometer_exporter.ledger import Ledger
 
 from ..errors import RequestError
-from .job import Job
+from .base_job import BaseJob
 
 
 class WaitingRoom:
@@ -18,7 +19,7 @@ class WaitingRoom:
     """
 
     def __init__(self, model: str, limit: int, ledger: Ledger) -> None:
-        self.jobs: dict[Job, str | None] = {}  # all that have not ended, each with its key
+        self.jobs: dict[BaseJob[Any], str | None] = {}  # all that have not ended, each with its key
         self._model = model
         self._limit = limit
         self._ledger = ledger
@@ -37,7 +38,7 @@ class WaitingRoom:
         finally:
             self._count(key, -1)
 
-    def remove(self, job: Job) -> None:
+    def remove(self, job: BaseJob[Any]) -> None:
         del self.jobs[job]
 
     def _count(self, key: str | None, change: int) -> None:

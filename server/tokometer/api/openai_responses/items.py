@@ -122,9 +122,9 @@ def found_tools(item: Item) -> Parts:
 
 def message(item: Item) -> Message:
     if item.type == "message":
-        return Message(item.role, item.content.text, left_out=item.content.left_out)
+        return item.content.message(item.role)
     output = found_tools(item) if item.type == "tool_search_output" else item.output or Parts()
-    return Message("tool", output.text, tool_call_id=item.call_id, left_out=output.left_out)
+    return output.message("tool", tool_call_id=item.call_id)
 
 
 def turns(items: list[Item]) -> Iterator[Item]:

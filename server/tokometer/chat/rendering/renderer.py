@@ -32,7 +32,11 @@ def message_json(message: Message) -> dict[str, Any]:
         "name": message.name,
     }
     present = {key: value for key, value in optional.items() if value}
-    return {"role": message.role, "content": message.content, **present}
+    parts = [
+        {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
+        for part in message.parts
+    ]
+    return {"role": message.role, "content": parts or message.content, **present}
 
 
 def render(

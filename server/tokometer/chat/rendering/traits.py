@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ...generation import Message, Tool, ToolCall
+from ...generation import ImageSource, Message, Tool, ToolCall
 from .renderer import TemplateFailure, render
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
@@ -36,6 +36,7 @@ class Traits:
     results: bool
     stray_results: bool  # that answer no call
     type_lists: bool  # in a tool's schema, such as ["string", "null"]
+    parts: bool  # a content that is a list of texts and images
     efforts: tuple[str, ...]
 
 
@@ -81,6 +82,7 @@ class Prober:
             results=self.shows(USER, CALLING if calls else REPLY, replace(RESULT, content=PROBE)),
             stray_results=self.shows(USER, REPLY, replace(RESULT, content=PROBE)),
             type_lists=self._takes_type_lists(),
+            parts=self._takes_parts(),
             efforts=tuple(effort for effort in EFFORTS if self._takes_effort(effort)),
         )
 
@@ -98,6 +100,12 @@ class Prober:
         text = self.text(Message("system", PROBE))
         shows_tools = all(tool.name in text for tool in self._tools or ())
         return PROBE in text and shows_tools and text != self.text(Message("user", PROBE))
+
+    def _takes_parts(self) -> bool:
+        """A template that does not would show the list as Python writes it, or nothing of the image."""
+        text = self.text(Message("user", parts=(PROBE,)))
+        with_image = self.text(Message("user", parts=(PROBE, ImageSource(""))))
+        return PROBE in with_image and f"'{PROBE}'" not in with_image and text != with_image
 
     def _takes_type_lists(self) -> bool:
         parameters = {"type": "object", "properties": {"a": {"type": ["string", "null"], "description": ""}}}

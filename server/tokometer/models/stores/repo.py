@@ -16,7 +16,9 @@ from .tags import GgufModel, choose, gguf_models
 HOSTS = ("hf.co", "huggingface.co")  # Ollama's way to name the Hub
 LATEST = "latest"  # Ollama's word for the default GGUF file
 # All that goes with safetensors weights. Nothing that could be run: no code and no pickles.
-SMALL_FILE = re.compile(r"[^/]+\.(json|jinja|txt)|tokenizer\.model|additional_chat_templates/[^/]+\.jinja")
+SMALL_FILE = re.compile(
+    r"[^/]+\.(json|jinja|txt)|tokenizer\.model|additional_chat_templates/[^/]+\.jinja|\d+_Pooling/config\.json"
+)
 
 
 @dataclass(frozen=True)

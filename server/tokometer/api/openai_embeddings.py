@@ -1,0 +1,82 @@
+"""POST /v1/embeddings"""
+
+import base64
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import PlainValidator
+from pydantic_core import PydanticKnownError
+
+from tokometer_exporter.timings import timings
+
+from ..generation import Prompt
+from ..pooling import PoolingRequest
+from .adapter import Json
+from .json_pieces import Mapped
+from .pooling import MAX_INPUTS, Dimensions, PoolingAdapter, PoolingFields
+
+
+def is_token_list(value: Any) -> bool:
+    return isinstance(value, list) and all(type(token) is int for token in value)
+
+
+def is_one_input(given: Any) -> bool:
+    return isinstance(given, str) or (bool(given) and is_token_list(given))
+
+
+def read_inputs(given: Any) -> list[Prompt]:
+    if is_one_input(given):
+        return [given]
+    if not isinstance(given, list) or not (
+        all(isinstance(each, str) for each in given) or all(map(is_token_list, given))
+    ):
+        raise ValueError("must be a string, a list of strings, a list of token ids or a list of such lists")
+    if not given:
+        raise ValueError("must not be empty")
+    if len(given) > MAX_INPUTS:
+        details = {"field_type": "List", "max_length": MAX_INPUTS, "actual_length": len(given)}
+        raise PydanticKnownError("too_long", details)
+    return given
+
+
+class EmbeddingsRequest(PoolingFields):
+    refused: ClassVar = {
+        "add_special_tokens": (True,),
+        "embed_dtype": ("float32",),
+        "output_dtype": ("float",),
+    }
+
+    input: Annotated[list[Prompt], PlainValidator(read_inputs)]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Dimensions = None
+
+
+class OpenAiEmbeddings(PoolingAdapter):
+    id_prefix = "embd-"
+
+    def read(self, body: Json) -> PoolingRequest:
+        request = EmbeddingsRequest.read(body)
+        self._in_base64 = request.encoding_format == "base64"
+        return PoolingRequest(
+            request.input,
+            dimensions=request.dimensions,
+            is_list=not is_one_input(body["input"]),
+            **request.options(),
+        )
+
+    def whole(self) -> Json:
+        return {
+            "id": self.id,
+            "object": "list",
+            "created": self.created,
+            "model": self.model,
+            "data": Mapped(self._entry, range(len(self.job.vectors)), batch=1),
+            "usage": self.usage(),
+            "timings": timings(self.job.account.work),
+        }
+
+    def _entry(self, index: int) -> Json:
+        vector = self.vector(index)
+        embedding = (
+            base64.b64encode(vector.astype("<f4").tobytes()).decode() if self._in_base64 else vector.tolist()
+        )
+        return {"object": "embedding", "index": index, "embedding": embedding}

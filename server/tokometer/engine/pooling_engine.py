@@ -1,0 +1,127 @@
+"""The engine of an embedder or a reranker."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tokometer_kernels.interface import Batch
+
+from ..models.decoder import Decoder
+from ..models.encoder import Encoder
+from ..models.pooling import pool
+from .device_runner import new_runner
+from .kv_cache import KvCache
+from .loop import UNMEASURED, StepLoop
+from .messages import Progress, Report, Submit
+from .peaks import Peaks
+from .runner import Runner
+from .scheduler import Plan
+from .sequence import Chunk, Sequence
+
+
+class PoolingEngine(StepLoop):
+    """Ends each sequence with a vector, in the step that computes its last token. A score is a vector of one.
+
+    A step packs the rows of many inputs, of any requests, with no padding. An encoder's input is computed
+    whole. A decoder's is a prompt like any other: it may be cut into chunks, and may hit the prefix cache.
+    """
+
+    _runner: Runner
+
+    def __init__(
+        self,
+        model: Encoder | Decoder,
+        pages: int,
+        emit: Callable[[Report], None],
+        max_batch: int = 32,
+        prefill_chunk: int = 512,
+        clock: Callable[[], float] = time.monotonic,
+        state_slots: int = 0,
+        peaks: Peaks = UNMEASURED,
+    ) -> None:
+        self._model = model
+        runner = new_runner(model, pages, state_slots, prefill_chunk, max_batch, graphs=False)
+        cache = KvCache(pages, state_slots, share_pages=isinstance(model, Decoder))
+        super().__init__(runner, cache, emit, max_batch, prefill_chunk, clock, peaks)
+
+    def warm_up(self) -> None:
+        """Compute inputs of doubling lengths, since a GPU compiles its kernels for ranges of rows."""
+        if not self._model.kernels.asynchronous:
+            return
+        longest = min(self._model.config.positions, self._runner.max_rows)
+        for rows in {min(1 << power, longest) for power in range(longest.bit_length() + 1)}:
+            sequence = self._take(Submit(0, [0] * rows, max_tokens=0))
+            self._cache.grow(sequence, rows)
+            chunk = Chunk(sequence, 0, sequence.tokens, [], decoding=False)
+            if self._cache.states:
+                self._cache.states.assign([chunk])
+            self._compute([chunk])
+            self._cache.release(sequence)
+
+    def _take(self, order: Submit) -> Sequence:
+        whole = (range(len(order.prompt)),) if isinstance(self._model, Encoder) else ()
+        return Sequence(
+            order.sequence,
+            order.prompt,
+            order.cache_scope,
+            key=order.key,
+            request=order.request,
+            unsplit=whole,
+            second_text=order.second_text,
+        )
+
+    def _schedule(self) -> Plan:
+        return self._scheduler.schedule(self._pacer.prefill_budget(streaming=False), drafts={})
+
+    def _compute(self, chunks: list[Chunk]) -> tuple[list[Progress], int]:
+        model = self._model
+        hidden = self._runner.hidden_states(chunks, lambda batch: self._embed(chunks, batch))
+        progress = [chunk.progress() for chunk in chunks]
+        ended = [
+            (own, states)
+            for chunk, own, states in zip(
+                chunks, progress, hidden.split([c.rows for c in chunks]), strict=True
+            )
+            if chunk.end == len(chunk.sequence.tokens)
+        ]
+        if ended:
+            vectors = self._vectors([states for _, states in ended]).cpu().numpy()
+            for (own, _), vector in zip(ended, vectors, strict=True):
+                end_with(own, vector)
+        model.kernels.synchronize()
+        return progress, 0
+
+    def _embed(self, chunks: list[Chunk], batch: Batch) -> Batch:
+        runner = self._runner
+        if isinstance(self._model, Decoder):
+            self._model.embed(batch, runner.buffers)
+            return batch
+        lengths = [chunk.rows for chunk in chunks]
+        positions = np.concatenate([np.arange(length) for length in lengths])
+        second_texts = np.repeat([chunk.sequence.second_text or chunk.rows for chunk in chunks], lengths)
+        types = positions >= second_texts
+        self._model.embed(batch, runner.to_device(positions), runner.to_device(types), runner.buffers)
+        return replace(batch, horizons=runner.to_device(np.repeat(lengths, lengths) - 1))
+
+    def _vectors(self, inputs: list[Tensor]) -> Tensor:
+        """A row for each input's hidden states."""
+        model = self._model
+        if isinstance(model, Decoder):  # which pools the last token alone
+            inputs = list(model.final_states(torch.stack([states[-1] for states in inputs]))[:, None])
+        elif model.score_head:
+            return model.score_head.scores(torch.stack([states[0] for states in inputs]).float())
+        assert model.config.pooling
+        return pool([states.float() for states in inputs], model.config.pooling)
+
+
+def end_with(progress: Progress, vector: np.ndarray) -> None:
+    if np.isfinite(vector).all():
+        progress.finish = "stop"
+        progress.vector = vector.tobytes()
+    else:
+        progress.finish = "failed"
+        progress.error = "the model's output was not finite"

@@ -1,0 +1,228 @@
+"""The blocks that models are stacks of. Each owns its forward pass, its cache and its cost."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from tokometer_kernels.interface import (
+    Activation,
+    Attention,
+    Batch,
+    DeltaRule,
+    Experts,
+    Kernels,
+    LayerNorm,
+    Matrix,
+    Norm,
+)
+
+from .cost import MULTIPLY_ADD, AttentionCost, BlockCost, product_operations
+
+# Each element of a recurrent state is decayed, then read with the key, corrected and read with the query.
+STATE_OPERATIONS = 1 + 3 * MULTIPLY_ADD
+
+
+class Pass(NamedTuple):
+    """One forward pass, as its blocks see it. They share the two flat buffers, since they differ in width."""
+
+    kernels: Kernels
+    batch: Batch
+    hidden: Tensor  # [rows, width]
+    flat_projected: Tensor
+    flat_inner: Tensor
+
+    def projected(self, width: int) -> Tensor:
+        return self.flat_projected.as_strided((len(self.hidden), width), (width, 1))
+
+    def inner(self, width: int) -> Tensor:
+        return self.flat_inner.as_strided((len(self.hidden), width), (width, 1))
+
+
+class Block(ABC):
+    """Weights that update the hidden states in place. A block holds nothing of any sequence.
+
+    `forward` acts only through the kernels and never reads a tensor's values, so a back end can record and
+    replay it. Its `cache` is what `new_cache` made, and belongs to the caller.
+    """
+
+    @abstractmethod
+    def forward(self, run: Pass, cache: Tensor | None) -> None: ...
+
+    def new_cache(self, kernels: Kernels, pages: int, state_slots: int) -> Tensor | None:
+        """What it remembers of the sequences, if it carries anything between tokens."""
+        return None
+
+    @property
+    @abstractmethod
+    def matrices(self) -> tuple[Matrix, ...]: ...
+
+    @property
+    @abstractmethod
+    def cost(self) -> BlockCost: ...
+
+
+def pair_operations(attention: Attention) -> int:
+    """Each pair of a query and a key takes two products: the score, and the weighted value."""
+    return 2 * MULTIPLY_ADD * attention.heads * attention.head_dim
+
+
+@dataclass(frozen=True, kw_only=True)
+class PreNormBlock(Block):
+    """hidden += scale * post_norm(output(mix(norm(hidden)))). A subclass says how it mixes."""
+
+    norm: Norm
+    projection: Matrix
+    output: Matrix
+    post_norm: Norm | None = None
+    scale: float = 1.0
+
+    def forward(self, run: Pass, cache: Tensor | None) -> None:
+        inner = run.inner(self.output.inputs)
+        self._mix(run, cache, inner)
+        if self.post_norm:
+            result = run.projected(self.output.outputs)
+            run.kernels.linear(inner, self.output, result)
+            run.kernels.add_normed(result, self.post_norm, run.hidden)
+        else:
+            run.kernels.linear(inner, self.output, run.hidden, scale=self.scale, add=True)
+
+    @property
+    def matrices(self) -> tuple[Matrix, ...]:
+        return self.projection, self.output
+
+    @abstractmethod
+    def _mix(self, run: Pass, cache: Tensor | None, out: Tensor) -> None: ...
+
+    def _project(self, run: Pass) -> Tensor:
+        projected = run.projected(self.projection.outputs)
+        run.kernels.linear(run.hidden, self.projection, projected, norm=self.norm)
+        return projected
+
+
+@dataclass(frozen=True, kw_only=True)
+class MlpBlock(PreNormBlock):
+    """Its projection is gated."""
+
+    @property
+    def cost(self) -> BlockCost:
+        return BlockCost(self.matrices)
+
+    def _mix(self, run: Pass, cache: Tensor | None, out: Tensor) -> None:
+        run.kernels.linear(run.hidden, self.projection, out, norm=self.norm)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionBlock(PreNormBlock):
+    mixer: Attention
+    kv_bytes: int  # that it caches for each token
+
+    def new_cache(self, kernels: Kernels, pages: int, state_slots: int) -> Tensor:
+        return kernels.new_cache(self.mixer, pages)
+
+    @property
+    def cost(self) -> BlockCost:
+        attention = AttentionCost(self.kv_bytes, pair_operations(self.mixer), self.mixer.window)
+        return BlockCost(self.matrices, attention=attention)
+
+    def _mix(self, run: Pass, cache: Tensor | None, out: Tensor) -> None:
+        assert cache is not None
+        run.kernels.attend(self._project(run), self.mixer, cache, run.batch, out)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaBlock(PreNormBlock):
+    """The gated delta rule, in place of attention."""
+
+    mixer: DeltaRule
+    state_bytes: int  # of one sequence
+
+    def new_cache(self, kernels: Kernels, pages: int, state_slots: int) -> Tensor:
+        return kernels.new_states(self.mixer, state_slots)
+
+    @property
+    def cost(self) -> BlockCost:
+        mixer = self.mixer
+        delta_rule = STATE_OPERATIONS * mixer.value_heads * mixer.key_dim * mixer.value_dim
+        convolution = MULTIPLY_ADD * mixer.conv.numel()
+        return BlockCost(self.matrices, delta_rule + convolution, self.state_bytes)
+
+    def _mix(self, run: Pass, cache: Tensor | None, out: Tensor) -> None:
+        assert cache is not None
+        run.kernels.recur(self._project(run), self.mixer, cache, run.batch, out)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertsBlock(Block):
+    """A mixture of experts, in place of an MLP. The router picks the experts for each token."""
+
+    norm: Norm
+    router: Matrix
+    experts: Experts
+    scale: float = 1.0
+
+    def forward(self, run: Pass, cache: Tensor | None) -> None:
+        choices = run.projected(self.router.outputs)
+        run.kernels.linear(run.hidden, self.router, choices, norm=self.norm)
+        run.kernels.mix(run.hidden, choices, self.experts, run.hidden, self.norm, self.scale)
+
+    @property
+    def matrices(self) -> tuple[Matrix, ...]:
+        return self.router, *self.experts.gate_ups, *self.experts.downs
+
+    @property
+    def cost(self) -> BlockCost:
+        experts = self.experts
+        count = experts.routed  # the shared expert comes last
+        routed = (*experts.gate_ups[:count], *experts.downs[:count])
+        return BlockCost(
+            matrices=(self.router, *experts.gate_ups[count:], *experts.downs[count:]),
+            token_operations=product_operations(routed) * experts.active // count,
+            expert_bytes=sum(matrix.nbytes for matrix in routed) // count,
+            experts_per_token=experts.active,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderBlock(Block):
+    """One layer of BERT: attention and then an MLP, each added to the hidden states before its norm."""
+
+    qkv: Matrix
+    mixer: Attention
+    attention_output: Matrix
+    attention_norm: LayerNorm
+    up: Matrix
+    activation: Activation
+    down: Matrix
+    mlp_norm: LayerNorm
+    kv_bytes: int  # that it caches for each token
+
+    def forward(self, run: Pass, cache: Tensor | None) -> None:
+        assert cache is not None
+        kernels = run.kernels
+        hidden = run.hidden
+
+        qkv = run.projected(self.qkv.outputs)
+        attended = run.inner(self.attention_output.inputs)
+        kernels.linear(hidden, self.qkv, qkv)
+        kernels.attend(qkv, self.mixer, cache, run.batch, attended)
+        kernels.linear(attended, self.attention_output, hidden, add=True)
+        kernels.layer_norm(hidden, self.attention_norm, hidden)
+
+        inner = run.inner(self.up.outputs)
+        kernels.linear(hidden, self.up, inner, activation=self.activation)
+        kernels.linear(inner, self.down, hidden, add=True)
+        kernels.layer_norm(hidden, self.mlp_norm, hidden)
+
+    def new_cache(self, kernels: Kernels, pages: int, state_slots: int) -> Tensor:
+        return kernels.new_cache(self.mixer, pages)
+
+    @property
+    def matrices(self) -> tuple[Matrix, ...]:
+        return self.qkv, self.attention_output, self.up, self.down
+
+    @property
+    def cost(self) -> BlockCost:
+        attention = AttentionCost(self.kv_bytes, pair_operations(self.mixer), causal=False)
+        return BlockCost(self.matrices, attention=attention)
