@@ -10,8 +10,8 @@ from .refusals import SERVER_REASONS, reason_of
 Value = str | int | float | tuple[str, ...]
 
 COMPLETION_ID_PREFIXES = ("cmpl-", "infill-")  # the other APIs that generate apply the chat template
-EMBEDDING_ID_PREFIX = "emb"
-RERANK_ID_PREFIX = "rerank"
+EMBEDDING_ID_PREFIX = "embd-"
+RERANK_ID_PREFIX = "rerank-"
 SHORTEST_PHASE = 1e-6  # in seconds: anything less is rounding
 
 
@@ -23,10 +23,11 @@ class PhaseTime(NamedTuple):
 
 
 def operation_of(request: Done | Refusal) -> str:
-    if request.id.startswith(EMBEDDING_ID_PREFIX):
-        return "embeddings"
     if request.id.startswith(RERANK_ID_PREFIX):
         return "rerank"
+    has_no_output = isinstance(request, Done) and not request.expects_output  # Ollama's ids are all alike
+    if has_no_output or request.id.startswith(EMBEDDING_ID_PREFIX):
+        return "embeddings"
     return "text_completion" if request.id.startswith(COMPLETION_ID_PREFIXES) else "chat"
 
 

@@ -48,6 +48,7 @@ def test_chat_shows_output_as_text_with_reasoning_apart(page, server):
     assert page.texts(".user") == ["<i>Hello</i>"]
     assert page.texts(".reasoning") == [THOUGHT]
     assert page.texts(".content") == [ANSWER]
+    page.reads("#chat-note", "This model reads no pictures.")
     assert page.evaluate("document.querySelector('#transcript :is(img, b, i)')") is None
     assert page.complaints() == []
 

@@ -39,10 +39,10 @@ def part_of(path):
     return {"type": "image_url", "image_url": {"url": url_of(path)}}
 
 
-def serve(stage, **capabilities):
+def serve(stage, **abilities):
     """A model with None has no such field, as on other engines."""
-    stage.start(*capabilities)
-    data = [{"id": name} | ({"capabilities": own} if own else {}) for name, own in capabilities.items()]
+    stage.start(*abilities)
+    data = [{"id": name} | ({"abilities": own} if own else {}) for name, own in abilities.items()]
     stage.script["/v1/models"] = lambda _: (200, {"data": data})
 
 
@@ -189,6 +189,6 @@ def test_the_models_are_read_once_the_chat_has_the_api_key(page, stage):
     page.enter("#message", "Hello")
     page.shows("#api-key")
     stage.refusal = None
-    stage.script["/v1/models"] = lambda _: (200, {"data": [{"id": "alpha", "capabilities": ["completion"]}]})
+    stage.script["/v1/models"] = lambda _: (200, {"data": [{"id": "alpha", "abilities": ["completion"]}]})
     page.enter("#api-key input", "the-key")
     page.reads("#chat-note", "This model reads no pictures.")

@@ -9,7 +9,7 @@ export class ModelMenu {
   #select = byId("chat-model");
   #names = [];
   #first;
-  #capabilities = new Map(); // by name
+  #abilities = new Map(); // by name
   #askedFor = null; // the state of the server for which /v1/models was last read
   #key;
   #onChange;
@@ -55,7 +55,7 @@ export class ModelMenu {
       if (response.status >= SERVER_ERROR) this.#askedFor = null;
       if (!response.ok) return;
       const { data } = await response.json();
-      this.#capabilities = new Map(data.map(({ id, capabilities }) => [id, capabilities]));
+      this.#abilities = new Map(data.map(({ id, abilities }) => [id, abilities]));
     } catch {
       this.#askedFor = null; // the next poll tries again
     }
@@ -63,8 +63,8 @@ export class ModelMenu {
   }
 
   // Where nothing is known, the server judges.
-  #can(name, capability) {
-    return this.#capabilities.get(name)?.includes(capability) ?? true;
+  #can(name, ability) {
+    return this.#abilities.get(name)?.includes(ability) ?? true;
   }
 
   #fill() {
