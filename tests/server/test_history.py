@@ -9,8 +9,12 @@ from itertools import count
 
 import pytest
 from click.testing import CliRunner
+from transformers import AutoConfig
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
+from tests.support.checkpoints import byte_tokenizer, random_model
 from tests.support.history import entries_of, select
+from tests.support.multimodal import FIRST_IMAGE_TOKEN, TINY_TOWER, Multimodal, data_url, picture, template
 from tests.support.server import engine_paused, serving, wait_for
 from tokometer.cli import main
 from tokometer_exporter.causes import CAUSES
@@ -44,7 +48,25 @@ name = "./large"
 name = "./small"
 context = {SMALL_CONTEXT}
 kv-cache-tokens = {SMALL_CONTEXT}
+
+[[models]]
+name = "./seeing"
 """
+
+
+def save_slow_seer(folder):
+    """Each tile has 4,096 patches and becomes four tokens, so encoding takes far longer than prefill."""
+    config = AutoConfig.for_model(
+        "idefics3",
+        text_config=random_model(max_position_embeddings=SMALL_CONTEXT).config.to_dict(),
+        vision_config=TINY_TOWER | {"image_size": 256, "patch_size": 4},
+        scale_factor=32,
+        image_token_id=FIRST_IMAGE_TOKEN,
+        pad_token_id=0,
+    )
+    special = ["<image>", "<fake_token_around_image>", "<end_of_utterance>"]
+    tiles = Idefics3ImageProcessorPil(size={"longest_edge": 256}, max_image_size={"longest_edge": 256})
+    Multimodal(folder, config, byte_tokenizer(template("<image>"), special=special), tiles)
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +74,7 @@ def config(tmp_path_factory, tiny_folder):
     folder = tmp_path_factory.mktemp("history")
     for name in ("large", "small"):
         (folder / name).symlink_to(tiny_folder)
+    save_slow_seer(folder / "seeing")
     (folder / "tokometer.toml").write_text(CONFIG)
     return folder / "tokometer.toml"
 
@@ -181,6 +204,25 @@ def unfinished_step(server):
     return request_id
 
 
+def looking_at(seeds):
+    parts = [{"type": "image_url", "image_url": {"url": data_url(picture(64, 64, seed))}} for seed in seeds]
+    return {"model": "./seeing", "messages": [{"role": "user", "content": parts}], "max_tokens": 1}
+
+
+def own_images(server):
+    ask(server, model="./seeing")
+    return server.post("/v1/chat/completions", KEY, **looking_at([0])).raise_for_status().json()["id"]
+
+
+def others_images(server):
+    """Each of its steps follows a slice of the other's pictures, which outlast it."""
+    ask(server, model="./seeing")
+    headers = f"Authorization: {KEY['Authorization']}\r\n"
+    with server.connection("/v1/chat/completions", looking_at(range(1, 33)), headers):
+        wait_for(lambda: active(server, "running"))
+        return ask(server, model="./seeing", max_tokens=6)
+
+
 @pytest.mark.parametrize("cause", CAUSES)
 def test_a_cause_that_is_brought_about_is_named_first(server, cause):
     wait_for(lambda: not active(server))
@@ -245,6 +287,6 @@ def test_the_history_holds_all_that_was_counted_after_a_kill_and_a_restart(serve
     tokens = counted["completion_tokens_total"] + 7
     assert select(path, sampled) == [(tokens,)]
     rows = list(csv.DictReader(command("report", path, "--by", "setup", "--csv").output.splitlines()))
-    assert [row["model"] for row in rows] == ["./large", "./large", "./small"]
+    assert [row["model"] for row in rows] == ["./large", "./large", "./seeing", "./small"]
     assert sum(int(row["completion_tokens"]) for row in rows) == tokens
     assert f"(max_batch {SLOTS} -> 2)" in command("report", path, "--by", "setup").output
