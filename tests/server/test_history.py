@@ -220,7 +220,9 @@ def others_images(server):
     headers = f"Authorization: {KEY['Authorization']}\r\n"
     with server.connection("/v1/chat/completions", looking_at(range(1, 33)), headers):
         wait_for(lambda: active(server, "running"))
-        return ask(server, model="./seeing", max_tokens=6)
+        request_id = ask(server, model="./seeing", max_tokens=6)
+    wait_for(lambda: not active(server))  # the other is dropped only when its slice ends
+    return request_id
 
 
 @pytest.mark.parametrize("cause", CAUSES)
