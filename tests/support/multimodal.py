@@ -1,7 +1,9 @@
 """Tiny checkpoints that read images, pictures for them, and transformers' own reading of both."""
 
+import asyncio
 import base64
 import io
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -12,6 +14,16 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3I
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 from tests.support.checkpoints import HYBRID, HYBRID_EXPERTS, byte_tokenizer, random_model, randomised, save
+from tests.support.engines import Bench, order
+from tokometer.engine.image_encoder import ImageEncoder
+from tokometer.generation import Chat, Generation, ImageSource, Message
+from tokometer.models.checkpoint import read_checkpoint
+from tokometer.models.formats import open_weights
+from tokometer.models.loader import Loader
+from tokometer.models.vision.tower import load_tower
+from tokometer.serving.image_reader import ImageReader
+from tokometer.serving.prepare import Preparer, TokenizerThread
+from tokometer_kernels.select import select_kernels
 
 SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 FIRST_IMAGE_TOKEN = 258  # the byte tokenizer's first special token beyond its own two
@@ -168,3 +180,42 @@ class Smol(Multimodal):
     def process(self, text, pictures):
         processor = Idefics3Processor(self.image_processor, self.tokenizer, image_seq_len=4)
         return processor(text=[text], images=[pictures], return_tensors="pt")
+
+
+class ServedVision:
+    """The front's reading of a chat, and a model for engines, in the test's own process."""
+
+    def __init__(self, folder, max_image_tokens=4096, kernels=None):
+        self.checkpoint = checkpoint = read_checkpoint(folder, max_image_tokens=max_image_tokens)
+        kernels = kernels or select_kernels(2)
+        self.model = Loader(
+            checkpoint.config, open_weights(folder, checkpoint.config), kernels, None
+        ).decoder()
+        self.tower = load_tower(checkpoint.vision, folder, kernels)
+        self._preparer = Preparer("m", checkpoint)
+        self._thread = TokenizerThread(checkpoint.tokenizer)
+
+    def bench(self, slice_seconds=0.3, **options):
+        return Bench(
+            self.model, images=ImageEncoder(self.tower, self.model.kernels, slice_seconds), **options
+        )
+
+    def order(self, number, content, max_tokens=4, later=(), **sampling):
+        parts = tuple(each if isinstance(each, str) else ImageSource(encoded(each)) for each in content)
+        chat = Chat([Message("user", "?", parts=parts), *later])
+        ctx = self.model.config.positions
+        chat = asyncio.run(ImageReader(self.checkpoint.vision).read(chat, "messages", ctx, scope=""))
+        prepared = self._preparer.prepare(self._thread, Generation(chat), ctx)
+        return replace(order(number, prepared.prompts[0], max_tokens, **sampling), images=prepared.images)
+
+
+def assert_matches(reference, served, bench, *contents, tolerance=5e-3, reply_tokens=4):
+    orders = [
+        served.order(number, content, reply_tokens, logprobs=300) for number, content in enumerate(contents)
+    ]
+    for content, given, steps in zip(contents, orders, bench.run(*orders), strict=True):
+        assert given.prompt == reference.inputs(content)["input_ids"][0].tolist()
+        scores = [score for step in steps for score in step.scores]
+        ours = torch.tensor([[logprob for _, logprob in sorted(score.alternatives)] for score in scores])
+        theirs = reference.logprobs(content, [score.token for score in scores])
+        torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=0)

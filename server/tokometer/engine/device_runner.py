@@ -3,6 +3,7 @@
 import gc
 from bisect import bisect_left
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -65,9 +66,24 @@ class DeviceRunner(Runner):
         """Compile every kernel that a step can launch. Each serves a range of rows that spans a doubling."""
         self._uploaded.zero_()
         for rows in {min(1 << power, self.max_rows) for power in range(self.max_rows.bit_length() + 1)}:
+            self._warm_up_rows(rows)
+        if self._model.head:
+            greedy = Sampling(temperature=0, top_k=0, top_p=1, min_p=0, draw=0)
+            self._model.kernels.sample(self.buffers.logits[:1], [greedy])
+
+    def _warm_up_rows(self, rows: int) -> None:
+        model = self._model
+        batch = self._view(rows, sequences=1, sampled=rows)
+        if model.head:
             self._forward(rows, 1, rows)()
-        greedy = Sampling(temperature=0, top_k=0, top_p=1, min_p=0, draw=0)
-        self._model.kernels.sample(self.buffers.logits[:1], [greedy])
+        else:
+            model.kernels.embed(model.embedding, batch.tokens, self.buffers.hidden[:rows])
+        if model.config.longest_unsplit:  # attention is another kernel with horizons
+            model.run_blocks(
+                replace(batch, horizons=torch.zeros_like(batch.tokens)), self._caches, self.buffers
+            )
+        elif not model.head:
+            model.run_blocks(batch, self._caches, self.buffers)
 
     def _launch(self, rows: int, sequences: int, sampled: int) -> Tensor:
         bucket = bisect_left(self._buckets, rows)

@@ -48,20 +48,6 @@ class PoolingEngine(StepLoop):
         cache = KvCache(pages, state_slots, share_pages=isinstance(model, Decoder))
         super().__init__(runner, cache, emit, max_batch, prefill_chunk, clock, peaks)
 
-    def warm_up(self) -> None:
-        """Compute inputs of doubling lengths, since a GPU compiles its kernels for ranges of rows."""
-        if not self._model.kernels.asynchronous:
-            return
-        longest = min(self._model.config.positions, self._runner.max_rows)
-        for rows in {min(1 << power, longest) for power in range(longest.bit_length() + 1)}:
-            sequence = self._take(Submit(0, [0] * rows, max_tokens=0))
-            self._cache.grow(sequence, rows)
-            chunk = Chunk(sequence, 0, sequence.tokens, [], decoding=False)
-            if self._cache.states:
-                self._cache.states.assign([chunk])
-            self._compute([chunk])
-            self._cache.release(sequence)
-
     def _take(self, order: Submit) -> Sequence:
         whole = (range(len(order.prompt)),) if isinstance(self._model, Encoder) else ()
         return Sequence(

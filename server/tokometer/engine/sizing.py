@@ -82,7 +82,6 @@ def weight_bytes(
 
 def working_bytes(config: ModelConfig, settings: EngineSettings) -> int:
     """What the engine needs besides the weights and the caches."""
-    rows = most_rows(config, settings.prefill_chunk, settings.max_batch)
     for_images = IMAGE_WORKING_BYTES if isinstance(config, DecoderConfig) and config.vision else 0
     if settings.device != "cuda":
         return WORKING_BYTES + for_images
@@ -90,6 +89,7 @@ def working_bytes(config: ModelConfig, settings: EngineSettings) -> int:
     row_bytes = 0 if isinstance(config, EncoderConfig) else (BYTES_16_BIT + BYTES_32_BIT) * config.vocabulary
     if not isinstance(config, FallbackConfig):
         row_bytes += GPU_ACTIVATION_BYTES * config.width
+    rows = most_rows(config, settings.prefill_chunk, settings.max_batch)
     return GPU_WORKING_BYTES + for_images + row_bytes * rows
 
 

@@ -25,8 +25,8 @@ def is_encoder(source: Any) -> bool:
 def check_cross_encoder(folder: Path, source: Any) -> None:
     if not any(str(name).endswith(CROSS_ENCODER_CLASS) for name in source.architectures or ()):
         raise StartupError(
-            f"{folder} is not a causal language model, a cross-encoder, or an embedder with a {MODULES} "
-            "that names its pooling; to make it an embedder, save it with sentence-transformers"
+            f"{source.model_type} is not a causal language model, and {folder} has neither a cross-encoder's "
+            f"head nor a pooling in {MODULES}; to make it an embedder, save it with sentence-transformers"
         )
     if source.num_labels != 1:
         raise StartupError(f"{folder} is a classifier of {source.num_labels} labels, and a reranker has one")

@@ -267,7 +267,7 @@ def test_half_an_emoji(scripted, half):
 
 @pytest.mark.parametrize(
     ("path", "size", "status"),
-    [("/v1/embeddings", 10, 404), ("/v1/embeddings", 4 << 20, 404), ("/v1/completions", 32 << 20, 413)],
+    [("/v1/moderations", 10, 404), ("/v1/moderations", 4 << 20, 404), ("/v1/completions", 32 << 20, 413)],
 )
 def test_an_answer_that_comes_before_its_body_is_read_leaves_the_connection_usable(
     scripted, path, size, status

@@ -77,7 +77,6 @@ def test_a_stop_frees_the_memory_and_a_request_loads_the_model_again(server, cli
         (lambda client: client.copy("tiny", "other"), "--alias"),
         (lambda client: client.delete("tiny"), "hf cache rm"),
         (lambda client: client.push("tiny"), "ollama push"),
-        (lambda client: client.embed("tiny", "Hi"), "no embeddings"),
     ],
 )
 def test_routes_that_are_lacking_say_what_to_run(client, call, advice):

@@ -234,7 +234,7 @@ def test_a_value_that_changes_nothing_is_accepted(smol, path, option):
     assert ask(smol, path, "Hi", 2, **option).text == ask(smol, path, "Hi", 2).text
 
 
-@pytest.mark.parametrize("path", ["/v1/embeddings", "/v1/messages/batches", "/api/signout"])
+@pytest.mark.parametrize("path", ["/v1/moderations", "/v1/messages/batches", "/api/signout"])
 def test_an_unknown_route_answers_in_its_apis_shape(smol, path):
     response = smol.post(path)
     assert (response.status_code, error_message(path, response.json())) == (404, f"Not Found: POST {path}")

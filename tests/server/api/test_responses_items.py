@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from tests.server.api.responses_support import chat_of, refusal, said, start
 from tokometer.errors import RequestError
+from tokometer.generation import ImageSource
 
 USER = {"role": "user", "content": "Hi"}
 IMAGE = {"type": "input_image", "image_url": "data:,"}
@@ -140,7 +141,9 @@ def test_the_items_of_one_reply_are_one_message():
 
 def test_what_was_left_out_is_noted_on_its_message():
     items = [{"role": "user", "content": [IMAGE]}, {"type": "function_call_output", "output": [IMAGE]}]
-    assert [message.left_out for message in chat_of(input=items).messages] == ["an image"] * 2
+    for message in chat_of(input=items).messages:
+        assert "An image was left out" in message.content
+        assert isinstance(message.parts[-1], ImageSource)
 
 
 def test_an_item_can_change_the_effort():

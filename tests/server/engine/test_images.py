@@ -1,6 +1,5 @@
 """Chats with images, from the front's tokens through an engine, against transformers."""
 
-import asyncio
 from dataclasses import replace
 from functools import partial
 
@@ -10,18 +9,20 @@ from PIL import Image, ImageDraw
 from transformers import AutoModelForImageTextToText, AutoTokenizer, Idefics3Processor
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
-from tests.support.engines import Bench, order
-from tests.support.multimodal import SMOL_VLM, Gemma, Qwen, Smol, as_parts, encoded, picture
-from tokometer.engine.image_encoder import ImageEncoder
-from tokometer.generation import Chat, Generation, ImageSource, Message
-from tokometer.models.checkpoint import read_checkpoint
-from tokometer.models.formats import open_weights
+from tests.support.engines import order
+from tests.support.multimodal import (
+    SMOL_VLM,
+    Gemma,
+    Qwen,
+    ServedVision,
+    Smol,
+    as_parts,
+    assert_matches,
+    picture,
+)
+from tokometer.generation import Message
 from tokometer.models.hub import locate
-from tokometer.models.loader import Loader
 from tokometer.models.vision.pieces import InPieces
-from tokometer.models.vision.tower import load_tower
-from tokometer.serving.image_reader import ImageReader
-from tokometer.serving.prepare import Preparer, TokenizerThread
 from tokometer_kernels.select import select_kernels
 
 FAMILIES = {
@@ -36,31 +37,6 @@ TALL = picture(30, 66, seed=2)
 QUESTION = "What does this picture show, and in which colours?"
 
 
-class Served:
-    def __init__(self, folder, max_image_tokens=4096, instruction_set=None):
-        self.checkpoint = checkpoint = read_checkpoint(folder, max_image_tokens=max_image_tokens)
-        kernels = select_kernels(2, instruction_set)
-        self.model = Loader(
-            checkpoint.config, open_weights(folder, checkpoint.config), kernels, None
-        ).decoder()
-        self.tower = load_tower(checkpoint.vision, folder, kernels)
-        self._preparer = Preparer("m", checkpoint)
-        self._thread = TokenizerThread(checkpoint.tokenizer)
-
-    def bench(self, slice_seconds=0.3, **options):
-        return Bench(
-            self.model, images=ImageEncoder(self.tower, self.model.kernels, slice_seconds), **options
-        )
-
-    def order(self, number, content, max_tokens=4, later=(), **sampling):
-        parts = tuple(each if isinstance(each, str) else ImageSource(encoded(each)) for each in content)
-        chat = Chat([Message("user", "?", parts=parts), *later])
-        ctx = self.model.config.positions
-        chat = asyncio.run(ImageReader(self.checkpoint.vision).read(chat, "messages", ctx, scope=""))
-        prepared = self._preparer.prepare(self._thread, Generation(chat), ctx)
-        return replace(order(number, prepared.prompts[0], max_tokens, **sampling), images=prepared.images)
-
-
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     return {name: family(tmp_path_factory.mktemp(name)) for name, family in FAMILIES.items()}
@@ -70,20 +46,10 @@ def encodings(bench):
     return sum(report.step.encoded_images for report in bench.reports if report.step)
 
 
-def assert_matches(reference, served, bench, *contents):
-    orders = [served.order(number, content, logprobs=300) for number, content in enumerate(contents)]
-    for content, given, steps in zip(contents, orders, bench.run(*orders), strict=True):
-        assert given.prompt == reference.inputs(content)["input_ids"][0].tolist()
-        scores = [score for step in steps for score in step.scores]
-        ours = torch.tensor([[logprob for _, logprob in sorted(score.alternatives)] for score in scores])
-        theirs = reference.logprobs(content, [score.token for score in scores])
-        torch.testing.assert_close(ours, theirs, atol=5e-3, rtol=0)
-
-
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("prefill_chunk", [23, 512])
 def test_logits_match_in_chunks_and_batches(saved, family, prefill_chunk):
-    served = Served(saved[family].folder)
+    served = ServedVision(saved[family].folder)
     bench = served.bench(prefill_chunk=prefill_chunk)
     contents = [WIDE, QUESTION], ["Compare", TALL, "with", WIDE, TALL], [picture(1, 1)], [picture(3, 50), "?"]
     assert_matches(saved[family], served, bench, *contents)
@@ -92,13 +58,13 @@ def test_logits_match_in_chunks_and_batches(saved, family, prefill_chunk):
 
 @pytest.mark.parametrize("family", ["qwen3.5", "gemma3"])
 def test_logits_match_on_the_reference_kernels(saved, family):
-    served = Served(saved[family].folder, instruction_set="reference")
+    served = ServedVision(saved[family].folder, kernels=select_kernels(2, "reference"))
     assert_matches(saved[family], served, served.bench(prefill_chunk=23), ["See", WIDE, QUESTION])
 
 
 @pytest.mark.parametrize("family", ["qwen3.5", "gemma3", "idefics3"])
 def test_logits_match_after_a_hit_that_ends_within_an_image(saved, family):
-    served = Served(saved[family].folder)
+    served = ServedVision(saved[family].folder)
     bench = served.bench()
     for text in ("a", "b", "c"):
         assert_matches(saved[family], served, bench, [WIDE, text])
@@ -108,7 +74,7 @@ def test_logits_match_after_a_hit_that_ends_within_an_image(saved, family):
 
 @pytest.mark.parametrize("family", ["qwen3.5", "gemma3"])
 def test_logits_match_after_a_preemption(saved, family):
-    served = Served(saved[family].folder)
+    served = ServedVision(saved[family].folder)
     orders = [served.order(number, [picture(48, 48, number), "?"], 60) for number in range(2)]
     scarce = served.bench(pages=12, speculate=True)
     assert scarce.tokens(*orders) == served.bench().tokens(*orders)
@@ -118,7 +84,7 @@ def test_logits_match_after_a_preemption(saved, family):
 @pytest.mark.parametrize("family", ["qwen3.5", "gemma3", "idefics3"])
 def test_the_next_turn_finds_the_image_in_the_prefix_cache(saved, family, monkeypatch):
     monkeypatch.setattr("tokometer.engine.image_encoder.KEPT_EMBEDDING_BYTES", 0)
-    served = Served(saved[family].folder)
+    served = ServedVision(saved[family].folder)
     bench = served.bench()
     bench.run(served.order(0, [WIDE, QUESTION]))
     bench.run(served.order(1, [TALL]))  # which takes the place of the first one's embeddings
@@ -130,7 +96,7 @@ def test_the_next_turn_finds_the_image_in_the_prefix_cache(saved, family, monkey
 
 @pytest.mark.parametrize("family", ["qwen3.5", "gemma3", "idefics3"])
 def test_two_images_of_one_size_share_no_page(saved, family):
-    served = Served(saved[family].folder)
+    served = ServedVision(saved[family].folder)
     bench = served.bench()
     other = WIDE.copy()
     other.putpixel((69, 40), (0, 0, 0))
@@ -143,7 +109,7 @@ def test_two_images_of_one_size_share_no_page(saved, family):
 
 
 def test_another_cache_scope_encodes_the_image_again(saved):
-    served = Served(saved["gemma3"].folder)
+    served = ServedVision(saved["gemma3"].folder)
     bench = served.bench()
     bench.run(served.order(0, [WIDE]))
     bench.run(replace(served.order(0, [WIDE]), cache_scope="other"))
@@ -151,7 +117,7 @@ def test_another_cache_scope_encodes_the_image_again(saved):
 
 
 def test_a_stream_gets_a_token_between_the_slices_of_an_image(saved):
-    served = Served(saved["idefics3"].folder)
+    served = ServedVision(saved["idefics3"].folder)
     bench = served.bench(slice_seconds=1e-3)
     bench.run(order(0, [1, 2, 3], 1500), served.order(1, [WIDE]))
     steps = [report.step for report in bench.reports if report.step]
@@ -162,7 +128,7 @@ def test_a_stream_gets_a_token_between_the_slices_of_an_image(saved):
 
 
 def test_a_cancelled_encoding_leaves_the_engine_to_the_next(saved):
-    served = Served(saved["idefics3"].folder)
+    served = ServedVision(saved["idefics3"].folder)
     bench = served.bench(slice_seconds=1e-4)
     bench.engine.submit(served.order(7, [TALL]))
     while not any(report.step and report.step.encoding for report in bench.reports):
@@ -173,7 +139,7 @@ def test_a_cancelled_encoding_leaves_the_engine_to_the_next(saved):
 
 
 def test_an_image_that_fails_ends_its_sequence_alone(saved):
-    served = Served(saved["gemma3"].folder)
+    served = ServedVision(saved["gemma3"].folder)
     good = served.order(0, [WIDE])
     bad = replace(good, sequence=1, images=(replace(good.images[0], file=b"?", digest=b"?"),))
     assert [steps[-1].finish for steps in served.bench().run(bad, good)] == ["failed", "length"]
@@ -183,7 +149,7 @@ def test_an_image_that_fails_ends_its_sequence_alone(saved):
     ("family", "limit", "tokens"), [("qwen3.5", 12, 2 * 4), ("idefics3", 20, 20), ("idefics3", 1, 4)]
 )
 def test_an_image_is_scaled_to_the_most_tokens(saved, family, limit, tokens):
-    served = Served(saved[family].folder, max_image_tokens=limit)
+    served = ServedVision(saved[family].folder, max_image_tokens=limit)
     given = served.order(0, [picture(200, 110)])
     [steps] = served.bench().run(given)
     assert (given.images[0].tokens, steps[-1].finish) == (tokens, "length")
@@ -191,7 +157,7 @@ def test_an_image_is_scaled_to_the_most_tokens(saved, family, limit, tokens):
 
 @pytest.mark.parametrize("family", ["qwen3.5", "gemma3"])
 def test_a_tower_in_pieces_gives_the_same_embeddings(saved, family):
-    served = Served(saved[family].folder)
+    served = ServedVision(saved[family].folder)
     vision, modules = served.tower.vision, served.tower.modules
     pauses = []
     for operations in (1e12, 1):
@@ -207,7 +173,7 @@ def test_smolvlm_gives_transformers_greedy_answer():
     image = Image.new("RGB", (400, 300), "white")
     ImageDraw.Draw(image).ellipse((100, 50, 300, 250), fill="red")
     content = [image, "What colour is the circle?"]
-    served = Served(folder, max_image_tokens=64)  # one tile, since each takes seconds
+    served = ServedVision(folder, max_image_tokens=64)  # one tile, since each takes seconds
     [ours] = served.bench().tokens(served.order(0, content, 6))
 
     tiles = Idefics3ImageProcessorPil.from_pretrained(folder, size={"longest_edge": 512})

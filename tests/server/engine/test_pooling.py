@@ -11,23 +11,17 @@ from tests.support.embedders import (
     E5,
     MINILM,
     MS_MARCO,
+    ServedPooler,
+    final_states,
     framing_tokenizer,
+    logits,
     random_network,
     save_embedder,
     write_json,
 )
-from tokometer.chat.vocabulary import Vocabulary
-from tokometer.engine.messages import Submit
-from tokometer.engine.pooling_engine import PoolingEngine
 from tokometer.errors import StartupError
 from tokometer.models.checkpoint import read_checkpoint
-from tokometer.models.config import EncoderConfig
-from tokometer.models.encoder_loader import EncoderLoader
-from tokometer.models.formats import open_weights
 from tokometer.models.hub import locate
-from tokometer.models.loader import Loader
-from tokometer.pooling import PoolingRequest
-from tokometer.serving.prepare_pooling import PoolingPreparer
 from tokometer_kernels.select import select_kernels
 
 SHORT_TEXTS = ["a", "", "The quick brown fox jumps over the lazy dog. " * 2, "naïve 東京", "x" * 31]
@@ -35,51 +29,6 @@ STORY = "the river bank lent money to a fisherman whose boat sank near Paris in 
 TEXTS = [" ".join(random.Random(words).choices(STORY.split(), k=words)) for words in (1, 4, 9, 30, 75, 180)]
 MEAN = {"pooling_mode_mean_tokens": True}
 LAST = {"pooling_mode_lasttoken": True}
-
-
-class Served:
-    def __init__(self, folder, quantize=None, instruction_set=None, pages=128, **options):
-        self.checkpoint = checkpoint = read_checkpoint(folder)
-        config = checkpoint.config
-        parts = config, open_weights(folder, config), select_kernels(2, instruction_set), quantize
-        self.model = (
-            EncoderLoader(*parts).encoder() if isinstance(config, EncoderConfig) else Loader(*parts).decoder()
-        )
-        self.reports = []
-        slots = 16 if config.state_bytes else 0
-        self.engine = PoolingEngine(self.model, pages, self.reports.append, state_slots=slots, **options)
-        self._preparer = PoolingPreparer(checkpoint, Vocabulary(checkpoint.tokenizer))
-
-    def run(self, texts, query=None):
-        """Each text is a request of its own."""
-        self.reports.clear()
-        request = PoolingRequest(texts, query)
-        prepared = self._preparer.prepare(self.checkpoint.tokenizer, request, self.model.config.positions)
-        for number, (tokens, second_text) in enumerate(prepared.inputs):
-            self.engine.submit(Submit(number, list(tokens), 0, second_text=second_text))
-        while self.engine.busy:
-            self.engine.step()
-        assert self.reports[-1].used_pages == 0
-        return {each.sequence: each for report in self.reports for each in report.progress if each.finish}
-
-    def vectors(self, texts, query=None):
-        ends = self.run(texts, query)
-        rows = [bytearray(ends[number].vector) for number in range(len(texts))]
-        return torch.stack([torch.frombuffer(row, dtype=torch.float32) for row in rows])
-
-    @property
-    def steps(self):
-        return [report.step for report in self.reports if report.step]
-
-
-@torch.no_grad()
-def final_states(model, tokenizer, texts):
-    return [model(**tokenizer(text, return_tensors="pt")).last_hidden_state[0] for text in texts]
-
-
-@torch.no_grad()
-def logits(model, tokenizer, query, texts):
-    return torch.cat([model(**tokenizer(query, text, return_tensors="pt")).logits for text in texts])
 
 
 def assert_close(ours, theirs):
@@ -91,7 +40,7 @@ def test_real_embedders_match_alone_and_packed(name):
     folder = locate(name)
     states = final_states(AutoModel.from_pretrained(folder), AutoTokenizer.from_pretrained(folder), TEXTS)
     theirs = torch.stack([each.mean(0) for each in states])
-    served = Served(folder)
+    served = ServedPooler(folder)
     alone = torch.cat([served.vectors([text]) for text in TEXTS])
     packed = served.vectors(TEXTS)
     [step] = served.steps
@@ -99,7 +48,7 @@ def test_real_embedders_match_alone_and_packed(name):
     for ours in (alone, packed):
         assert torch.cosine_similarity(ours, theirs).min() > 0.99999
         assert_close(ours.norm(dim=1), torch.ones(len(TEXTS)))
-    assert torch.cosine_similarity(Served(folder, "int8").vectors(TEXTS), theirs).min() > 0.99
+    assert torch.cosine_similarity(ServedPooler(folder, "int8").vectors(TEXTS), theirs).min() > 0.99
 
 
 def test_a_real_reranker_matches_alone_and_packed():
@@ -107,7 +56,7 @@ def test_a_real_reranker_matches_alone_and_packed():
     query = "Whose boat sank?"
     model = AutoModelForSequenceClassification.from_pretrained(folder)
     theirs = logits(model, AutoTokenizer.from_pretrained(folder), query, TEXTS)
-    served = Served(folder)
+    served = ServedPooler(folder)
     assert_close(served.vectors(TEXTS, query), theirs)
     assert_close(torch.cat([served.vectors([text], query) for text in TEXTS]), theirs)
 
@@ -119,7 +68,9 @@ def test_a_real_reranker_matches_alone_and_packed():
 )
 def test_encoder_families(tmp_path, model_type, overrides, instruction_set):
     model = random_network(model_type, **overrides)
-    served = Served(save_embedder(model, tmp_path, MEAN), instruction_set=instruction_set, prefill_chunk=8)
+    served = ServedPooler(
+        save_embedder(model, tmp_path, MEAN), kernels=select_kernels(2, instruction_set), prefill_chunk=8
+    )
     states = final_states(model, framing_tokenizer(), SHORT_TEXTS)
     assert_close(served.vectors(SHORT_TEXTS), torch.stack([each.mean(0) for each in states]))
     assert served.model.config.positions == (130 if model_type == "bert" else 128)
@@ -131,9 +82,9 @@ def test_a_cross_encoders_score_is_a_sigmoid_unless_it_says_otherwise(tmp_path, 
     save(model, tmp_path, framing_tokenizer())
     texts = [text for text in SHORT_TEXTS if text]
     theirs = logits(model, framing_tokenizer(), "why?", texts)
-    assert_close(Served(tmp_path).vectors(texts, "why?"), theirs.sigmoid())
+    assert_close(ServedPooler(tmp_path).vectors(texts, "why?"), theirs.sigmoid())
     write_json(tmp_path / "config_sentence_transformers.json", {"activation_fn": "torch.nn.Identity"})
-    assert_close(Served(tmp_path).vectors(texts, "why?"), theirs)
+    assert_close(ServedPooler(tmp_path).vectors(texts, "why?"), theirs)
 
 
 @pytest.mark.parametrize(
@@ -154,7 +105,7 @@ def test_a_cross_encoders_score_is_a_sigmoid_unless_it_says_otherwise(tmp_path, 
 def test_pooling_follows_the_checkpoints_files(tmp_path, pooling, pool):
     model = random_network("bert")
     states = final_states(model, framing_tokenizer(), SHORT_TEXTS)
-    ours = Served(save_embedder(model, tmp_path, pooling)).vectors(SHORT_TEXTS)
+    ours = ServedPooler(save_embedder(model, tmp_path, pooling)).vectors(SHORT_TEXTS)
     assert_close(ours, torch.stack([*map(pool, states)]))
 
 
@@ -164,7 +115,7 @@ def test_the_default_prompt_and_lower_case_are_applied(tmp_path):
     write_json(tmp_path / "sentence_bert_config.json", {"do_lower_case": True, "max_seq_length": 20})
     prompts = {"prompts": {"a": "Find: ", "b": "no"}, "default_prompt_name": "a"}
     write_json(tmp_path / "config_sentence_transformers.json", prompts)
-    served = Served(tmp_path)
+    served = ServedPooler(tmp_path)
     [states] = final_states(model, framing_tokenizer(), ["find: paris"])
     assert_close(served.vectors(["PARIS"])[0], states.mean(0))
     assert served.model.config.positions == 20
@@ -175,7 +126,7 @@ def test_a_decoder_embeds_in_chunks_and_from_the_prefix_cache(tmp_path, model_ty
     model = random_network(model_type, num_key_value_heads=2, **shape)
     tokenizer = framing_tokenizer(opening="")
     folder = save_embedder(model, tmp_path, LAST, ("Transformer", "Pooling", "Normalize"), tokenizer)
-    served = Served(folder, prefill_chunk=23)
+    served = ServedPooler(folder, prefill_chunk=23)
     theirs = torch.stack([each[-1] / each[-1].norm() for each in final_states(model, tokenizer, SHORT_TEXTS)])
     assert_close(served.vectors(SHORT_TEXTS), theirs)
     assert max(step.prefill_tokens for step in served.steps) <= 23
@@ -186,13 +137,15 @@ def test_a_decoder_embeds_in_chunks_and_from_the_prefix_cache(tmp_path, model_ty
 def test_inputs_wait_their_turn_when_slots_and_pages_are_scarce(tmp_path):
     folder = save_embedder(random_network("bert"), tmp_path, MEAN)
     texts = ["z" * length for length in random.Random(0).choices(range(128), k=60)]
-    assert_close(Served(folder, pages=9, max_batch=3).vectors(texts), Served(folder).vectors(texts))
+    assert_close(
+        ServedPooler(folder, pages=9, max_batch=3).vectors(texts), ServedPooler(folder).vectors(texts)
+    )
 
 
 def test_an_input_whose_states_are_not_finite_fails_alone(tmp_path):
     model = random_network("bert")
     model.embeddings.word_embeddings.weight[framing_tokenizer().encode("!")[1]] = torch.nan
-    served = Served(save_embedder(model, tmp_path, MEAN))
+    served = ServedPooler(save_embedder(model, tmp_path, MEAN))
     for texts, finishes in (
         (["a", "b" * 14 + "!", "c"], ["stop", "failed", "stop"]),
         (["d"] * 3, ["stop"] * 3),
@@ -203,7 +156,7 @@ def test_an_input_whose_states_are_not_finite_fails_alone(tmp_path):
 
 def test_an_encoders_step_pays_for_every_pair_of_tokens(tmp_path):
     model = random_network("bert", hidden_size=64, intermediate_size=128)
-    served = Served(save_embedder(model, tmp_path, MEAN))
+    served = ServedPooler(save_embedder(model, tmp_path, MEAN))
     served.run(["abc", "abcdefgh"])
     weights = 2 * (4 * 64 * 64 + 2 * 64 * 128)
     assert served.steps[0].operations == 2 * weights * 15 + 2 * 4 * 64 * (5 * 5 + 10 * 10)
