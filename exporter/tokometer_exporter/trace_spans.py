@@ -25,8 +25,7 @@ class PhaseTime(NamedTuple):
 def operation_of(request: Done | Refusal) -> str:
     if request.id.startswith(RERANK_ID_PREFIX):
         return "rerank"
-    has_no_output = isinstance(request, Done) and not request.expects_output  # Ollama's ids are all alike
-    if has_no_output or request.id.startswith(EMBEDDING_ID_PREFIX):
+    if request.id.startswith(EMBEDDING_ID_PREFIX):
         return "embeddings"
     return "text_completion" if request.id.startswith(COMPLETION_ID_PREFIXES) else "chat"
 

@@ -35,7 +35,7 @@ class EmbeddingsRequest(OllamaFields):
 class OllamaPooling(PoolingAdapter):
     """A request with no input asks Ollama to load the model, or with a keep_alive of 0 to unload it."""
 
-    id_prefix = OllamaAdapter.id_prefix
+    id_prefix = "embd-"
 
     @staticmethod
     def error_body(error: RequestError) -> Json:
