@@ -14,13 +14,12 @@ class PoolingRequest:
     model: str | None = None
     truncate: bool = False  # an input that is too long is cut, and not refused
     most_tokens: int | None = None  # cut to this many, if that is fewer than the model reads
-    most_document_tokens: int | None = None  # likewise, for a document without its query
+    most_document_tokens: int | None = None  # cut each document to this many, or to what its query leaves
     dimensions: int | None = None  # keep so many of each vector's first numbers
     keep_alive: float | None = None  # as in a Generation
     # What the API calls the things that an error may have to name.
     field: str = "input"
     is_list: bool = True
-    truncation_advice: str = ""
 
     @property
     def capability(self) -> Capability:

@@ -30,7 +30,7 @@ class EngineSettings:
     max_batch: int = 32
     prefill_chunk: int = 512
     step_timeout: float = 120
-    max_image_tokens: int = 4096
+    max_image_tokens: int = 1280
 
 
 @dataclass(frozen=True)

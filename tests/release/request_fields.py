@@ -28,8 +28,8 @@ def spoiled(value, path=""):
                 yield inner_path, original, [*value[:index], changed, *value[index + 1 :]]
 
 
-def read_by(server):
-    for example in EXAMPLES:
+def read_by(server, examples=EXAMPLES):
+    for example in examples:
         for route in example["routes"]:
             response = server.http.post(route, json=example["body"])
             if response.status_code != 200:

@@ -4,10 +4,12 @@ import json
 import re
 
 import torch
+from transformers import AutoModelForSequenceClassification
 
 from tests.release import items, metrics, request_fields
 from tests.support.apis import PATHS, request_body
 from tests.support.checkpoints import HYBRID, byte_tokenizer, random_model, save, save_scripted
+from tests.support.embedders import framing_tokenizer, random_network, save_embedder
 from tests.support.server import Server, engine_paused
 from tokometer_exporter.books import ModelFacts
 from tokometer_exporter.ledger import Ledger
@@ -50,6 +52,24 @@ POST_ROUTES = {
     "/v1/messages/count_tokens": {"messages": [{"role": "user", "content": "Hi"}]},
     "/api/show": {},
 }
+CUT = {"model": "embedder", "truncate": True, "truncation": True, "truncate_prompt_tokens": 9}
+POOLING_EXAMPLES = [
+    {
+        "routes": ["/v1/embeddings", "/embeddings"],
+        "body": CUT | {"input": "Hi", "dimensions": 2, "encoding_format": "float"},
+    },
+    {
+        "routes": ["/api/embed"],
+        "body": {"model": "embedder", "input": "Hi", "dimensions": 2, "truncate": True, "keep_alive": "1h"},
+    },
+    {"routes": ["/api/embeddings"], "body": {"model": "embedder", "prompt": "Hi", "keep_alive": "1h"}},
+    {
+        "routes": ["/v1/rerank", "/v2/rerank", "/v1/reranking", "/rerank"],
+        "body": CUT
+        | {"model": "reranker", "query": "Hi", "documents": ["Ho"]}
+        | {"top_n": 1, "return_documents": True, "max_tokens_per_doc": 9},
+    },
+]
 
 
 class Visit:
@@ -136,6 +156,14 @@ def other_routes(visit):
         visit.call("GET /live/{name}", f"/{asset}")
 
 
+def pooling(visit):
+    for example in POOLING_EXAMPLES:
+        for path in example["routes"]:
+            visit.call(f"POST {path}", json=example["body"])
+            visit.call(f"POST {path}", json=example["body"] | {"model": "hybrid"})
+    visit.found["request_fields"].update(request_fields.read_by(visit.server, POOLING_EXAMPLES))
+
+
 def failures(visit):
     for path in PATHS:
         visit.generate(path, model="unknown")
@@ -177,12 +205,16 @@ def visit_hybrid(folder, found):
     model = random_model("qwen3_5_text", **HYBRID, tie_word_embeddings=False)
     model.model.embed_tokens.weight[byte_tokenizer().encode(POISON)] = torch.nan
     save(model, folder / "hybrid")
+    save_embedder(random_network("bert"), folder / "embedder", {"pooling_mode": "mean"})
+    reranker = random_network("bert", AutoModelForSequenceClassification, num_labels=1)
+    save(reranker, folder / "reranker", framing_tokenizer())
     options = ("--log-format", "json", "--max-queue", 1, "--heartbeat", 0.5)
-    with Server("hybrid", "scripted", *OPTIONS, *options, cwd=folder) as server:
+    with Server("hybrid", "scripted", "embedder", "reranker", *OPTIONS, *options, cwd=folder) as server:
         visit = Visit(server.ready(), found)
         visit.generate("/v1/completions", max_tokens=2, ignore_eos=True, model="hybrid")
         failures(visit)
         visit.call("GET /v1/stats of a hybrid")
+        pooling(visit)
         while_full_and_stopping(visit)
     for record in (json.loads(line) for line in server.log if line.startswith("{")):
         if record.get("level") == "INFO" and record.get("outcome") != "aborted":

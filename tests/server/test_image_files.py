@@ -1,13 +1,14 @@
 """Image files as cameras, screenshots and editors save them."""
 
 import random
+import struct
 
 import numpy as np
 import pytest
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 
 from tests.support.multimodal import file_of, picture
-from tokometer.images import BadImage, TooManyPixels, decode_image, open_image
+from tokometer.images import BadImage, TooManyPixels, decode_image, open_image, upright_size
 
 PHOTO = picture(64, 40)
 WHITE = (255, 255, 255)
@@ -27,6 +28,7 @@ def difference(ours, theirs):
         ("PNG", "RGBA", {}),
         ("PNG", "P", {}),
         ("PNG", "RGB", {"save_all": True, "append_images": [picture(64, 40, seed=5)]}),
+        ("GIF", "P", {}),
         ("WEBP", "RGB", {}),
         ("WEBP", "RGB", {"save_all": True, "append_images": [picture(64, 40, seed=5)]}),
     ],
@@ -37,14 +39,26 @@ def test_a_file_gives_its_first_picture(format, mode, options):
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
-@pytest.mark.parametrize(
-    ("orientation", "stored_as"),
-    [(2, Image.Transpose.FLIP_LEFT_RIGHT), (3, Image.Transpose.ROTATE_180), (6, Image.Transpose.ROTATE_90)],
-)
-def test_a_picture_is_turned_upright(format, orientation, stored_as):
+@pytest.mark.parametrize("orientation", range(10))
+def test_a_picture_is_turned_upright(format, orientation):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = orientation
-    assert difference(decode_image(file_of(PHOTO.transpose(stored_as), format, exif=exif)), PHOTO) < 8
+    file = file_of(PHOTO, format, exif=exif)
+    upright = ImageOps.exif_transpose(open_image(file))
+    assert difference(decode_image(file), upright) == 0
+    assert upright_size(file) == upright.size == ((40, 64) if 5 <= orientation <= 8 else (64, 40))
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
+def test_malformed_tags_do_not_spoil_a_picture(format):
+    def tag(number, kind, count, value):
+        return struct.pack("<HHI4s", number, kind, count, value)
+
+    on_its_side = tag(ExifTags.Base.Orientation, 3, 1, b"\6")
+    resolution_as_text = tag(ExifTags.Base.XResolution, 2, 3, b"72")
+    odd = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + on_its_side + resolution_as_text + bytes(4)
+    assert decode_image(file_of(PHOTO, format, exif=odd)).size == (40, 64)
+    assert decode_image(file_of(PHOTO, format, exif=b"Exif\0\0 not tags at all")).size == (64, 40)
 
 
 @pytest.mark.parametrize(
@@ -72,9 +86,9 @@ def test_too_many_pixels_are_refused_from_the_header():
         open_image(header)
 
 
-@pytest.mark.parametrize("format", ["GIF", "BMP", "TIFF", "PDF"])
+@pytest.mark.parametrize("format", ["BMP", "TIFF", "PDF"])
 def test_another_format_is_refused(format):
-    with pytest.raises(BadImage, match="not a JPEG, PNG or WebP"):
+    with pytest.raises(BadImage, match="not a JPEG, PNG, WebP or GIF"):
         open_image(file_of(PHOTO, format))
 
 
@@ -83,4 +97,4 @@ def test_a_file_that_is_cut_short_is_refused(format):
     file = file_of(PHOTO, format)
     for length in random.Random(0).sample(range(len(file) * 9 // 10), 30):
         with pytest.raises(BadImage):
-            decode_image(file[:length])
+            upright_size(file[:length])

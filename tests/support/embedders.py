@@ -84,8 +84,9 @@ class ServedPooler:
         self.reports.clear()
         request = PoolingRequest(texts, query)
         prepared = self._preparer.prepare(self.checkpoint.tokenizer, request, self.model.config.positions)
-        for number, (tokens, second_text) in enumerate(prepared.inputs):
-            self.engine.submit(Submit(number, list(tokens), 0, second_text=second_text))
+        for number in range(len(texts)):
+            tokens, second_text = prepared.input(number, self.model.config.positions)
+            self.engine.submit(Submit(number, tokens, 0, second_text=second_text))
         while self.engine.busy:
             self.engine.step()
         assert self.reports[-1].used_pages == 0

@@ -102,7 +102,7 @@ class Catalog:
         asked, chat = await self._read(
             request, lambda body: (given := TokenizeRequest.read(body), given.chat())
         )
-        supervisor = self._pool.find(asked.model)
+        supervisor = self._find(asked.model)
         ctx = supervisor.ctx
         if chat:
             tokens = await self._tokenize_chat(request, supervisor, chat)
@@ -114,7 +114,7 @@ class Catalog:
 
     async def detokenize(self, request: Request) -> Response:
         asked = await self._read(request, DetokenizeRequest.read)
-        supervisor = self._pool.find(asked.model)
+        supervisor = self._find(asked.model)
         preparer = self._service.preparer(supervisor)
         limit = self._service.settings.max_body_bytes
 
@@ -134,7 +134,7 @@ class Catalog:
         asked, chat = await self._read(
             request, lambda body: (ModelRequest.read(body), MessagesRequest.read(body).chat())
         )
-        tokens = await self._tokenize_chat(request, self._pool.find(asked.model), chat)
+        tokens = await self._tokenize_chat(request, self._find(asked.model), chat)
         return json_response({"input_tokens": len(tokens)})
 
     async def ollama_version(self, request: Request) -> Response:
@@ -187,6 +187,10 @@ class Catalog:
                 "modified_at": entry["modified_at"],
             }
         )
+
+    def _find(self, asked: str | None) -> Supervisor:
+        """With no name, the tokens are those of the model that a chat would go to."""
+        return self._pool.find(asked or self._pool.first_able_to("completion"))
 
     async def _read(self, request: Request, read: Callable[[Json], T]) -> T:
         """What `read` makes of the request's JSON."""

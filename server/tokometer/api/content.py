@@ -23,6 +23,7 @@ MEDIA = {
     "a file": ("container_upload", "document_url"),
 }
 PDF_START = b"%PDF-"  # a PDF may happen to be valid UTF-8, and is still no text
+IMAGE_START = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF.{4}WEBP", re.DOTALL)
 WHITE_SPACE = string.whitespace.encode()
 URL_SLICE = re.compile(r".{1,65536}[^%]{0,2}", re.DOTALL)  # ends inside no escape
 INNER_KEYS = ("content", "resource")
@@ -42,7 +43,7 @@ class Parts:
 
 
 def note(what: str) -> str:
-    return f"[{what[0].upper()}{what[1:]} was left out here, because you can read only text.]"
+    return f"[{what[0].upper()}{what[1:]} was left out here, because you cannot read it.]"
 
 
 def leave_out(what: str) -> Parts:
@@ -91,9 +92,10 @@ def file_text(data: bytes) -> Parts:
 
 def base64_text(data: str) -> Parts:
     try:
-        return file_text(base64.b64decode(data.encode("ascii").translate(None, WHITE_SPACE), validate=True))
+        file = base64.b64decode(data.encode("ascii").translate(None, WHITE_SPACE), validate=True)
     except ValueError:
         return leave_out("a file that is not valid base64")
+    return image(data) if IMAGE_START.match(file) else file_text(file)
 
 
 def url_text(data: str) -> Parts:
@@ -138,7 +140,9 @@ def read_other(kind: str, part: dict[str, Any]) -> Parts:
     """
     if isinstance(part.get("text"), str):
         return Parts(part["text"])
-    if isinstance(part.get("blob", part.get("data")), str):  # base64
+    if isinstance(data := part.get("blob", part.get("data")), str):  # base64
+        if str(part.get("mimeType")).startswith("image/"):  # one of MCP's resources
+            return image(data)
         return leave_out(f"a part of type {kind[:SHOWN_TYPE_LENGTH]!r}")
     fields = {key: value for key, value in part.items() if key not in (*OPAQUE_KEYS, *INNER_KEYS)}
     parts = [Parts(json_text(fields))] if fields else []

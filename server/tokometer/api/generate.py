@@ -151,7 +151,7 @@ class LocalRoutes(GenerationRoutes):
         self._store = store
 
     def default_model(self, adapter: BaseAdapter) -> str | None:
-        return next(iter(self._service.pool.able_to(adapter.capability)), None)
+        return self._service.pool.first_able_to(adapter.capability)
 
     def records_of(self, incoming: Incoming) -> Records:
         borrowed: Records | None = incoming.http.scope.get(RECORDS)

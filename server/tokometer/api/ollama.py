@@ -286,7 +286,7 @@ class OllamaChat(OllamaAdapter):
 class OllamaGenerate(OllamaAdapter):
     def read(self, body: Json) -> Generation:
         request = GenerateRequest.read(body)
-        self.empty = not (request.prompt or request.suffix)
+        self.empty = not (request.prompt or request.suffix or request.images)
         if request.images and (request.raw or request.suffix):
             raise RequestError(
                 "images: they need the chat template; leave them out, or leave out raw and suffix",

@@ -27,7 +27,7 @@ class EmbedRequest(OllamaFields):
     dimensions: Annotated[int, Field(ge=0)] = 0  # all
 
 
-class EmbeddingsRequest(OllamaFields):
+class OlderEmbedRequest(OllamaFields):
     prompt: str = ""
     truncate: bool = False
 
@@ -47,7 +47,7 @@ class OllamaPooling(PoolingAdapter):
 
 
 class OllamaEmbed(OllamaPooling):
-    """Its vectors always have the length 1, as Ollama's have."""
+    """Its vectors always have unit length, as Ollama's have."""
 
     def read(self, body: Json) -> PoolingRequest:
         request = EmbedRequest.read(body)
@@ -60,7 +60,6 @@ class OllamaEmbed(OllamaPooling):
             dimensions=request.dimensions or None,
             keep_alive=request.keep_alive,
             is_list=isinstance(body.get("input"), list),
-            truncation_advice='send "truncate": true',
         )
 
     def answer_at_once(self) -> Json | None:
@@ -81,7 +80,7 @@ class OllamaEmbed(OllamaPooling):
 
 class OllamaEmbeddings(OllamaPooling):
     def read(self, body: Json) -> PoolingRequest:
-        request = EmbeddingsRequest.read(body)
+        request = OlderEmbedRequest.read(body)
         if "input" in body and not request.prompt:  # it would otherwise get an empty vector
             raise RequestError("prompt: this route takes prompt; send input to /api/embed", "prompt")
         return PoolingRequest(
@@ -91,7 +90,6 @@ class OllamaEmbeddings(OllamaPooling):
             keep_alive=request.keep_alive,
             field="prompt",
             is_list=False,
-            truncation_advice="use /api/embed, which truncates",
         )
 
     def answer_at_once(self) -> Json | None:

@@ -1,6 +1,7 @@
 """POST /v1/embeddings"""
 
 import base64
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import PlainValidator
@@ -39,10 +40,16 @@ def read_inputs(given: Any) -> list[Prompt]:
 
 
 class EmbeddingsRequest(PoolingFields):
-    refused: ClassVar = {
+    refused: ClassVar = PoolingFields.refused | {
         "add_special_tokens": (True,),
         "embed_dtype": ("float32",),
         "output_dtype": ("float",),
+        "output_dimension": (),
+        "prompt_name": (),
+    }
+    instead: ClassVar = {
+        "output_dimension": "dimensions",
+        "prompt_name": "the prompt's text at each input's start",
     }
 
     input: Annotated[list[Prompt], PlainValidator(read_inputs)]
@@ -54,14 +61,10 @@ class OpenAiEmbeddings(PoolingAdapter):
     id_prefix = "embd-"
 
     def read(self, body: Json) -> PoolingRequest:
-        request = EmbeddingsRequest.read(body)
-        self._in_base64 = request.encoding_format == "base64"
-        return PoolingRequest(
-            request.input,
-            dimensions=request.dimensions,
-            is_list=not is_one_input(body["input"]),
-            **request.options(),
-        )
+        asked = EmbeddingsRequest.read(body)
+        self._in_base64 = asked.encoding_format == "base64"
+        is_list = not is_one_input(body["input"])
+        return replace(asked.request(asked.input), dimensions=asked.dimensions, is_list=is_list)
 
     def whole(self) -> Json:
         return {

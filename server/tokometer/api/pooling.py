@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from contextlib import suppress
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from ..generation import Capability
+from ..generation import Capability, Prompt
 from ..json_size import VALUE_COST
 from ..pooling import PoolingRequest
 from ..serving.pooling_job import PoolingJob
@@ -36,20 +36,21 @@ def as_switch(truncate: Any) -> Any:
 class PoolingFields(Schema):
     """Each server has its own way to ask for truncation, and all are taken."""
 
+    refused: ClassVar = {"truncation_side": ("right",), "truncation_direction": ("right", "Right")}
+
     model: str | None = None
     truncate: Annotated[bool, BeforeValidator(as_switch)] = False
     truncation: bool = False
     truncate_prompt_tokens: Annotated[int, Field(ge=MODEL_LIMIT)] | None = None
 
-    def options(self) -> dict[str, Any]:
-        """As fields of a PoolingRequest."""
+    def request(self, inputs: list[Prompt]) -> PoolingRequest:
         most_tokens = self.truncate_prompt_tokens
-        return {
-            "model": self.model,
-            "truncate": self.truncate or self.truncation or most_tokens is not None,
-            "most_tokens": None if most_tokens == MODEL_LIMIT else most_tokens,
-            "truncation_advice": 'send "truncate": true',
-        }
+        return PoolingRequest(
+            inputs,
+            model=self.model,
+            truncate=self.truncate or self.truncation or most_tokens is not None,
+            most_tokens=None if most_tokens == MODEL_LIMIT else most_tokens,
+        )
 
 
 Dimensions = Count | None
@@ -92,7 +93,7 @@ class PoolingAdapter(BaseAdapter):
     def whole(self) -> Json: ...
 
     def vector(self, index: int) -> NDArray[np.float32]:
-        """One that `dimensions` has shortened has the length 1, as OpenAI's and Ollama's have."""
+        """One that `dimensions` has shortened has unit length, as OpenAI's and Ollama's have."""
         vector = np.frombuffer(self.job.vectors[index], np.float32)
         dimensions = self.request.dimensions or len(vector)
         return unit_length(vector[:dimensions]) if dimensions < len(vector) else vector

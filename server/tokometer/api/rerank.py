@@ -1,5 +1,6 @@
 """POST /v1/rerank, in the shape that Cohere, Jina and llama.cpp share."""
 
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar
 
 from pydantic import AliasChoices, Field, PlainValidator
@@ -20,7 +21,7 @@ def document_text(document: Any) -> str:
 
 
 class RerankRequest(PoolingFields):
-    refused: ClassVar = {"rank_fields": (["text"], []), "max_chunks_per_doc": (1,)}
+    refused: ClassVar = PoolingFields.refused | {"rank_fields": (["text"], []), "max_chunks_per_doc": (1,)}
     instead: ClassVar = {
         "rank_fields": "documents that are strings",
         "max_chunks_per_doc": "shorter documents",
@@ -40,15 +41,11 @@ class Rerank(PoolingAdapter):
 
     def read(self, body: Json) -> PoolingRequest:
         self._asked = asked = RerankRequest.read(body)
-        options = asked.options()
-        if asked.max_tokens_per_doc:
-            options["truncate"] = True
-        return PoolingRequest(
-            [*asked.documents],
-            asked.query,
+        return replace(
+            asked.request([*asked.documents]),
+            query=asked.query,
             most_document_tokens=asked.max_tokens_per_doc,
             field="documents",
-            **options,
         )
 
     def whole(self) -> Json:

@@ -13,7 +13,7 @@ from .length import check_rough_length
 from .rendering.calls import render_with_text_beside_calls
 from .rendering.control import ControlTokens, new_mark
 from .rendering.history import recast
-from .rendering.images import ImageMarks
+from .rendering.images import ImageMarks, has_images
 from .rendering.inputs import Inputs
 from .rendering.renderer import TemplateFailure, render
 from .rendering.traits import TOOL, Prober, needs_tool_list, takes_tools
@@ -99,6 +99,10 @@ class ChatTemplate:
         if last and last.tool_calls and chat.continue_last:
             message = f"{field}: a message with tool calls cannot be continued; send their results"
             raise RequestError(message, field)
+        if last and has_images(last) and chat.continue_last:
+            raise RequestError(
+                f"{field}: a message with an image cannot be continued; add one after it", field
+            )
         if reserved := self._reserved_variables.intersection(chat.template_variables):
             raise RequestError(f"chat_template_kwargs may not set {min(reserved)}", "chat_template_kwargs")
 

@@ -33,12 +33,15 @@ def failure(response: httpx.Response) -> click.ClickException:
 
 
 def first_model(http: httpx.Client) -> str:
+    """The first that can chat, if any can."""
     try:
         response = http.get("/v1/models")
-        return str(response.json()["data"][0]["id"])
+        models = response.json()["data"]
+        can_chat = (each for each in models if "completion" in each.get("abilities", ["completion"]))
+        return str(next(can_chat, models[0])["id"])
     except httpx.HTTPError as error:
         raise click.ClickException(f"cannot reach {http.base_url}: {error}") from error
-    except (ValueError, LookupError, TypeError):
+    except (ValueError, LookupError, TypeError, AttributeError):
         raise failure(response) from None
 
 

@@ -33,7 +33,9 @@ class ForwardingRoutes(GenerationRoutes):
         return Loan(self._store.shelf(incoming.info.key))
 
     async def answer(self, incoming: Incoming, adapter: BaseAdapter) -> Response:
-        if adapter.only_unloads:  # it must reach every replica, though only one answers it
+        # Only a replica knows which model embeds, if the request names none.
+        knows_model = adapter.asked_model or isinstance(adapter, Adapter)
+        if adapter.only_unloads and knows_model:  # it must reach every replica, though only one answers it
             await self._upstream.unload(self._names.resolve(adapter.model))
         if not isinstance(adapter, Adapter):  # it has no stream to end, and no conversation
             return self._forward(incoming)

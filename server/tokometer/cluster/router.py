@@ -6,11 +6,16 @@ from collections import OrderedDict
 
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
-from ..generation import Chat, Generation
+from ..generation import Chat, Generation, ImageSource, Message
 
 OPENING = 256  # characters or tokens of a bare prompt
 REMEMBERED = 100_000  # conversations
 TOLERATED_LEAD = 4  # requests that a replica may have over the least busy one, and still keep a conversation
+
+
+def image_sizes(message: Message) -> list[int]:
+    """These tell most images apart, and hashing the images would hold up the event loop."""
+    return [len(part.text) for part in message.parts if isinstance(part, ImageSource)]
 
 
 def conversation(generation: Generation, key: str | None) -> str:
@@ -19,7 +24,7 @@ def conversation(generation: Generation, key: str | None) -> str:
     opening: object
     if isinstance(source, Chat):
         first = next((index for index, message in enumerate(source.messages) if message.role == "user"), 0)
-        opening = [message.content for message in source.messages[: first + 1]]
+        opening = [(message.content, image_sizes(message)) for message in source.messages[: first + 1]]
     else:
         opening = [prompt[:OPENING] for prompt in source[:1]]
     return hashlib.blake2s(repr((key, generation.model, opening)).encode(), digest_size=12).hexdigest()

@@ -5,12 +5,14 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from functools import partial
+from threading import Thread
 
 import torch
 from torch import Tensor
 
 from tokometer_kernels.interface import Kernels
 
+from ..images import decode_image
 from ..models.vision.pieces import InPieces
 from ..models.vision.tower import Tower
 from .messages import PromptImage
@@ -43,6 +45,7 @@ class ImageEncoder:
         self._kept: OrderedDict[ImageKey, Tensor] = OrderedDict()  # least recently used first
         self._waiting: dict[Sequence, PromptImage] = {}  # longest first
         self._current: tuple[ImageKey, Sliced[Tensor]] | None = None
+        self._last_thread: Thread | None = None
 
     @property
     def waiting(self) -> Sequence | None:
@@ -62,7 +65,9 @@ class ImageEncoder:
         """Work for one slice. Says whether that finished the image. Raises SequenceError."""
         sequence, image = next(iter(self._waiting.items()))
         if not self._current:
-            self._current = key_of(sequence, image), Sliced(partial(self._embeddings, image))
+            started = Sliced(partial(self._embeddings, image), after=self._last_thread)
+            self._last_thread = started.thread
+            self._current = key_of(sequence, image), started
         key, encoding = self._current
         encoding.advance(self._slice_seconds)
         if not encoding.result.done():
@@ -104,8 +109,10 @@ class ImageEncoder:
     def _embeddings(self, image: PromptImage, pause: Callable[[], None]) -> Tensor:
         kernels = self._kernels
         torch.set_num_threads(kernels.threads)  # of this thread alone; the kernels' rest meanwhile
+        pixels = decode_image(image.file)
+        pause()
         with torch.inference_mode(), InPieces(pause) if kernels.device == "cpu" else nullcontext():
-            embeddings = self._tower.encode(image.file).to(kernels.dtype)
+            embeddings = self._tower.encode(pixels).to(kernels.dtype)
         kernels.synchronize()
         if len(embeddings) != image.tokens:
             raise ValueError(f"it gave {len(embeddings)} embeddings for {image.tokens} tokens")

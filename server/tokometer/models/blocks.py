@@ -70,7 +70,7 @@ def pair_operations(attention: Attention) -> int:
 
 @dataclass(frozen=True, kw_only=True)
 class PreNormBlock(Block):
-    """hidden += scale * post_norm(output(mix(norm(hidden)))). A subclass says how it mixes."""
+    """hidden += output(mix(norm(hidden))), through `post_norm` or else times `scale`."""
 
     norm: Norm
     projection: Matrix

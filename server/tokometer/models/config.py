@@ -18,6 +18,11 @@ class Pooling:
 
     modes: tuple[PoolingMode, ...]  # their results are joined
     normalise: bool
+    most_dimensions: int | None = None  # the rest are cut off, after the normalisation
+
+    def dimensions(self, width: int) -> int:
+        joined = width * len(self.modes)
+        return min(joined, self.most_dimensions or joined)
 
 
 @dataclass(frozen=True)

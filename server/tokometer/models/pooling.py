@@ -29,4 +29,6 @@ def pool(inputs: list[Tensor], pooling: Pooling) -> Tensor:
     """A row for each input."""
     parts = [torch.stack([pooled(states, mode) for states in inputs]) for mode in pooling.modes]
     vectors = torch.cat(parts, dim=1)
-    return functional.normalize(vectors) if pooling.normalise else vectors
+    if pooling.normalise:
+        vectors = functional.normalize(vectors)
+    return vectors[:, : pooling.most_dimensions]

@@ -1,7 +1,9 @@
 """Reads the files in which sentence-transformers says how a checkpoint embeds a text."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from types import MappingProxyType
 from typing import Annotated, Any, get_args
 
 from pydantic import BaseModel, BeforeValidator, Field, StrictStr, TypeAdapter, ValidationError
@@ -10,7 +12,7 @@ from ..errors import BadValue, StartupError
 from .config import Pooling, PoolingMode
 from .files import Rules, read_json, read_values, unusable
 from .kinds import MODULES
-from .rules import Positions, Switch
+from .rules import Count, Positions, Switch
 
 # Older files have a switch for each mode. The modes that are on are joined in this order.
 MODE_SWITCHES: tuple[tuple[str, PoolingMode], ...] = (
@@ -31,11 +33,24 @@ POOLING_RULES: Rules = {
     "include_prompt": Switch,
     **{switch: Switch for switch, _ in MODE_SWITCHES},
 }
-TRANSFORMER_RULES: Rules = {"max_seq_length": Positions | None, "do_lower_case": Switch}
+TRANSFORMER_RULES: Rules = {
+    "max_seq_length": Positions | None,
+    "do_lower_case": Switch,
+    "modality_config": {},
+}
+# Keys that change the vectors or scores, each with the values that we follow. An empty value passes too.
+FOLLOWED_VALUES: Mapping[str, tuple[str, ...]] = MappingProxyType(
+    {
+        "transformer_task": ("feature-extraction", "sequence-classification"),
+        "module_output_name": ("token_embeddings", "scores"),
+        **dict.fromkeys(("processing_kwargs", "query_length", "document_length", "query_expansion"), ()),
+    }
+)
 MODEL_RULES: Rules = {
     "prompts": dict[StrictStr, StrictStr | None] | None,
     "default_prompt_name": StrictStr | None,
     "activation_fn": StrictStr | None,
+    "truncate_dim": Count | None,
 }
 
 
@@ -88,7 +103,7 @@ def read_pooling(folder: Path) -> Pooling | None:
         raise unusable(path, BadValue("pooling_mode", None, f"should be one of {get_args(PoolingMode)}"))
     if values.get("include_prompt") == 0 and default_prompt(folder):
         raise StartupError(f"{path} leaves the default prompt out of the pooling, which is not supported")
-    return Pooling(tuple(modes), normalise="Normalize" in kinds)
+    return Pooling(tuple(modes), "Normalize" in kinds, model_values(folder).get("truncate_dim"))
 
 
 def model_values(folder: Path) -> dict[str, Any]:
@@ -101,7 +116,14 @@ def default_prompt(folder: Path) -> str:
 
 
 def read_input_rules(folder: Path) -> InputRules:
-    values = read_values(folder / "sentence_bert_config.json", TRANSFORMER_RULES)
+    """Raises StartupError if the files ask for more than we do to an input."""
+    path = folder / "sentence_bert_config.json"
+    values = read_values(path, TRANSFORMER_RULES)
+    if "message" in (values.get("modality_config") or {}):
+        raise StartupError(f"{path} sends every input through the chat template, which is not supported")
+    for key, followed in FOLLOWED_VALUES.items():
+        if values.get(key) and values[key] not in followed:
+            raise StartupError(f"{path}: {BadValue(key, values[key], 'that is not supported')}")
     return InputRules(default_prompt(folder), bool(values.get("do_lower_case")), values.get("max_seq_length"))
 
 

@@ -73,11 +73,11 @@ def read_template(path: Path) -> str:
 
 def chosen_template(tokenizer: Any, path: Path) -> str:
     """The template that the operator gave in place of the model's. Raises StartupError."""
-    source = read_template(path)
+    template = taking_strings(tokenizer, Template(read_template(path), str(path)))
     advice = "Give a Jinja template, such as the model's chat_template.jinja"
-    if PROBE not in simplest_prompts(tokenizer, Template(source, str(path)), advice):
+    if PROBE not in simplest_prompts(tokenizer, template, advice):
         raise StartupError(f"{path} leaves the user's text out of the prompt. {advice}")
-    return source
+    return template.source
 
 
 def simplest_prompts(tokenizer: Any, template: Template, advice: str) -> str:

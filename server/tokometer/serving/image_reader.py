@@ -5,15 +5,15 @@ import hashlib
 import re
 import string
 from collections import OrderedDict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from ..chat.length import too_long
-from ..errors import RequestError
-from ..generation import Chat, Image, ImageLayout, ImageSource
+from ..errors import RequestError, drop_traceback
+from ..generation import Chat, Image, ImageLayout, ImageSource, Message, Part
 from ..heap import trim_heap
-from ..images import MAX_PIXELS, BadImage, TooManyPixels, decode_image, open_image
+from ..images import MAX_PIXELS, BadImage, TooManyPixels, open_image, upright_size
 from ..models.vision.family import Vision
 from ..workers import Workers, stop_if_abandoned
 
@@ -57,20 +57,47 @@ def file_of(source: ImageSource) -> bytes:
         raise NotSent("is not valid base64") from None
 
 
-@contextmanager
-def naming(number: int, field: str) -> Iterator[None]:
-    try:
-        yield
-    except BadImage as error:
-        code = "limit_exceeded" if isinstance(error, TooManyBytes | TooManyPixels) else "invalid_value"
-        raise RequestError(f"{field}: image {number} {error}", field, code) from None
+class Opened(NamedTuple):
+    """A file whose header is in order."""
+
+    file: bytes
+    digest: bytes
+    pixels: int
+    tokens: int
+
+
+def new_turn_start(messages: list[Message]) -> int:
+    """The index after the assistant's last message, leaving aside one that is to be continued."""
+    replies = (index for index, message in enumerate(messages[:-1]) if message.role == "assistant")
+    return max(replies, default=-1) + 1
+
+
+def sources_in(message: Message) -> list[ImageSource]:
+    """No model was trained on images in its own replies, so those keep their notes."""
+    parts = () if message.role == "assistant" else message.parts
+    return [part for part in parts if isinstance(part, ImageSource)]
+
+
+def with_images(message: Message, read: Iterator[Image | BadImage]) -> Message:
+    if not sources_in(message):
+        return message
+    parts: list[Part] = []
+    for part in message.parts:
+        given = next(read) if isinstance(part, ImageSource) else part
+        parts.append(
+            f"[An image was left out here, because it {given}.]" if isinstance(given, BadImage) else given
+        )
+    return replace(message, parts=tuple(parts))
 
 
 class ImageReader:
     """Reads the images of one model's requests, on threads of its own.
 
     It holds them to every limit from their headers, before it decodes any. Then it decodes each once, so
-    that a damaged file is refused and never reaches the engine. A later turn finds the image remembered.
+    that a damaged file never reaches the engine. A later turn finds the image remembered.
+
+    An image that cannot be read is refused if the user has just sent it. In an earlier turn or a tool's
+    result it becomes a note, since an agent cannot change those and would be stuck for good.
     """
 
     def __init__(self, vision: Vision) -> None:
@@ -80,58 +107,58 @@ class ImageReader:
         self._layouts: OrderedDict[tuple[str, bytes], ImageLayout] = OrderedDict()
 
     async def read(self, chat: Chat, field: str, ctx: int, scope: str) -> Chat:
-        """The chat with an Image in the place of each ImageSource. Raises a RequestError."""
-        sources = [part for each in chat.messages for part in each.parts if isinstance(part, ImageSource)]
+        """The chat with an Image or a note in the place of each ImageSource. Raises a RequestError."""
+        new_turn = new_turn_start(chat.messages)
+        sources = []
+        are_needed = []
+        for index, message in enumerate(chat.messages):
+            for source in sources_in(message):
+                sources.append(source)
+                are_needed.append(index >= new_turn and message.role == "user")
         if not sources:
             return chat
         if len(sources) > MAX_IMAGES:
-            message = f"{field}: there are {len(sources)} images, and the limit is {MAX_IMAGES}"
-            raise RequestError(message, field, "limit_exceeded")
+            said = f"{field}: there are {len(sources)} images, and the limit is {MAX_IMAGES}"
+            raise RequestError(said, field, "limit_exceeded")
+
         cost = sum(len(source.text) for source in sources) // PIXELS_PER_COST
-        opened = await self._workers.run(cost, lambda: self._open_all(sources, field, ctx))
-        images = []
-        for number, (file, digest, pixels) in enumerate(opened, start=1):
-            with naming(number, field):
-                images.append(Image(file, digest, await self._checked_layout(file, (scope, digest), pixels)))
+        opened = await self._workers.run(cost, lambda: [*map(self._open, sources)])
+        refuse_if_needed(opened, are_needed, field)
+        check_totals([each for each in opened if isinstance(each, Opened)], field, ctx)
+        images = [await self._decode(each, scope) if isinstance(each, Opened) else each for each in opened]
+        refuse_if_needed(images, are_needed, field)
         in_order = iter(images)
-        messages = [
-            replace(
-                each, parts=tuple(next(in_order) if isinstance(p, ImageSource) else p for p in each.parts)
+        return replace(chat, messages=[with_images(message, in_order) for message in chat.messages])
+
+    def _open(self, source: ImageSource) -> Opened | BadImage:
+        stop_if_abandoned()
+        try:
+            file = file_of(source)
+            width, height = open_image(file).size
+            return Opened(
+                file, hashlib.sha256(file).digest(), width * height, self._layout(width, height).tokens
             )
-            for each in chat.messages
-        ]
-        return replace(chat, messages=messages)
+        except BadImage as error:
+            drop_traceback(error)
+            return error
 
-    def _open_all(self, sources: list[ImageSource], field: str, ctx: int) -> list[tuple[bytes, bytes, int]]:
-        """Each one's file, digest and pixels."""
-        opened = []
-        tokens = 0
-        for number, source in enumerate(sources, start=1):
-            stop_if_abandoned()
-            with naming(number, field):
-                file = file_of(source)
-                width, height = open_image(file).size
-                tokens += self._layout(width, height).tokens
-            opened.append((file, hashlib.sha256(file).digest(), width * height))
-        if sum(pixels for _, _, pixels in opened) > MAX_REQUEST_PIXELS:
-            message = f"{field}: together the images have more than {MAX_REQUEST_PIXELS // 10**6} megapixels"
-            raise RequestError(f"{message}; scale them down", field, "limit_exceeded")
-        if tokens >= ctx:
-            raise too_long(ctx, f"over {tokens}", field, f" Its {len(sources)} images alone take that many.")
-        return opened
-
-    async def _checked_layout(self, file: bytes, key: tuple[str, bytes], pixels: int) -> ImageLayout:
-        layout = self._layouts.pop(key, None)
-        if not layout:
-            layout = await self._workers.run(pixels // PIXELS_PER_COST, lambda: self._decoded_layout(file))
+    async def _decode(self, opened: Opened, scope: str) -> Image | BadImage:
+        key = scope, opened.digest
+        try:
+            layout = self._layouts.pop(key, None) or await self._workers.run(
+                opened.pixels // PIXELS_PER_COST, lambda: self._decoded_layout(opened.file)
+            )
+        except BadImage as error:
+            drop_traceback(error)
+            return error
         self._layouts[key] = layout
         if len(self._layouts) > REMEMBERED_IMAGES:
             self._layouts.popitem(last=False)
-        return layout
+        return Image(opened.file, opened.digest, layout)
 
     def _decoded_layout(self, file: bytes) -> ImageLayout:
         try:
-            return self._layout(*decode_image(file).size)  # which a rotation may have changed
+            return self._layout(*upright_size(file))
         finally:
             trim_heap()
 
@@ -140,3 +167,19 @@ class ImageReader:
             return self._vision.layout(width, height)
         except ValueError as error:
             raise BadImage(f"is {width} by {height} pixels, which the model cannot read: {error}") from None
+
+
+def refuse_if_needed(results: Sequence[object], are_needed: list[bool], field: str) -> None:
+    for number, (result, is_needed) in enumerate(zip(results, are_needed, strict=True), start=1):
+        if is_needed and isinstance(result, BadImage):
+            code = "limit_exceeded" if isinstance(result, TooManyBytes | TooManyPixels) else "invalid_value"
+            raise RequestError(f"{field}: image {number} {result}", field, code)
+
+
+def check_totals(opened: list[Opened], field: str, ctx: int) -> None:
+    if sum(each.pixels for each in opened) > MAX_REQUEST_PIXELS:
+        message = f"{field}: together the images have more than {MAX_REQUEST_PIXELS // 10**6} megapixels"
+        raise RequestError(f"{message}; scale them down", field, "limit_exceeded")
+    if (tokens := sum(each.tokens for each in opened)) >= ctx:
+        advice = " Images alone take that many; send fewer, or serve with a lower --max-image-tokens."
+        raise too_long(ctx, f"over {tokens}", field, advice)

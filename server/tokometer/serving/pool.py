@@ -54,6 +54,9 @@ class ModelPool:
     def able_to(self, capability: str) -> list[str]:
         return [name for name, each in self.supervisors.items() if capability in each.capabilities]
 
+    def first_able_to(self, capability: str) -> str | None:
+        return next(iter(self.able_to(capability)), None)
+
     def engine_pids(self) -> list[int]:
         return [each.engine_pid for each in self.supervisors.values() if each.engine_pid]
 

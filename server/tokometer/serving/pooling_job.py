@@ -33,8 +33,8 @@ class PoolingJob(BaseJob[Member]):
         on_end: Callable[[BaseJob[Any]], None] = lambda _: None,
     ) -> None:
         self.prepared = prepared
-        self.vectors = [b""] * len(prepared.inputs)  # in fp32
-        self._unsent = deque(Member(self, index) for index in range(len(prepared.inputs)))
+        self.vectors = [b""] * len(prepared.texts)  # in fp32
+        self._unsent = deque(Member(self, index) for index in range(len(prepared.texts)))
         account.expect_no_output()
         super().__init__(self._unsent, account, ledger, cache_scope, on_end)
 
@@ -58,5 +58,5 @@ class PoolingJob(BaseJob[Member]):
             self._sequences.submit({member: self._order_of(member) for member in window})
 
     def _order_of(self, member: Member) -> Submit:
-        tokens, second_text = self.prepared.inputs[member.index]
-        return self._order(list(tokens), max_tokens=0, second_text=second_text)
+        tokens, second_text = self.prepared.input(member.index, self.ctx)
+        return self._order(tokens, max_tokens=0, second_text=second_text)

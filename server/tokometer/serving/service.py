@@ -143,11 +143,13 @@ class Service:
         self, supervisor: Supervisor, chat: Chat, key: str | None, keys: int, cost: int
     ) -> list[int]:
         """The tokens of its prompt. It has a place in the model's queue meanwhile."""
-        preparer = self.preparer(supervisor)
+        model = self._model_for(supervisor, "completion")
         ctx = supervisor.ctx
         with self._rooms[supervisor.name].place(key, keys), self._naming_able_models():
-            chat = await self._read_images(supervisor.model, chat, "messages", ctx, key)
-            return await preparer.run(cost, lambda thread: thread.template.encode(chat, "messages", ctx))
+            chat = await self._read_images(model, chat, "messages", ctx, key)
+            return await model.preparer.run(
+                cost, lambda thread: thread.template.encode(chat, "messages", ctx)
+            )
 
     async def submit(self, supervisor: Supervisor, generation: Generation, info: RequestInfo) -> Job:
         model = self._model_for(supervisor, "completion")

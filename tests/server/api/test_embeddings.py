@@ -7,11 +7,13 @@ import numpy as np
 import ollama
 import openai
 import pytest
+import torch
 
 from tests.support.apis import error_message
 from tests.support.checkpoints import random_model, save
-from tests.support.embedders import MINILM, MS_MARCO
-from tests.support.server import serving, wait_for
+from tests.support.embedders import MINILM, MS_MARCO, framing_tokenizer, random_network, save_embedder
+from tests.support.server import engine_paused, serving, wait_for
+from tokometer.client.stream import first_model
 
 TEXTS = ["A cat sleeps on the sofa.", "A kitten naps on the couch.", "The bank raised its rates again."]
 LONG = "word " * 600
@@ -135,6 +137,10 @@ def test_a_document_is_cut_only_when_that_is_asked_for(server):
         ("/api/embeddings", {"input": "a"}, "send input to /api/embed"),
         (RERANK, {"query": "a", "documents": ["b", LONG]}, "documents[1] has 604 tokens with the query"),
         (RERANK, {"query": "a", "documents": [{"image": "b"}]}, "documents[0]: must be a string"),
+        (RERANK, {"query": LONG, "documents": ["b"], "max_tokens_per_doc": 5}, "query has 603 tokens"),
+        (EMBEDDINGS, {"input": "a", "truncation_side": "left"}, "truncation_side"),
+        (EMBEDDINGS, {"input": " " * (2 << 20)}, "input has over 1048576 characters"),
+        (RERANK, {"query": "a " * 500, "documents": ["b"] * 3000}, "more than 1048576 tokens"),
         (RERANK, {"query": "a", "documents": []}, "documents"),
         (RERANK, {"documents": ["a"]}, "query: Field required"),
     ],
@@ -151,6 +157,7 @@ def test_a_model_that_cannot_names_one_that_can(server, chat_model):
     for path, body, able in [
         ("/v1/chat/completions", chat, chat_model),
         ("/v1/messages", chat, chat_model),
+        ("/v1/messages/count_tokens", chat, chat_model),
         (EMBEDDINGS, {"input": "a"}, MINILM),
         ("/api/embed", {"input": "a"}, MINILM),
         (RERANK, {"query": "a", "documents": ["b"]}, MS_MARCO),
@@ -184,6 +191,7 @@ def test_a_request_of_many_inputs_is_prefill_with_one_outcome_and_one_line(serve
     done = server.done(request_id)
     assert len(server.lines(request_id)) == 1
     assert (done["prompt"], done["generated"], done["decode"], done["finish"]) == (tokens, 0, 0, "stop")
+    assert server.http.get(f"/v1/requests/{request_id}").json()["expects_output"] is False
     assert math.isclose(done["prefill"], response.json()["timings"]["prompt_ms"] / 1000, abs_tol=1e-3)
 
 
@@ -205,3 +213,44 @@ def test_no_input_loads_or_unloads_as_in_ollama(server):
     wait_for(loaded)
     assert server.post("/api/embed", model=MINILM, keep_alive=0).json() == {"model": MINILM, "embeddings": []}
     wait_for(lambda: not loaded())
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory, chat_model):
+    """An embedder comes first. It does not normalise, and "!" makes its states NaN."""
+    model = random_network("bert")
+    model.embeddings.word_embeddings.weight[framing_tokenizer().encode("!")[1]] = torch.nan
+    folder = save_embedder(model, tmp_path_factory.mktemp("embedder"), {"pooling_mode": "mean"})
+    with serving(
+        folder, chat_model, "--max-body-bytes", 1 << 20, "--max-total-body-bytes", 1 << 20
+    ) as server:
+        yield server
+
+
+def test_only_ollamas_newer_route_normalises_whatever_the_model(tiny):
+    [vector] = vectors(tiny, "a")
+    assert np.linalg.norm(vector) > 2
+    assert tiny.post("/api/embeddings", prompt="a").json()["embedding"] == vector.tolist()
+    [embedded] = tiny.post("/api/embed", input="a").json()["embeddings"]
+    np.testing.assert_allclose(embedded, vector / np.linalg.norm(vector), atol=1e-6)
+
+
+def test_a_vector_that_is_not_finite_fails_its_request(tiny):
+    response = tiny.post(EMBEDDINGS, input=["a", "b!", *["c"] * 500])
+    assert response.status_code == 500
+    assert response.json()["error"]["message"].startswith("input[1] failed")
+    assert tiny.done(response.headers["x-request-id"])["finish"] == "failed"
+    tiny.idle()
+
+
+def test_results_count_against_the_memory_for_bodies(tiny):
+    body = {"input": [""] * 3000}  # 12 KB, whose vectors take 576 KB
+    with engine_paused(tiny), tiny.connection(EMBEDDINGS, body):
+        wait_for(lambda: tiny.requests("active"))
+        assert tiny.post(EMBEDDINGS, **body).json()["error"]["code"] == "bodies_full"
+
+
+def test_a_chat_that_names_no_model_passes_the_embedder_over(tiny, chat_model):
+    assert first_model(tiny.http) == chat_model
+    counted = tiny.post("/v1/messages/count_tokens", messages=[{"role": "user", "content": "Hi"}])
+    assert counted.json()["input_tokens"] > 0

@@ -105,20 +105,45 @@ def test_a_stored_response_keeps_its_image(server):
     assert prompt_tokens(ask(server, PATHS[1], "So?", previous_response_id=first.id)) > prompt_tokens(first)
 
 
-def test_a_screenshot_in_a_tools_result_is_read(server):
-    def tokens_with(*content):
-        call = {
-            "role": "assistant",
-            "content": [{"type": "tool_use", "id": "1", "name": "look", "input": {}}],
-        }
-        result = {
-            "role": "user",
-            "content": [{"type": "tool_result", "tool_use_id": "1", "content": content}],
-        }
-        return prompt_tokens(ask(server, PATHS[2], [user(PATHS[2]), call, result]))
+def after_a_tool(server, *content):
+    """The prompt, once a tool has given this result."""
+    call = {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "look", "input": {}}]}
+    result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": content}]}
+    return prompt_tokens(ask(server, PATHS[2], [user(PATHS[2]), call, result]))
 
-    image, text = user(PATHS[2], encoded(picture(64, 32)))["content"]
-    assert tokens_with(text, image) == tokens_with(text) + 8 * 4 + 2
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        lambda data: {"type": "image", "source": {"type": "base64", "data": data}},
+        lambda data: {"type": "image", "mimeType": "image/png", "data": data},
+        lambda data: {"type": "resource", "resource": {"mimeType": "image/png", "blob": data}},
+        lambda data: {"type": "file", "file": {"file_data": data}},
+    ],
+)
+def test_a_screenshot_in_a_tools_result_is_read(server, part):
+    assert after_a_tool(server, part(encoded(picture(64, 32)))) == after_a_tool(server) + 8 * 4 + 2
+
+
+def test_a_bad_image_that_a_client_cannot_change_becomes_a_note(server):
+    asked = user(PATHS[0], "http://127.0.0.1:9/cat.png")
+    history = [asked, {"role": "assistant", "content": "A cat."}, user(PATHS[0], data_url(picture(16, 16)))]
+    tokens = server.post("/tokenize", messages=history).json()["tokens"]
+    prompt = server.post("/detokenize", tokens=tokens).json()["prompt"]
+    assert "[An image was left out here, because it is a URL" in prompt
+    assert prompt.count("<|image_pad|>") == 2 * 2
+    assert after_a_tool(server, asked["content"][0]) > after_a_tool(server)
+    assert server.chat([asked, user(PATHS[0])]).status_code == 400
+
+
+def test_a_message_with_an_image_is_not_continued(server):
+    response = server.chat([user(PATHS[0], data_url(picture(16, 16)))], continue_final_message=True)
+    assert "cannot be continued" in response.json()["error"]["message"]
+
+
+def test_an_image_with_no_prompt_is_answered(server):
+    body = {"images": [encoded(picture(16, 16))], "stream": False, "options": {"num_predict": 1}}
+    assert server.post("/api/generate", **body).json()["eval_count"] == 1
 
 
 def test_a_photo_on_its_side_is_read_upright(server):
@@ -154,13 +179,13 @@ def test_image_tokens_in_a_text_stay_text(server):
         (["file:///cat.png"], "fetches no URL"),
         ([encoded(picture(9, 9)), "cat.png"], "image 2 is not valid base64"),
         (["data:image/png;base64,"], "holds no data"),
-        ([encoded(b"<svg/>")], "is not a JPEG, PNG or WebP"),
+        ([encoded(b"<svg/>")], "is not a JPEG, PNG, WebP or GIF"),
         ([encoded(file_of(picture(99, 99))[:900])], "is damaged or cut short"),
         ([encoded(file_of(Image.new("1", (8001, 8000)))[:99])], "more than 64 megapixels"),
         ([encoded(file_of(Image.new("1", (8000, 8000)))[:99])] * 9, "more than 512 megapixels"),
         ([encoded(picture(1, 300))], "1 by 300 pixels"),
         ([encoded(picture(1, 1))] * 101, "101 images, and the limit is 100"),
-        ([encoded(file_of(picture(96, 96))[:99])] * 15, "15 images alone"),
+        ([encoded(file_of(picture(96, 96))[:99])] * 15, "Images alone take that many"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -52,7 +52,7 @@ IMAGE = {"type": "input_image", "image_url": "data:,"}
             [{"type": "image_generation_call", "id": "1", "result": "AAAA"}],
             "image_generation",
             {},
-            "[An image was left out here, because you can read only text.]",
+            "[An image was left out here, because you cannot read it.]",
         ),
         (
             [

@@ -1,14 +1,18 @@
 """Chats with images, from the front's tokens through an engine, against transformers."""
 
+import shutil
+import threading
 from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 from PIL import Image, ImageDraw
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText, AutoTokenizer, Idefics3Processor
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
+from tests.support.checkpoints import byte_tokenizer
 from tests.support.engines import order
 from tests.support.multimodal import (
     SMOL_VLM,
@@ -20,7 +24,10 @@ from tests.support.multimodal import (
     assert_matches,
     picture,
 )
+from tests.support.server import wait_for
+from tokometer.engine.slices import Sliced
 from tokometer.generation import Message
+from tokometer.models.checkpoint import read_checkpoint
 from tokometer.models.hub import locate
 from tokometer.models.vision.pieces import InPieces
 from tokometer_kernels.select import select_kernels
@@ -131,11 +138,85 @@ def test_a_cancelled_encoding_leaves_the_engine_to_the_next(saved):
     served = ServedVision(saved["idefics3"].folder)
     bench = served.bench(slice_seconds=1e-4)
     bench.engine.submit(served.order(7, [TALL]))
+    threads_before = set(threading.enumerate())
     while not any(report.step and report.step.encoding for report in bench.reports):
         bench.engine.step()
+    [encoding] = set(threading.enumerate()) - threads_before
     bench.engine.cancel(7)
+    wait_for(lambda: not encoding.is_alive())
     assert (bench.engine.busy, encodings(bench)) == (False, 0)
     assert_matches(saved["idefics3"], served, bench, [WIDE, QUESTION])
+
+
+def test_work_that_was_abandoned_ends_before_the_next_begins():
+    events = []
+    began, may_pause = threading.Event(), threading.Event()
+
+    def slow_to_pause(pause):
+        began.set()
+        may_pause.wait()
+        events.append("first pauses")
+        pause()
+        events.append("first goes on")
+
+    first = Sliced(slow_to_pause)
+    while not began.is_set():
+        first.advance(0.01)
+    first.abandon()
+    second = Sliced(lambda _: events.append("second"), after=first.thread)
+    second.advance(0.01)
+    may_pause.set()
+    while not second.result.done():
+        second.advance(1)
+    assert events == ["first pauses", "second"]
+
+
+def test_a_request_of_many_images_takes_turns_with_another(saved, monkeypatch):
+    monkeypatch.setattr("tokometer.engine.image_encoder.KEPT_EMBEDDING_BYTES", 0)
+    served = ServedVision(saved["gemma3"].folder)
+    bench = served.bench(prefill_chunk=8)
+    bench.run(served.order(0, [picture(9, 9, seed) for seed in range(3)]), served.order(1, [WIDE]))
+    done = [
+        report.progress[0].sequence for report in bench.reports if report.step and report.step.encoded_images
+    ]
+    assert sorted(done) == [0, 0, 0, 1]
+    assert done[-1] == 0
+
+
+def test_gemma_as_it_is_published_has_16_bits_and_longer_names(saved, tmp_path):
+    folder = shutil.copytree(saved["gemma3"].folder, tmp_path / "gemma")
+    tensors = load_file(folder / "model.safetensors")
+    assert not any("vision_model" in name for name in tensors)
+    renamed = {
+        name.replace("vision_tower.", "vision_tower.vision_model."): each.bfloat16()
+        for name, each in tensors.items()
+    }
+    save_file(renamed, folder / "model.safetensors")
+    served = ServedVision(folder)
+    assert_matches(saved["gemma3"], served, served.bench(), [WIDE, QUESTION], tolerance=0.2)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "said"),
+    [
+        (lambda folder: (folder / "preprocessor_config.json").unlink(), "no preprocessor_config.json"),
+        (lambda folder: (folder / "preprocessor_config.json").write_text("{"), "not valid JSON"),
+        (
+            lambda folder: (folder / "preprocessor_config.json").write_text('{"size": "big"}'),
+            "no image processor",
+        ),
+        (lambda folder: byte_tokenizer().save_pretrained(folder), "lacks the model's image tokens"),
+        (
+            lambda folder: save_file({"model.norm.weight": torch.ones(1)}, folder / "model.safetensors"),
+            "no tensor visual.",
+        ),
+    ],
+)
+def test_a_checkpoint_whose_image_side_is_unusable_is_text_alone(saved, tmp_path, caplog, spoil, said):
+    folder = shutil.copytree(saved["qwen3.5"].folder, tmp_path / "qwen")
+    spoil(folder)
+    assert read_checkpoint(folder, max_image_tokens=99).capabilities == ("completion",)
+    assert said in caplog.text
 
 
 def test_an_image_that_fails_ends_its_sequence_alone(saved):

@@ -196,3 +196,24 @@ def test_a_classifier_of_several_labels_is_no_reranker(tmp_path):
     save(random_network("bert", AutoModelForSequenceClassification, num_labels=3), tmp_path)
     with pytest.raises(StartupError, match="3 labels"):
         read_checkpoint(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("values", "said"),
+    [
+        ({"modality_config": {"text": {}, "message": {}}}, "through the chat template"),
+        ({"processing_kwargs": {"text": {"max_length": 32}}}, "processing_kwargs is"),
+        ({"transformer_task": "fill-mask"}, "transformer_task is"),
+    ],
+)
+def test_an_embedder_that_does_more_to_its_inputs_is_refused(tmp_path, values, said):
+    write_json(save_embedder(random_network("bert"), tmp_path, MEAN) / "sentence_bert_config.json", values)
+    with pytest.raises(StartupError, match=said):
+        read_checkpoint(tmp_path)
+
+
+def test_truncate_dim_cuts_the_normalised_vector(tmp_path):
+    save_embedder(random_network("bert"), tmp_path, MEAN, ("Transformer", "Pooling", "Normalize"))
+    whole = ServedPooler(tmp_path).vectors(SHORT_TEXTS)
+    write_json(tmp_path / "config_sentence_transformers.json", {"truncate_dim": 5})
+    assert_close(ServedPooler(tmp_path).vectors(SHORT_TEXTS), whole[:, :5])

@@ -44,7 +44,7 @@ def as_content(value: Any) -> Any:
 
 def result_of(item: Json) -> Any:
     if item["type"] == "image_generation_call" and item.get("result"):
-        return [{"type": "image"}]
+        return [{"type": "image", "data": item["result"]}]
     if result := next((item[key] for key in RESULT_KEYS if item.get(key)), None):
         return as_content(result)
     return (

@@ -3,13 +3,14 @@
 import re
 from dataclasses import replace
 
-from ...generation import Image, Message, Part
+from ...generation import Image, ImageSource, Message, Part
 from .control import new_mark
 from .renderer import TemplateFailure
 
 
 def has_images(message: Message) -> bool:
-    return message.role != "assistant" and any(isinstance(part, Image) for part in message.parts)
+    """Whether its parts have been read, and so stand in for its content. One may have become a note."""
+    return bool(message.parts) and not any(isinstance(part, ImageSource) for part in message.parts)
 
 
 class ImageMarks:

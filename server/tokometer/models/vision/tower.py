@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from PIL.Image import Image
 from torch import Tensor, nn
 
 from tokometer_kernels.interface import Kernels
 
-from ...errors import StartupError
-from ...images import decode_image
 from ..quantization import folder_scheme
 from ..quantized.assembly import LogicalTensor, logical_tensors
 from ..quantized.tensor import QuantizedTensor
@@ -46,29 +45,30 @@ class Tower:
     vision: Vision
     modules: nn.ModuleDict
 
-    def encode(self, file: bytes) -> Tensor:
+    def encode(self, image: Image) -> Tensor:
         """An embedding for each image token."""
-        return self.vision.encode(self.modules, decode_image(file))
+        return self.vision.encode(self.modules, image)
 
     @property
     def weight_bytes(self) -> int:
         return sum(parameter.nbytes for parameter in self.modules.parameters())
 
 
-def read_tensor(name: str, shape: torch.Size, tensors: dict[str, LogicalTensor]) -> Tensor:
-    source = tensors.get(NAME_VARIANTS.sub("", name))
-    advice = "to serve its text alone, use --max-image-tokens 0"
-    if not source:
-        raise StartupError(f"the checkpoint has no tensor {name}; {advice}")
-    if source.shape != shape:
-        raise StartupError(
-            f"{name} has the shape {source.shape}, but config.json implies {(*shape,)}; {advice}"
-        )
-    return source.floats().bfloat16() if isinstance(source, QuantizedTensor) else source.read()
+def misfit(vision: Vision, tensors: dict[str, LogicalTensor]) -> str | None:
+    """Why these tensors are not the family's tower, if they are not."""
+    with torch.device("meta"):
+        expected = vision.new_tower().state_dict()
+    for name, empty in expected.items():
+        stored = tensors.get(NAME_VARIANTS.sub("", name))
+        if not stored:
+            return f"it has no tensor {name}"
+        if stored.shape != empty.shape:
+            return f"{name} has the shape {stored.shape}, but config.json implies {tuple(empty.shape)}"
+    return None
 
 
 def load_tower(vision: Vision, folder: Path, kernels: Kernels) -> Tower:
-    """On a CPU the matrices keep their 16 bits, which halves the memory. Raises StartupError."""
+    """It must have no `misfit`. On a CPU the matrices keep their 16 bits, which halves the memory."""
     # transformers is slow to import, and an engine with no tower never needs it.
     from transformers.initialization import no_init_weights
 
@@ -77,8 +77,9 @@ def load_tower(vision: Vision, folder: Path, kernels: Kernels) -> Tower:
     tensors = tower_tensors(folder)
     matrices = {f"{name}.weight" for name, module in modules.named_modules() if isinstance(module, nn.Linear)}
     state = {}
-    for name, empty in modules.state_dict().items():
-        tensor = read_tensor(name, empty.shape, tensors)
+    for name in modules.state_dict():
+        stored = tensors[NAME_VARIANTS.sub("", name)]
+        tensor = stored.floats().bfloat16() if isinstance(stored, QuantizedTensor) else stored.read()
         stays_narrow = kernels.device == "cpu" and name in matrices
         state[name] = tensor if stays_narrow else tensor.to(kernels.dtype)
     modules.load_state_dict(state, assign=True)
