@@ -43,7 +43,12 @@ def test_an_old_gpu_is_a_warning_unless_it_was_demanded(monkeypatch, caplog):
 
 def test_the_kv_cache_takes_most_of_a_gpu_unless_a_batch_could_not_fill_it():
     llama = SimpleNamespace(
-        kv_bytes_per_token=1 << 17, state_bytes=0, positions=1 << 17, vocabulary=128256, width=4096
+        kv_bytes_per_token=1 << 17,
+        state_bytes=0,
+        positions=1 << 17,
+        vocabulary=128256,
+        width=4096,
+        longest_unsplit=0,
     )
     assert 70e9 < fit(llama, EngineSettings(device="cuda"), 16 * 10**9, 80 * 10**9).nbytes < 75e9
     assert (

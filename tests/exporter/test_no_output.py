@@ -102,8 +102,8 @@ def test_a_preemption_and_a_step_that_never_ends_have_their_causes(ledger):
 
 def test_its_span_has_its_operation_and_no_output(ledger):
     done = embed(ledger)
-    names = [name_of(replace(done, id=each)) for each in ("embd-1", "ollama-1", "rerank-1")]
-    assert names == ["embeddings m", "embeddings m", "rerank m"]
+    names = [name_of(replace(done, id=each)) for each in ("embd-1", "rerank-1")]
+    assert names == ["embeddings m", "rerank m"]
     assert phases_of(done) == {"queue": (0, 1), "prefill": (1, 10.5)}
     assert (
         not {"gen_ai.usage.output_tokens", "gen_ai.latency.time_to_first_token"} & attributes_of(done).keys()

@@ -143,20 +143,6 @@ def test_a_request_is_a_span_with_its_phases_under_the_clients_span(receiver, ca
     assert isinstance(global_api.get_tracer_provider(), global_api.ProxyTracerProvider)
 
 
-@pytest.mark.parametrize(("request_id", "operation"), [("embd-1", "embeddings"), ("rerank-1", "rerank")])
-def test_a_request_without_output_has_its_own_operation(receiver, request_id, operation):
-    with sending() as traces:
-        ledger = Ledger(["m"], sinks=[traces])
-        account = ledger.open(request_id, "m", 10.0)
-        account.expect_no_output()
-        account.admit(11.0)
-        account.prefill(13.0, 10)
-        ledger.close(account, 13.0, "stop")
-    request = receiver.spans[-1]
-    assert request.name == f"{operation} m"
-    assert "gen_ai.usage.output_tokens" not in attributes(request)
-
-
 def test_a_ledgers_request_has_every_cause_and_they_sum_to_the_span(receiver):
     with sending() as traces:
         ledger = Ledger(["m"], sinks=[traces])

@@ -231,7 +231,9 @@ def test_only_ollamas_newer_route_normalises_whatever_the_model(tiny):
     [vector] = vectors(tiny, "a")
     assert np.linalg.norm(vector) > 2
     assert tiny.post("/api/embeddings", prompt="a").json()["embedding"] == vector.tolist()
-    [embedded] = tiny.post("/api/embed", input="a").json()["embeddings"]
+    response = tiny.post("/api/embed", input="a")
+    assert response.headers["x-request-id"].startswith("embd-")  # which names its span
+    [embedded] = response.json()["embeddings"]
     np.testing.assert_allclose(embedded, vector / np.linalg.norm(vector), atol=1e-6)
 
 
