@@ -41,13 +41,20 @@ def as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def is_token_list(value: Any) -> bool:
+    return isinstance(value, list) and all(type(token) is int for token in value)
+
+
+def too_long(kind: str, most: int, length: int) -> PydanticKnownError:
+    return PydanticKnownError("too_long", {"field_type": kind, "max_length": most, "actual_length": length})
+
+
 def at_most(entries: int) -> BeforeValidator:
     """For a mapping. pydantic's own `max_length` first makes an error of each wrong entry."""
 
     def check(value: Any) -> Any:
         if isinstance(value, dict) and len(value) > entries:
-            details = {"field_type": "Dictionary", "max_length": entries, "actual_length": len(value)}
-            raise PydanticKnownError("too_long", details)
+            raise too_long("Dictionary", entries, len(value))
         return value
 
     return BeforeValidator(check)

@@ -9,7 +9,7 @@ from pydantic import Field, PlainValidator
 from ..errors import RequestError
 from ..generation import Generation, Infill, Prompt, Reply, ScoredToken
 from .adapter import Json
-from .fields import MAX_CHOICES, Alternatives
+from .fields import MAX_CHOICES, Alternatives, is_token_list
 from .json_pieces import mapped
 from .openai_common import OpenAiAdapter, OpenAiRequest
 
@@ -17,7 +17,7 @@ DEFAULT_MAX_TOKENS = 16  # OpenAI's
 
 
 def is_prompt(value: Any) -> bool:
-    return isinstance(value, str) or (isinstance(value, list) and all(type(item) is int for item in value))
+    return isinstance(value, str) or is_token_list(value)
 
 
 def prompts_of(value: Any) -> list[Prompt]:

@@ -5,19 +5,15 @@ from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import PlainValidator
-from pydantic_core import PydanticKnownError
 
 from tokometer_exporter.timings import timings
 
 from ..generation import Prompt
 from ..pooling import PoolingRequest
 from .adapter import Json
+from .fields import Count, is_token_list, too_long
 from .json_pieces import Mapped
-from .pooling import MAX_INPUTS, Dimensions, PoolingAdapter, PoolingFields
-
-
-def is_token_list(value: Any) -> bool:
-    return isinstance(value, list) and all(type(token) is int for token in value)
+from .pooling import MAX_INPUTS, PoolingAdapter, PoolingFields
 
 
 def is_one_input(given: Any) -> bool:
@@ -34,8 +30,7 @@ def read_inputs(given: Any) -> list[Prompt]:
     if not given:
         raise ValueError("must not be empty")
     if len(given) > MAX_INPUTS:
-        details = {"field_type": "List", "max_length": MAX_INPUTS, "actual_length": len(given)}
-        raise PydanticKnownError("too_long", details)
+        raise too_long("List", MAX_INPUTS, len(given))
     return given
 
 
@@ -54,7 +49,7 @@ class EmbeddingsRequest(PoolingFields):
 
     input: Annotated[list[Prompt], PlainValidator(read_inputs)]
     encoding_format: Literal["float", "base64"] = "float"
-    dimensions: Dimensions = None
+    dimensions: Count | None = None
 
 
 class OpenAiEmbeddings(PoolingAdapter):

@@ -16,7 +16,7 @@ from ..pooling import PoolingRequest
 from ..serving.pooling_job import PoolingJob
 from .adapter import BaseAdapter, Json
 from .caller import Caller
-from .fields import Count, Schema
+from .fields import Schema
 from .respond import unanswered_response
 from .sending import sending
 
@@ -51,9 +51,6 @@ class PoolingFields(Schema):
             truncate=self.truncate or self.truncation or most_tokens is not None,
             most_tokens=None if most_tokens == MODEL_LIMIT else most_tokens,
         )
-
-
-Dimensions = Count | None
 
 
 def unit_length(vector: NDArray[np.float32]) -> NDArray[np.float32]:

@@ -15,10 +15,6 @@ HEIGHT_AXIS = 1
 WIDTH_AXIS = 2
 
 
-def images_in(chunk: Chunk) -> list[PromptImage]:
-    return [image for image in chunk.sequence.images if image.start < chunk.end and chunk.start < image.end]
-
-
 def rows_of(image: PromptImage, chunk: Chunk) -> slice:
     """Within the chunk."""
     return slice(max(image.start, chunk.start) - chunk.start, min(image.end, chunk.end) - chunk.start)
@@ -27,7 +23,7 @@ def rows_of(image: PromptImage, chunk: Chunk) -> slice:
 def write_embeddings(chunk: Chunk, hidden: Tensor) -> None:
     """`hidden` starts at the chunk's first row. Other tokens between an image's keep their embeddings."""
     sequence = chunk.sequence
-    for image in images_in(chunk):
+    for image in chunk.images:
         span = rows_of(image, chunk)
         rows = [row for row in range(span.start, span.stop) if chunk.tokens[row] == image.token]
         first = sequence.tokens[image.start : chunk.start].count(image.token)

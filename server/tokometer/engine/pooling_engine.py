@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -91,7 +90,7 @@ class PoolingEngine(StepLoop):
         second_texts = np.repeat([chunk.sequence.second_text or chunk.rows for chunk in chunks], lengths)
         types = positions >= second_texts
         self._model.embed(batch, runner.to_device(positions), runner.to_device(types), runner.buffers)
-        return replace(batch, horizons=runner.to_device(np.repeat(lengths, lengths) - 1))
+        return runner.with_horizons(batch, chunks)
 
     def _vectors(self, inputs: list[Tensor]) -> Tensor:
         """A row for each input's hidden states."""

@@ -16,7 +16,7 @@ from ..models.cost import CostModel
 from ..models.decoder import Decoder
 from ..models.encoder import Encoder
 from .drafter import LONGEST_DRAFT
-from .image_rows import horizons, images_in, write_embeddings, write_positions
+from .image_rows import horizons, write_embeddings, write_positions
 from .sequence import NO_SLOT, Chunk, pages_for
 
 KEPT_SHAPES = 128  # how many recorded forward passes are kept, one for each shape of batch
@@ -78,7 +78,7 @@ class Runner:
     def run(self, chunks: list[Chunk], wanted: list[int]) -> Tensor:
         """A decoder's logits for the last wanted[i] rows of each chunk. They are valid until the next run."""
         rows, sampled = self._write(chunks, wanted)
-        if any(chunk.sequence.images and images_in(chunk) for chunk in chunks):
+        if any(chunk.images for chunk in chunks):
             batch = self._view(rows, len(chunks), sampled)
             self._dispatch(partial(self._forward_with_images, chunks, batch), len(chunks))
             return self.buffers.logits[:sampled]
@@ -93,6 +93,10 @@ class Runner:
         batch = self._view(rows, len(chunks), sampled=0)
         self._dispatch(lambda: self._model.run_blocks(embed(batch), self._caches, self.buffers), len(chunks))
         return self.buffers.hidden[:rows]
+
+    def with_horizons(self, batch: Batch, chunks: list[Chunk]) -> Batch:
+        """The batch in which the tokens of each unsplit span all see each other."""
+        return replace(batch, horizons=self.to_device(np.concatenate([*map(horizons, chunks)])))
 
     def to_device(self, integers: np.ndarray) -> Tensor:
         return upload(torch.from_numpy(integers.astype(np.int32)), self.buffers.hidden.device)
@@ -176,7 +180,7 @@ class Runner:
         for chunk, own_rows in zip(chunks, hidden.split([chunk.rows for chunk in chunks]), strict=True):
             write_embeddings(chunk, own_rows)
         if decoder.config.longest_unsplit:
-            batch = replace(batch, horizons=self.to_device(np.concatenate([*map(horizons, chunks)])))
+            batch = self.with_horizons(batch, chunks)
         decoder.run_blocks(batch, self._caches, self.buffers)
         decoder.logits(batch, self.buffers)
 

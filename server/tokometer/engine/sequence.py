@@ -76,6 +76,10 @@ class Sequence:
                 return max(image.start, self.computed)
         return self.computable
 
+    def images_within(self, start: int, end: int) -> list[PromptImage]:
+        """Those that have any token in this span."""
+        return [image for image in self.images if image.start < end and start < image.end]
+
     def chunk_end(self, wanted: int) -> int:
         """The first place from `wanted` on at which a chunk may end."""
         return next((span.stop for span in self.unsplit if span.start < wanted < span.stop), wanted)
@@ -93,7 +97,7 @@ class Sequence:
             before = self.digests[-1] if self.digests else blake2b(self.cache_scope.encode()).digest()
             end = start + PAGE_SIZE
             # All images have the same tokens, so their content must tell the pages apart.
-            contents = [image.digest for image in self.images if image.start < end and start < image.end]
+            contents = [image.digest for image in self.images_within(start, end)]
             self.digests.append(page_digest(b"".join([before, *contents]), self.tokens[start:end]))
         return self.digests[page]
 
@@ -116,6 +120,10 @@ class Chunk:
     @property
     def rows(self) -> int:
         return len(self.tokens) + len(self.drafts)
+
+    @property
+    def images(self) -> list[PromptImage]:
+        return self.sequence.images_within(self.start, self.end)
 
     def progress(self) -> Progress:
         """What computing it adds to the sequence, before any output."""

@@ -59,7 +59,7 @@ class EncoderLoader:
             score_head=None if config.pooling else self._score_head(),
         )
         for name in [name for name in self._weights.unread if name.startswith(NOT_NEEDED)]:
-            self._weights.skip(name, self._weights.tensors[name].count)
+            self._weights.ignore(name)
         self._weights.check_all_used()
         return encoder
 

@@ -120,7 +120,7 @@ class Loader:
         if not self._config.pooling:
             return embedding if self._head_is_tied() else self._vocabulary_matrix(HEAD)
         if HEAD in self._weights:
-            self._weights.skip(HEAD, self._weights.tensors[HEAD].count)
+            self._weights.ignore(HEAD)
         return None
 
     def _attention(self, prefix: str, layer: LayerConfig) -> Block:

@@ -38,13 +38,12 @@ class Network:
     head: Matrix | None = None  # gives logits
     experts_read: Tensor | None = None  # [1]: the kernels add how many routed experts they read
 
-    def run_blocks(self, batch: Batch, caches: Caches, buffers: Activations) -> Tensor:
-        """Takes the hidden states in `buffers` through every block, and returns them."""
+    def run_blocks(self, batch: Batch, caches: Caches, buffers: Activations) -> None:
+        """Takes the hidden states in `buffers` through every block, in place."""
         hidden = buffers.hidden[: len(batch.tokens)]
         run = Pass(self.kernels, batch, hidden, buffers.projected, buffers.inner)
         for block, cache in zip(self.blocks, caches, strict=True):
             block.forward(run, cache)
-        return hidden
 
     def new_activations(self, rows: int) -> Activations:
         widest = max(max(matrix.inputs, matrix.outputs) for block in self.blocks for matrix in block.matrices)

@@ -111,6 +111,10 @@ class Weights(ABC):
         self._parameters_read += count
         self._on_progress(min(1.0, self._parameters_read / self.parameters))
 
+    def ignore(self, name: str) -> None:
+        """Count a tensor that the model does not need as loaded."""
+        self.skip(name, self.tensors[name].count)
+
     def check_all_used(self) -> None:
         """Call it when the model is built."""
         warn_of_unused(self.unread)

@@ -123,7 +123,7 @@ class BaseJob(ABC, Generic[M]):
         self._running.add(member)
         member.prefilled += cached_tokens
         self.waiting = False
-        self.account.admit(at, cached_tokens if self._books_prompt(member) else 0)
+        self.account.admit(at, cached_tokens if self._leads(member) else 0)
         self._count_members()
 
     def preempted(self, member: M, at: float) -> None:
@@ -136,8 +136,8 @@ class BaseJob(ABC, Generic[M]):
     @abstractmethod
     def _submit_first(self) -> None: ...
 
-    def _books_prompt(self, member: M) -> bool:
-        """Of the members that share a prompt, only one does."""
+    def _leads(self, member: M) -> bool:
+        """Of the members that share a prompt, only one does, and it books the prompt."""
         return True
 
     def _order(self, prompt: list[int], **fields: Any) -> Submit:
@@ -149,7 +149,7 @@ class BaseJob(ABC, Generic[M]):
     def _book_prompt(self, member: M, at: float, progress: Progress) -> None:
         """A prompt counts once. What another member computes of it is computed again."""
         again = progress.recomputed_tokens
-        if not self._books_prompt(member):
+        if not self._leads(member):
             again += progress.prompt_tokens
         elif progress.prompt_tokens:
             self.account.prefill(at, progress.prompt_tokens, depth=member.prefilled)

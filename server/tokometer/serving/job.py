@@ -112,11 +112,8 @@ class Job(BaseJob[Choice]):
         """Each prompt's first choice leads. The others follow once they can take its pages from the cache."""
         self._submit(self.choices[:: self._n])
 
-    def _leads(self, choice: Choice) -> bool:
-        return choice.index % self._n == 0
-
-    def _books_prompt(self, member: Choice) -> bool:
-        return self._leads(member)
+    def _leads(self, member: Choice) -> bool:
+        return member.index % self._n == 0
 
     def _submit(self, choices: list[Choice]) -> None:
         if choices:

@@ -1,11 +1,9 @@
 """Decides whether a request is taken, and drains the requests at shutdown."""
 
 import asyncio
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tokometer_exporter.account import Account
@@ -14,11 +12,12 @@ from tokometer_exporter.ledger import Ledger
 from tokometer_exporter.records import Trace
 from tokometer_exporter.summary import Summary
 
-from ..errors import Incapable, RequestError, not_ready, shutting_down
+from ..errors import not_ready, shutting_down
 from ..generation import Capability, Chat, Generation
 from ..pooling import PoolingRequest
-from ..settings import DEFAULT_MODEL, Settings
+from ..settings import Settings
 from ..waiting import wait_until
+from .abilities import check_able, naming_able_models
 from .base_job import BaseJob
 from .job import Job
 from .lifecycle import State
@@ -33,16 +32,6 @@ if TYPE_CHECKING:  # these import PyTorch and transformers, which takes seconds
 
 T = TypeVar("T")
 J = TypeVar("J", bound=BaseJob[Any])
-
-# What a model with each capability does, and one that could be served for it.
-ABILITIES = MappingProxyType(
-    {
-        "completion": ("generate text", DEFAULT_MODEL),
-        "vision": ("read images", "HuggingFaceTB/SmolVLM-256M-Instruct"),
-        "embedding": ("make embeddings", "sentence-transformers/all-MiniLM-L6-v2"),
-        "rerank": ("rerank", "cross-encoder/ms-marco-MiniLM-L6-v2"),
-    }
-)
 
 
 @dataclass
@@ -145,7 +134,7 @@ class Service:
         """The tokens of its prompt. It has a place in the model's queue meanwhile."""
         model = self._model_for(supervisor, "completion")
         ctx = supervisor.ctx
-        with self._rooms[supervisor.name].place(key, keys), self._naming_able_models():
+        with self._rooms[supervisor.name].place(key, keys), naming_able_models(self.pool):
             chat = await self._read_images(model, chat, "messages", ctx, key)
             return await model.preparer.run(
                 cost, lambda thread: thread.template.encode(chat, "messages", ctx)
@@ -156,7 +145,7 @@ class Service:
         assert model.constrainer
         ctx = supervisor.ctx
         limit = self.settings.max_reply_tokens
-        with self._rooms[supervisor.name].place(info.key, info.keys), self._naming_able_models():
+        with self._rooms[supervisor.name].place(info.key, info.keys), naming_able_models(self.pool):
             if isinstance(generation.source, Chat):
                 chat = await self._read_images(
                     model, generation.source, generation.source_field, ctx, info.key
@@ -198,27 +187,9 @@ class Service:
     def _model_for(self, supervisor: Supervisor, capability: Capability) -> "Model":
         """Raises a 503 unless it accepts requests, and a 400 if it cannot do this."""
         self.check_available(supervisor)
-        if capability not in supervisor.capabilities:
-            asked, _ = ABILITIES[capability]
-            own, _ = ABILITIES[supervisor.capabilities[0]]
-            message = f"model: {supervisor.name} can {own}, but cannot {asked}"
-            raise self._with_able_models(Incapable(message, "model", capability))
+        with naming_able_models(self.pool):
+            check_able(supervisor, capability)
         return supervisor.model
-
-    def _with_able_models(self, error: Incapable) -> RequestError:
-        ability, example = ABILITIES[error.capability]
-        if able := self.pool.able_to(error.capability):
-            advice = f"To {ability}, use {' or '.join(able)}"
-        else:
-            advice = f"No model here can {ability}; add one to `tokometer serve`, such as {example}"
-        return RequestError(f"{error.message}. {advice}", error.param, error.code)
-
-    @contextmanager
-    def _naming_able_models(self) -> Iterator[None]:
-        try:
-            yield
-        except Incapable as error:
-            raise self._with_able_models(error) from None
 
     async def _read_images(self, model: "Model", chat: Chat, field: str, ctx: int, key: str | None) -> Chat:
         reader = model.image_reader
