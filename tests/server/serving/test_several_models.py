@@ -133,9 +133,17 @@ def test_each_api_and_the_chat_command_route_by_name(server):
 def test_a_client_may_leave_during_a_load_and_ollama_may_ask_for_one(server):
     use(server, "ant", "cat")
     before = requests(server, "bee", "aborted")
-    with endless(server, "ant"), endless(server, "bee"):
-        wait_for(lambda: requests(server, "bee", "waiting") == requests(server, "ant", "running") == 1)
-    assert server.idle()["models"]["bee"]["requests"]["aborted"] == before + 1
+    others = set(server.engines())
+    with ExitStack() as load:
+        with endless(server, "ant"):
+            wait_for(lambda: requests(server, "ant", "running") == 1)  # or bee's request might overtake it
+            with endless(server, "bee"):
+                [loading] = wait_for(lambda: set(server.engines()) - others)
+                loading.suspend()
+                load.callback(loading.resume)
+                assert requests(server, "bee", "waiting") == requests(server, "ant", "running") == 1
+        assert server.idle()["models"]["bee"]["requests"]["aborted"] == before + 1
+        assert "bee" not in loaded(server)
     wait_for(lambda: loaded(server) == {"ant", "bee"})
 
     assert server.post("/api/generate", model="cat").json()["done_reason"] == "load"
