@@ -77,6 +77,21 @@ class Rig:
         await settle()
         return self.jobs[-1]
 
+    async def ask_slowly(self, name, seconds, monkeypatch):
+        """The task of a request that takes this long to tokenise."""
+        preparer = self.supervisors[name].model.preparer
+        tokenise = preparer.run
+
+        async def slowly(*arguments):
+            await asyncio.sleep(seconds)
+            return await tokenise(*arguments)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(preparer, "run", slowly)
+            asked = asyncio.create_task(self.ask(name))
+            await settle()
+        return asked
+
     async def use(self, name, **fields):
         await self.ask(name, **fields)
         await self.until(name, State.SERVING)

@@ -1,7 +1,8 @@
 """Decides whether a request is taken, and drains the requests at shutdown."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -145,7 +146,7 @@ class Service:
         assert model.constrainer
         ctx = supervisor.ctx
         limit = self.settings.max_reply_tokens
-        with self._rooms[supervisor.name].place(info.key, info.keys), naming_able_models(self.pool):
+        with self._preparing_job(supervisor, info), naming_able_models(self.pool):
             if isinstance(generation.source, Chat):
                 chat = await self._read_images(
                     model, generation.source, generation.source_field, ctx, info.key
@@ -165,7 +166,7 @@ class Service:
         pooling = model.pooling_preparer
         assert pooling
         ctx = supervisor.ctx
-        with self._rooms[supervisor.name].place(info.key, info.keys):
+        with self._preparing_job(supervisor, info):
             prepared = await model.preparer.run(
                 info.cost, lambda thread: pooling.prepare(thread.tokenizer, request, ctx)
             )
@@ -190,6 +191,13 @@ class Service:
         with naming_able_models(self.pool):
             check_able(supervisor, capability)
         return supervisor.model
+
+    @contextmanager
+    def _preparing_job(self, supervisor: Supervisor, info: RequestInfo) -> Iterator[None]:
+        """Holds a place in the model's queue. Raises a 429."""
+        with self._rooms[supervisor.name].place(info.key, info.keys):
+            supervisor.expect_job()
+            yield
 
     async def _read_images(self, model: "Model", chat: Chat, field: str, ctx: int, key: str | None) -> Chat:
         reader = model.image_reader

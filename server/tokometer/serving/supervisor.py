@@ -122,6 +122,10 @@ class Supervisor:
 
     # Requests
 
+    def expect_job(self) -> None:
+        """Count the model as used, so that others leave first. It may still go before the job comes."""
+        self._asked_at = self._clock()
+
     def accept(self, job: BaseJob[Any]) -> None:
         assert self.state.accepts_requests
         self._note_request(job.prepared.keep_alive)

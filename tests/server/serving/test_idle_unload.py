@@ -54,6 +54,15 @@ async def test_the_time_counts_from_the_end_of_the_last_request(reader):
 
 
 @instantly
+async def test_a_request_that_arrives_in_time_finds_its_model_loaded(reader, monkeypatch):
+    async with started(reader, "a", idle_unload=30) as rig:
+        await asyncio.sleep(29)
+        asked = await rig.ask_slowly("a", 5, monkeypatch)
+        await asked
+        assert (rig.states(), len(rig.engines)) == ([State.SERVING], 1)
+
+
+@instantly
 async def test_each_model_has_its_own_time(reader):
     async with started(reader, "ab", idle_unload=30) as rig:
         await asyncio.sleep(10)

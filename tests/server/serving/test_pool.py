@@ -37,6 +37,18 @@ async def test_a_model_counts_as_used_when_its_last_request_ends(reader):
 
 
 @instantly
+async def test_a_model_counts_as_used_once_a_request_for_it_arrives(reader, monkeypatch):
+    async with started(reader, "abc", memory=2) as rig:
+        await rig.use("b")
+        overtaken = await rig.ask_slowly("a", 10, monkeypatch)
+        await rig.use("c")
+        assert not overtaken.done()
+        assert rig.states() == [State.SERVING, State.UNLOADED, State.SERVING]
+        await overtaken
+        assert len(rig.engines.of("a").orders) == 1
+
+
+@instantly
 async def test_a_busy_model_is_paused_and_its_held_requests_bring_it_back(reader):
     async with started(reader, "ab", memory=1) as rig:
         await rig.ask("a")

@@ -46,10 +46,7 @@ async def test_the_queue_counts_requests_that_wait_or_were_preempted(reader):
 @instantly
 async def test_a_request_that_is_being_tokenised_fills_only_its_own_models_queue(reader, monkeypatch):
     async with started(reader, "ab", max_queue=1) as rig:
-        with monkeypatch.context() as patch:
-            patch.setattr(rig.supervisors["a"].model.preparer, "run", lambda *_: asyncio.sleep(3600))
-            stuck = asyncio.create_task(rig.ask("a"))
-            await settle()
+        stuck = await rig.ask_slowly("a", 3600, monkeypatch)
         assert [books.preparing for books in rig.ledger.books.values()] == [1, 0]
         with pytest.raises(RequestError, match="--max-queue"):
             await rig.ask("a")
