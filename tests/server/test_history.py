@@ -12,7 +12,7 @@ from click.testing import CliRunner
 from transformers import AutoConfig
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
-from tests.support.checkpoints import byte_tokenizer, random_model
+from tests.support.checkpoints import byte_tokenizer, random_model, save
 from tests.support.history import entries_of, select
 from tests.support.multimodal import FIRST_IMAGE_TOKEN, TINY_TOWER, Multimodal, data_url, picture, template
 from tests.support.server import engine_paused, serving, wait_for
@@ -72,8 +72,9 @@ def save_slow_seer(folder):
 @pytest.fixture(scope="module")
 def config(tmp_path_factory, tiny_folder):
     folder = tmp_path_factory.mktemp("history")
-    for name in ("large", "small"):
-        (folder / name).symlink_to(tiny_folder)
+    # The gaps between steps are booked as a request's own, and on a busy machine they outlast a tiny step.
+    save(random_model(intermediate_size=32768, max_position_embeddings=65536), folder / "large")
+    (folder / "small").symlink_to(tiny_folder)
     save_slow_seer(folder / "seeing")
     (folder / "tokometer.toml").write_text(CONFIG)
     return folder / "tokometer.toml"
@@ -148,11 +149,11 @@ def waiting(server):
 
 
 def own_prefill(server):
-    return ask(server, prompt=8000)
+    return ask(server, prompt=2000)
 
 
 def own_decode(server):
-    return ask(server, max_tokens=1000)
+    return ask(server, max_tokens=300)
 
 
 def others_prefill(server):
@@ -163,7 +164,7 @@ def others_prefill(server):
 
 def others_decode(server):
     with streams(server, SLOTS - 1):
-        return ask(server, prompt=2000)
+        return ask(server, prompt=800)
 
 
 def other_models(server):
@@ -215,12 +216,12 @@ def own_images(server):
 
 
 def others_images(server):
-    """Each of its steps follows a slice of the other's pictures, which outlast it."""
+    """It waits for one slice to end, and then decodes beside a dozen of the other's pictures."""
     ask(server, model="./seeing")
     headers = f"Authorization: {KEY['Authorization']}\r\n"
     with server.connection("/v1/chat/completions", looking_at(range(1, 33)), headers):
         wait_for(lambda: active(server, "running"))
-        request_id = ask(server, model="./seeing", max_tokens=6)
+        request_id = ask(server, model="./seeing", max_tokens=30)
     wait_for(lambda: not active(server))  # the other is dropped only when its slice ends
     return request_id
 

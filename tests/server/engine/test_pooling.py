@@ -1,5 +1,6 @@
 """Embedders and rerankers, from the front's tokens through an engine, against transformers."""
 
+import itertools
 import random
 
 import pytest
@@ -40,7 +41,8 @@ def test_real_embedders_match_alone_and_packed(name):
     folder = locate(name)
     states = final_states(AutoModel.from_pretrained(folder), AutoTokenizer.from_pretrained(folder), TEXTS)
     theirs = torch.stack([each.mean(0) for each in states])
-    served = ServedPooler(folder)
+    steady_clock = itertools.count(0, 1e-3).__next__  # after a slow step, the next would take fewer tokens
+    served = ServedPooler(folder, clock=steady_clock)
     alone = torch.cat([served.vectors([text]) for text in TEXTS])
     packed = served.vectors(TEXTS)
     [step] = served.steps
