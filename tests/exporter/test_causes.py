@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import pytest
 
+from tests.support.causes import named
 from tokometer_exporter.causes import CAUSES
 from tokometer_exporter.clients import PROGRAMS, Client, program_of
 from tokometer_exporter.depths import DEPTH_BANDS, band_of
@@ -13,10 +14,6 @@ from tokometer_exporter.records import Done, PlainSteps, Refusal, Step, Work
 
 def new_ledger():
     return Ledger(["m"], clock=lambda: 0.0, sinks=[])
-
-
-def named(done):
-    return pytest.approx({cause: seconds for cause, seconds in done.causes.items() if seconds})
 
 
 def test_each_second_of_a_request_that_meets_everything_goes_to_its_cause():

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.causes import named
 from tests.support.history import entries_of, past, report_of
 from tests.support.server import parse_metrics
 from tokometer_exporter.explanation import explain
@@ -44,10 +45,6 @@ def decode(ledger, account, at):
     ledger.book_step("m", at, step)
     account.join_step(step, 1, decoding=True)
     account.output(at, 1)
-
-
-def named(done):
-    return pytest.approx({cause: seconds for cause, seconds in done.causes.items() if seconds})
 
 
 def test_a_slice_is_one_requests_own_and_holds_up_the_others_that_run(ledger):

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from tests.support.causes import named
 from tests.support.history import entries_of, past, report_of
 from tokometer_exporter.engines.tokometer import observation_of
 from tokometer_exporter.explanation import explain
@@ -48,10 +49,6 @@ def embed(ledger, at=0):
     account.wait_again(at + 5, preempted=False)
     compute_window(ledger, account, at + 6)
     return ledger.close(account, at + 10.5, "stop")
-
-
-def named(done):
-    return pytest.approx({cause: seconds for cause, seconds in done.causes.items() if seconds})
 
 
 def test_it_is_prefill_from_its_admission_to_its_end(ledger):

@@ -165,6 +165,16 @@ class Server:
     def metrics(self, **options):
         return parse_metrics(self.http.get("/metrics", **options).raise_for_status().text)
 
+    def by_model(self, metric, **labels):
+        """Each model's sum over the samples that have these labels."""
+        sums = {}
+        for family in text_string_to_metric_families(self.http.get("/metrics").raise_for_status().text):
+            for sample in family.samples:
+                if sample.name == f"tokometer_{metric}" and labels.items() <= sample.labels.items():
+                    model = sample.labels["model"]
+                    sums[model] = sums.get(model, 0) + sample.value
+        return sums
+
     def done(self, request_id):
         return parse_done(self.line(f"id {request_id}"))
 

@@ -44,11 +44,6 @@ def scores(server, documents, query="Where does the cat sleep?", **more):
     return {result["index"]: result["relevance_score"] for result in response.json()["results"]}
 
 
-def metric(server, name, model):
-    lines = server.http.get("/metrics").text.splitlines()
-    return sum(float(line.split()[-1]) for line in lines if line.startswith(name) and f'"{model}"' in line)
-
-
 def test_the_clients_get_the_same_vectors(server):
     ours = vectors(server, TEXTS)
     assert ours[0] @ ours[1] > 0.6 > 0.2 > ours[0] @ ours[2]
@@ -177,13 +172,13 @@ def test_a_server_without_an_embedder_says_how_to_get_one(scripted):
 
 def test_a_request_of_many_inputs_is_prefill_with_one_outcome_and_one_line(server):
     vectors(server, "warm")
-    names = ("tokometer_prompt_tokens_total", "tokometer_requests_total", "tokometer_completion_tokens_total")
-    before = [metric(server, name, MINILM) for name in names]
+    names = ("prompt_tokens_total", "requests_total", "completion_tokens_total")
+    before = [server.by_model(name)[MINILM] for name in names]
     texts = [TEXTS[number % 3] for number in range(402)]
     response = server.post(EMBEDDINGS, input=texts)
     ours = np.array([entry["embedding"] for entry in response.json()["data"]])
     tokens = 134 * (9 + 10 + 9)
-    after = [metric(server, name, MINILM) for name in names]
+    after = [server.by_model(name)[MINILM] for name in names]
     assert [new - old for new, old in zip(after, before, strict=True)] == [tokens, 1, 0]
     np.testing.assert_allclose(ours, np.tile(vectors(server, TEXTS), (134, 1)), atol=1e-4)
 
@@ -197,11 +192,11 @@ def test_a_request_of_many_inputs_is_prefill_with_one_outcome_and_one_line(serve
 
 def test_a_client_that_leaves_ends_its_request(server):
     vectors(server, "warm")
-    before = metric(server, "tokometer_prompt_tokens_total", MINILM)
+    before = server.by_model("prompt_tokens_total")[MINILM]
     with server.connection(EMBEDDINGS, {"input": ["word " * 100] * 2000}):
-        wait_for(lambda: metric(server, "tokometer_prompt_tokens_total", MINILM) > before)
+        wait_for(lambda: server.by_model("prompt_tokens_total")[MINILM] > before)
     assert "model " + MINILM in server.line("finish aborted")
-    assert metric(server, "tokometer_prompt_tokens_total", MINILM) < before + 2000 * 102
+    assert server.by_model("prompt_tokens_total")[MINILM] < before + 2000 * 102
     assert vectors(server, "again").shape == (1, 384)
 
 

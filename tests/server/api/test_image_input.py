@@ -52,10 +52,7 @@ def reply_to(server, source):
 
 
 def encoded_images(server):
-    metrics = server.http.get("/metrics").text.splitlines()
-    return sum(
-        float(line.split()[-1]) for line in metrics if line.startswith("tokometer_encoded_images_total")
-    )
+    return sum(server.by_model("encoded_images_total").values())
 
 
 def test_every_api_and_its_client_gives_transformers_answer(server, qwen):

@@ -7,7 +7,6 @@ from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
-from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.apis import CHAT_PATHS, PATHS, ask, error_message, request_body
 from tests.support.checkpoints import HYBRID, random_model, save, save_scripted
@@ -55,15 +54,6 @@ def endless(server, name):
     return server.connection("/v1/completions", body)
 
 
-def by_model(server, metric, **labels):
-    return {
-        sample.labels["model"]: sample.value
-        for family in text_string_to_metric_families(server.http.get("/metrics").text)
-        for sample in family.samples
-        if sample.name == f"tokometer_{metric}" and labels.items() <= sample.labels.items()
-    }
-
-
 def test_only_the_first_model_loads_at_start_and_all_are_listed(server):
     assert server.at_start.loaded == {"ant"}
     listed = {entry["id"]: entry["max_model_len"] for entry in server.at_start.listed["data"]}
@@ -74,14 +64,14 @@ def test_only_the_first_model_loads_at_start_and_all_are_listed(server):
 
 
 def test_an_unknown_name_gets_the_list_and_never_becomes_a_label(server):
-    before = by_model(server, "requests_total", outcome="refused")
+    before = server.by_model("requests_total", outcome="refused")
     for path in [*PATHS, "/tokenize", "/detokenize", "/api/show", "/v1/messages/count_tokens"]:
         body = request_body(path if path in PATHS else "/v1/messages", "Hi", 2, True, model="dog", tokens=[1])
         response = server.post(path, **body)
         assert response.status_code == 404
         assert error_message(path, response.json()).endswith("ant, bee, cat, damaged")
     assert server.http.get("/v1/models/dog").status_code == 404
-    after = by_model(server, "requests_total", outcome="refused")
+    after = server.by_model("requests_total", outcome="refused")
     assert after == before | {"(none)": before["(none)"] + len(PATHS)}
     assert server.requests("refused") == sum(after.values())
 
@@ -92,11 +82,11 @@ def test_a_refusal_for_another_field_names_the_model(server):
 
 
 def test_tokens_are_those_of_the_named_model_and_need_no_load(server):
-    before = by_model(server, "model_loads_total")
+    before = server.by_model("model_loads_total")
     counts = {name: server.post("/tokenize", model=name, prompt="Miaow").json()["count"] for name in CONTEXTS}
     assert counts == {"ant": 5, "bee": 5, "cat": 1}
     assert f"num_ctx {CONTEXTS['cat']}" == server.post("/api/show", name="cat").json()["parameters"]
-    assert by_model(server, "model_loads_total") == before
+    assert server.by_model("model_loads_total") == before
 
 
 def test_the_least_recently_used_goes_and_its_counters_stay(server):
@@ -105,7 +95,7 @@ def test_the_least_recently_used_goes_and_its_counters_stay(server):
     done = use(server, "cat")
     assert loaded(server) == {"ant", "cat"}
     assert (done["model"], done["ctx"]) == ("cat", CONTEXTS["cat"])
-    assert done["queue"] > by_model(server, "model_load_seconds")["cat"]
+    assert done["queue"] > server.by_model("model_load_seconds")["cat"]
 
     stats = server.stats()
     assert stats["models"]["bee"]["requests"] == before
@@ -116,10 +106,10 @@ def test_the_least_recently_used_goes_and_its_counters_stay(server):
         ("kv", "total_pages"),
     ]:
         assert stats[section][key] == sum(figures[section][key] for figures in stats["models"].values())
-    assert by_model(server, "model_loaded") == {"ant": 1, "bee": 0, "cat": 1, "damaged": 0}
-    assert by_model(server, "engine_ready")["bee"] == 1
-    assert by_model(server, "engine_restarts_total")["bee"] == 0
-    assert 500e6 < sum(by_model(server, "model_reserved_bytes").values()) <= 700e6
+    assert server.by_model("model_loaded") == {"ant": 1, "bee": 0, "cat": 1, "damaged": 0}
+    assert server.by_model("engine_ready")["bee"] == 1
+    assert server.by_model("engine_restarts_total")["bee"] == 0
+    assert 500e6 < sum(server.by_model("model_reserved_bytes").values()) <= 700e6
 
 
 def test_each_api_and_the_chat_command_route_by_name(server):
@@ -190,7 +180,7 @@ def test_only_a_hybrid_model_reports_state_slots(server):
     use(server, "ant", "bee")
     with endless(server, "bee"):
         models = wait_for(lambda: (stats := server.stats())["mamba"]["used_slots"] and stats["models"])
-        assert 0 < by_model(server, "state_slots_usage_ratio")["bee"] <= 1
+        assert 0 < server.by_model("state_slots_usage_ratio")["bee"] <= 1
     assert (models["bee"]["model"]["attn"], "mamba" in models["ant"]) == ("hybrid_linear", False)
     assert server.idle()["mamba"] == {"used_slots": 0, "total_slots": models["bee"]["mamba"]["total_slots"]}
 
@@ -200,7 +190,7 @@ def test_a_crash_takes_one_model_out_until_it_is_asked_for_again(server):
     server.engines()[0].kill()
     [crashed] = wait_for(lambda: {"ant", "bee"} - loaded(server))
     assert use(server, *loaded(server))["finish"] != "failed"
-    wait_for(lambda: by_model(server, "engine_restarts_total")[crashed] == 1)
+    wait_for(lambda: server.by_model("engine_restarts_total")[crashed] == 1)
     assert use(server, crashed)["model"] == crashed
 
 
@@ -210,7 +200,7 @@ def test_a_model_that_cannot_load_fails_only_its_own_requests(server):
     assert (response.status_code, response.json()["error"]["code"]) == (500, "load_failed")
     assert "missing, truncated or damaged" in response.json()["error"]["message"]
     assert (loaded(server), server.http.get("/health").status_code) == (before, 200)
-    wait_for(lambda: by_model(server, "engine_ready")["damaged"] == 1)
+    wait_for(lambda: server.by_model("engine_ready")["damaged"] == 1)
 
 
 def test_every_model_is_read_at_start(folder):
