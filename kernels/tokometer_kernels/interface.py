@@ -133,6 +133,8 @@ class Batch:
     # [rows, axes]: the positions to rotate by. Cache slots and masks follow a row's place in its sequence
     # all the same. None rotates by that place too.
     positions: Tensor | None = None
+    # [sequences, any]: for a model to put in the place of `page_table`, in its layers that have a window.
+    window_table: Tensor | None = None
 
 
 class Sampling(NamedTuple):

@@ -11,7 +11,7 @@ from torch import Tensor
 from tokometer_kernels.interface import Batch
 from tokometer_kernels.memory import round_up, upload
 
-from ..models.config import POSITION_AXES, ModelConfig
+from ..models.config import POSITION_AXES, CacheSizes, ModelConfig
 from ..models.cost import CostModel
 from ..models.decoder import Decoder
 from ..models.encoder import Encoder
@@ -61,7 +61,7 @@ class Runner:
         self.max_rows = max_rows
         self.buffers = model.new_activations(max_rows)
         self._model = model
-        self._caches = model.new_caches(pages, state_slots)
+        self._caches = model.new_caches(CacheSizes(pages, state_slots))
         self._cost = CostModel(model)
         self._recurrent = state_slots > 0
         self._experts_read = model.experts_read

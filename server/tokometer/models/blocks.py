@@ -1,7 +1,7 @@
 """The blocks that models are stacks of. Each owns its forward pass, its cache and its cost."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from torch import Tensor
@@ -18,6 +18,7 @@ from tokometer_kernels.interface import (
     Norm,
 )
 
+from .config import CacheSizes
 from .cost import MULTIPLY_ADD, AttentionCost, BlockCost, product_operations
 
 # Each element of a recurrent state is decayed, then read with the key, corrected and read with the query.
@@ -32,6 +33,13 @@ class Pass(NamedTuple):
     hidden: Tensor  # [rows, width]
     flat_projected: Tensor
     flat_inner: Tensor
+
+    def batch_for(self, attention: Attention) -> Batch:
+        """With the page table of that kind of layer."""
+        batch = self.batch
+        if attention.window and batch.window_table is not None:
+            return replace(batch, page_table=batch.window_table)
+        return batch
 
     def projected(self, width: int) -> Tensor:
         return self.flat_projected.as_strided((len(self.hidden), width), (width, 1))
@@ -50,7 +58,7 @@ class Block(ABC):
     @abstractmethod
     def forward(self, run: Pass, cache: Tensor | None) -> None: ...
 
-    def new_cache(self, kernels: Kernels, pages: int, state_slots: int) -> Tensor | None:
+    def new_cache(self, kernels: Kernels, sizes: CacheSizes) -> Tensor | None:
         """What it remembers of the sequences, if it carries anything between tokens."""
         return None
 
@@ -118,8 +126,9 @@ class AttentionBlock(PreNormBlock):
     mixer: Attention
     kv_bytes: int  # that it caches for each token
 
-    def new_cache(self, kernels: Kernels, pages: int, state_slots: int) -> Tensor:
-        return kernels.new_cache(self.mixer, pages)
+    def new_cache(self, kernels: Kernels, sizes: CacheSizes) -> Tensor:
+        own_pages = sizes.window_pages if self.mixer.window else 0
+        return kernels.new_cache(self.mixer, own_pages or sizes.pages)
 
     @property
     def cost(self) -> BlockCost:
@@ -128,7 +137,7 @@ class AttentionBlock(PreNormBlock):
 
     def _mix(self, run: Pass, cache: Tensor | None, out: Tensor) -> None:
         assert cache is not None
-        run.kernels.attend(self._project(run), self.mixer, cache, run.batch, out)
+        run.kernels.attend(self._project(run), self.mixer, cache, run.batch_for(self.mixer), out)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,8 +147,8 @@ class DeltaBlock(PreNormBlock):
     mixer: DeltaRule
     state_bytes: int  # of one sequence
 
-    def new_cache(self, kernels: Kernels, pages: int, state_slots: int) -> Tensor:
-        return kernels.new_states(self.mixer, state_slots)
+    def new_cache(self, kernels: Kernels, sizes: CacheSizes) -> Tensor:
+        return kernels.new_states(self.mixer, sizes.state_slots)
 
     @property
     def cost(self) -> BlockCost:
@@ -215,8 +224,8 @@ class EncoderBlock(Block):
         kernels.linear(inner, self.down, hidden, add=True)
         kernels.layer_norm(hidden, self.mlp_norm, hidden)
 
-    def new_cache(self, kernels: Kernels, pages: int, state_slots: int) -> Tensor:
-        return kernels.new_cache(self.mixer, pages)
+    def new_cache(self, kernels: Kernels, sizes: CacheSizes) -> Tensor:
+        return kernels.new_cache(self.mixer, sizes.pages)
 
     @property
     def matrices(self) -> tuple[Matrix, ...]:

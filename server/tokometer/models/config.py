@@ -1,7 +1,7 @@
 """The shape of a model. It holds plain values, so the engine needs no transformers to read it."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from tokometer_kernels.interface import Activation, CacheFormat, Gate
 
@@ -10,6 +10,14 @@ BYTES_32_BIT = 4
 POSITION_AXES = 3  # time, height and width
 
 PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
+
+
+class CacheSizes(NamedTuple):
+    """How much the blocks of a model can remember."""
+
+    pages: int  # of each layer that sees its whole context
+    state_slots: int = 0
+    window_pages: int = 0  # of each layer that has a window; with 0, those have `pages` too
 
 
 @dataclass(frozen=True)
@@ -134,7 +142,18 @@ class DecoderConfig:
 
     @property
     def kv_bytes_per_token(self) -> int:
-        return (len(self.layers) - self.recurrent_layers) * self.layer_kv_bytes
+        """Of the layers that see their whole context."""
+        return sum(self.layer_kv_bytes for layer in self.layers if not (layer.recurrent or layer.window))
+
+    @property
+    def window_bytes_per_token(self) -> int:
+        """Of the layers that have a window."""
+        return sum(self.layer_kv_bytes for layer in self.layers if layer.window)
+
+    @property
+    def window(self) -> int:
+        """The longest of any layer, or 0."""
+        return max(layer.window or 0 for layer in self.layers)
 
     @property
     def state_bytes(self) -> int:
@@ -171,6 +190,8 @@ class EncoderConfig:
     sigmoid: bool = False  # a cross-encoder's score is that of its logit
     cache_step_bytes: int = 0  # the engine sets it, from its kernels
     state_bytes: int = 0
+    window_bytes_per_token: int = 0
+    window: int = 0
     moe: bool = False
 
     @property
@@ -198,6 +219,8 @@ class FallbackConfig:
     moe: bool
     reason: str
     state_bytes: int = 0  # transformers keeps any state itself
+    window_bytes_per_token: int = 0
+    window: int = 0
     longest_unsplit: int = 0
 
 

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from tokometer_kernels.interface import Batch, LayerNorm
 
-from .config import EncoderConfig
+from .config import CacheSizes, EncoderConfig
 from .network import Activations, Caches, Network
 
 
@@ -46,6 +46,6 @@ class Encoder(Network):
         hidden += self.token_types.index_select(0, types)
         self.kernels.layer_norm(hidden, self.embedding_norm, hidden)
 
-    def new_caches(self, pages: int, state_slots: int) -> Caches:
+    def new_caches(self, sizes: CacheSizes) -> Caches:
         """No key is needed once its layer is done, so all layers use one cache."""
-        return [self.blocks[0].new_cache(self.kernels, pages, state_slots)] * len(self.blocks)
+        return [self.blocks[0].new_cache(self.kernels, sizes)] * len(self.blocks)

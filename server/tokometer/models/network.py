@@ -9,6 +9,7 @@ from torch import Tensor
 from tokometer_kernels.interface import Batch, Kernels, Matrix
 
 from .blocks import Block, Pass
+from .config import CacheSizes
 from .cost import BlockCost
 
 Caches = list[Tensor | None]  # one for each block
@@ -55,8 +56,8 @@ class Network:
             logits=empty(rows, self.head.outputs if self.head else 0, dtype=torch.float32),
         )
 
-    def new_caches(self, pages: int, state_slots: int) -> Caches:
-        return [block.new_cache(self.kernels, pages, state_slots) for block in self.blocks]
+    def new_caches(self, sizes: CacheSizes) -> Caches:
+        return [block.new_cache(self.kernels, sizes) for block in self.blocks]
 
     @property
     def block_costs(self) -> list[BlockCost]:
