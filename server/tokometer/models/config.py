@@ -46,6 +46,23 @@ class VisionConfig:
 class Rope:
     frequencies: tuple[float, ...]  # none for a layer without positions
     scale: float = 1.0
+    # LongRoPE has a second set, for contexts longer than `short_positions`.
+    long_frequencies: tuple[float, ...] = ()
+    short_positions: int = 0
+
+    def frequencies_for(self, positions: int) -> tuple[float, ...]:
+        """The served context decides, for all sequences, since keys in a cache cannot be rotated again."""
+        if self.long_frequencies and positions > self.short_positions:
+            return self.long_frequencies
+        return self.frequencies
+
+
+@dataclass(frozen=True)
+class QueryScaling:
+    """Queries grow with their position: by 1 + beta * log(1 + position // span)."""
+
+    beta: float
+    span: int
 
 
 @dataclass(frozen=True)
@@ -56,6 +73,22 @@ class LayerConfig:
     window: int | None = None
     recurrent: bool = False  # the gated delta rule stands in for attention
     routed: bool = False  # a mixture of experts stands in for the MLP
+    kv_source: int | None = None  # the earlier layer whose cache it reads, having no keys and values itself
+    keys_as_values: bool = False  # one projection gives both
+    # None is the model's. `DecoderConfig.shape_of` gives what holds.
+    head_dim: int | None = None
+    kv_heads: int | None = None
+    mlp_width: int | None = None
+
+    @property
+    def owns_kv(self) -> bool:
+        return not self.recurrent and self.kv_source is None
+
+
+class LayerShape(NamedTuple):
+    head_dim: int
+    kv_heads: int
+    mlp_width: int
 
 
 @dataclass(frozen=True)
@@ -65,6 +98,9 @@ class ExpertsConfig:
     width: int
     renormalise: bool = True
     shared_width: int = 0  # of one more expert, which serves every token
+    # Gemma 4 keeps a layer's MLP beside them. Each has its own norms, and each expert a scale.
+    beside_mlp: bool = False
+    interleaved: bool = False  # gpt-oss's layout: an expert's gates alternate with what they gate
 
 
 @dataclass(frozen=True)
@@ -117,6 +153,12 @@ class DecoderConfig:
     qk_norm: bool = False
     post_norms: bool = False  # each block's result is normalised before it joins the residual
     gated_attention: bool = False
+    value_norm: bool = False  # each head's values are normalised, with no weights
+    sinks: bool = False  # each head's softmax has one more logit, which has no value
+    query_scaling: QueryScaling | None = None
+    layer_scalars: bool = False  # each layer ends by multiplying the hidden state by a stored number
+    per_layer_width: int = 0  # of the embedding that each layer has of a token
+    logit_cap: float = 0.0  # logits become cap * tanh(logit / cap)
     experts: ExpertsConfig | None = None
     delta: DeltaConfig | None = None
     pooling: Pooling | None = None  # an embedder's, in place of a head
@@ -133,22 +175,29 @@ class DecoderConfig:
     def recurrent_layers(self) -> int:
         return len([layer for layer in self.layers if layer.recurrent])
 
-    @property
-    def layer_kv_bytes(self) -> int:
-        """For one token."""
+    def shape_of(self, layer: LayerConfig) -> LayerShape:
+        return LayerShape(
+            head_dim=layer.head_dim or self.head_dim,
+            kv_heads=layer.kv_heads or self.kv_heads,
+            mlp_width=layer.mlp_width or self.mlp_width,
+        )
+
+    def kv_bytes_of(self, layer: LayerConfig) -> int:
+        """For one token, in the cache that this layer reads."""
+        shape = self.shape_of(layer)
         number_bytes = 1 if self.cache_format == "int8" else BYTES_16_BIT
-        head_bytes = self.head_dim * number_bytes + self.cache_step_bytes
-        return 2 * self.kv_heads * head_bytes  # a key and a value
+        head_bytes = shape.head_dim * number_bytes + self.cache_step_bytes
+        return 2 * shape.kv_heads * head_bytes  # a key and a value
 
     @property
     def kv_bytes_per_token(self) -> int:
         """Of the layers that see their whole context."""
-        return sum(self.layer_kv_bytes for layer in self.layers if not (layer.recurrent or layer.window))
+        return sum(self.kv_bytes_of(layer) for layer in self.layers if layer.owns_kv and not layer.window)
 
     @property
     def window_bytes_per_token(self) -> int:
         """Of the layers that have a window."""
-        return sum(self.layer_kv_bytes for layer in self.layers if layer.window)
+        return sum(self.kv_bytes_of(layer) for layer in self.layers if layer.owns_kv and layer.window)
 
     @property
     def window(self) -> int:

@@ -159,7 +159,7 @@ class Loader:
             output=self._matrix(name, {"o_proj": config.width}, queries),
             post_norm=self._norm(f"{prefix}.post_attention_layernorm") if config.post_norms else None,
             scale=config.residual_scale,
-            kv_bytes=config.layer_kv_bytes,
+            kv_bytes=config.kv_bytes_of(layer),
         )
 
     def _delta(self, prefix: str, delta: DeltaConfig) -> Block:
