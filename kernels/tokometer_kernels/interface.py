@@ -73,6 +73,27 @@ class Attention:
     cache_format: CacheFormat = "16-bit"  # one of the back end's `cache_formats`
     # [rotary_dim / 2] of int32: the axis of `Batch.positions` that each frequency follows. None is the first.
     rope_axes: Tensor | None = None
+    # Dimension i turns with i + head_dim / 2, not with i + rotary_dim / 2. This is "proportional" RoPE.
+    rope_spread: bool = False
+    query_scales: Tensor | None = None  # [positions]: a positive factor on `scale`, by a query's place
+    sinks: Tensor | None = None  # [heads]: a score that joins each softmax as it is, and has no value
+    value_norm: Norm | None = None
+    keys_as_values: bool = False  # qkv has no values: they are the keys, before their norm and rotation
+    queries_only: bool = False  # qkv has no keys or values: an earlier layer has put this step's in the cache
+
+    @property
+    def qkv_heads(self) -> tuple[int, int, int, int]:
+        """How many heads of queries, keys, values and gates qkv has."""
+        keys = 0 if self.queries_only else self.kv_heads
+        return self.heads, keys, 0 if self.keys_as_values else keys, self.heads if self.gated else 0
+
+    @property
+    def norm_eps(self) -> float:
+        """Of its norms. Raises ValueError if they differ in it."""
+        values = {norm.eps for norm in (self.query_norm, self.key_norm, self.value_norm) if norm}
+        if len(values) > 1:
+            raise ValueError("the norms of one attention layer must have the same eps")
+        return max(values, default=0.0)
 
 
 @dataclass(frozen=True)
@@ -96,9 +117,20 @@ class DeltaRule:
     tiled: bool = False
 
 
+@dataclass(frozen=True)
+class ClampedGate:
+    """gate * sigmoid(alpha * gate) * (up + 1), with the gate cut off above `limit`, and up on both sides."""
+
+    limit: float
+    alpha: float
+
+
 @dataclass(frozen=True, eq=False)
 class Experts:
-    """One layer's mixture of gated MLPs, of which each row uses the `active` ones with the largest logits."""
+    """One layer's mixture of gated MLPs, of which each row uses the `active` ones with the largest logits.
+
+    Either all of the gate_ups have a bias or none has, and so with the downs.
+    """
 
     gate_ups: tuple[Matrix, ...]
     downs: tuple[Matrix, ...]
@@ -106,6 +138,8 @@ class Experts:
     renormalise: bool  # the softmax is over the active experts, not over all
     shared: bool  # the last expert serves every row, weighted by the sigmoid of its logit
     read_count: Tensor  # [1] of int32; rises by the number of routed experts that a call reads
+    scales: Tensor | None = None  # [routed]: a factor on each expert's weight, after the softmax
+    clamp: ClampedGate | None = None  # takes the place of the gate that the gate_ups were packed with
 
     @property
     def routed(self) -> int:
@@ -123,7 +157,8 @@ class Batch:
     tokens: Tensor  # [rows]
     starts: Tensor  # [sequences + 1]
     lengths: Tensor  # [sequences], with this step's tokens
-    page_table: Tensor  # [sequences, any]
+    # [sequences, any]. Pages wholly behind the window of a sequence's first row may be any in the cache.
+    page_table: Tensor
     sample_rows: Tensor  # the rows that need logits
     load_slots: Tensor  # [sequences]: where each one's recurrent state is, or -1 at its start
     save_slots: Tensor  # [rows]: where to leave the state after each, or -1; never -1 for a sequence's last
@@ -260,6 +295,22 @@ class Kernels(ABC):
     def layer_norm(self, x: Tensor, norm: LayerNorm, out: Tensor) -> None:
         """out = norm(x). `out` may be `x`."""
         out.copy_(functional.layer_norm(x.float(), x.shape[-1:], norm.weight, norm.bias, norm.eps))
+
+    def clear(self, out: Tensor) -> None:
+        """out = 0"""
+        out.zero_()
+
+    def rescale(self, out: Tensor, scale: float) -> None:
+        """out *= scale"""
+        out.mul_(scale)
+
+    def multiply(self, x: Tensor, out: Tensor) -> None:
+        """out *= x, which has the same shape and may be some columns of a wider tensor."""
+        out.mul_(x)
+
+    def soft_cap(self, out: Tensor, cap: float) -> None:
+        """out = cap * tanh(out / cap)"""
+        out.div_(cap).tanh_().mul_(cap)
 
     @abstractmethod
     def sample(self, logits: Tensor, settings: Sequence[Sampling]) -> list[int]:

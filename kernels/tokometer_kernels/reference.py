@@ -1,6 +1,7 @@
 """Each kernel in plain PyTorch: the definition that the fast ones are tested against."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 
 import torch
@@ -13,6 +14,7 @@ from .interface import (
     Activation,
     Attention,
     Batch,
+    ClampedGate,
     DeltaRule,
     Experts,
     Gate,
@@ -38,11 +40,39 @@ def rotate(x: Tensor, angles: Tensor) -> Tensor:
     return torch.cat((first * cos - second * sin, second * cos + first * sin, x[..., angles.shape[-1] :]), -1)
 
 
+def rotate_spread(x: Tensor, angles: Tensor) -> Tensor:
+    """As `rotate`, but the pairs lie half a head apart. Those past the table's turn by no angle."""
+    cos, sin = angles.chunk(2, dim=-1)
+    still = (0, (x.shape[-1] - angles.shape[-1]) // 2)
+    return rotate(x, torch.cat((functional.pad(cos, still, value=1), functional.pad(sin, still)), -1))
+
+
 def angles_at(attention: Attention, positions: Tensor) -> Tensor:
     """The cosines and sines for [tokens, axes] positions, with each frequency at its own axis's position."""
     if attention.rope_axes is None:
         return attention.rope[positions[:, 0]]
     return attention.rope.gather(0, positions[:, attention.rope_axes.repeat(2)].long())
+
+
+def weighted_values(
+    query: Tensor, key: Tensor, value: Tensor, visible: Tensor, attention: Attention
+) -> Tensor:
+    """Softmax attention of [heads, tokens, head_dim] queries over [kv_heads, keys, head_dim]."""
+    mask = visible
+    if attention.sinks is not None:  # one more key and value of zeros, whose score the mask supplies
+        key = functional.pad(key, (0, 0, 0, 1))
+        value = functional.pad(value, (0, 0, 0, 1))
+        mask = functional.pad(torch.where(visible, 0, -torch.inf), (0, 1)).repeat(attention.heads, 1, 1)
+        mask[..., -1] = attention.sinks[:, None]
+    return functional.scaled_dot_product_attention(
+        query, key, value, mask, scale=attention.scale, enable_gqa=True
+    )
+
+
+def clamped_gate(gates_and_ups: Tensor, clamp: ClampedGate) -> Tensor:
+    gate, up = gates_and_ups.chunk(2, dim=-1)
+    gate = gate.clamp(max=clamp.limit)
+    return gate * (clamp.alpha * gate).sigmoid() * (up.clamp(-clamp.limit, clamp.limit) + 1)
 
 
 def unit_vectors(x: Tensor) -> Tensor:
@@ -124,33 +154,35 @@ class ReferenceKernels(Kernels):
 
     def attend(self, qkv: Tensor, attention: Attention, cache: Tensor, batch: Batch, out: Tensor) -> None:
         heads = qkv.unflatten(1, (-1, attention.head_dim))
-        gate_heads = attention.heads if attention.gated else 0
-        counts = (attention.heads, attention.kv_heads, attention.kv_heads, gate_heads)
-        queries, keys, values, gates = heads.split(counts, dim=1)
+        queries, keys, values, gates = heads.split(attention.qkv_heads, dim=1)
+        values = rms_norm(keys if attention.keys_as_values else values, attention.value_norm)
+        turn = rotate_spread if attention.rope_spread else rotate
         slots = cache.flatten(0, 1)
         largest = torch.finfo(cache.dtype).max
         starts = batch.starts.tolist()
         for index, length in enumerate(batch.lengths.tolist()):
             rows = slice(starts[index], starts[index + 1])
-            seen = torch.arange(length)  # the positions of all its tokens
-            new = seen[length - (rows.stop - rows.start) :]
+            cached = length - (rows.stop - rows.start)
+            window = attention.window or length
+            new = torch.arange(cached, length)  # the positions of its rows
+            oldest = max(0, cached + 1 - window)
+            seen = torch.arange(oldest, length)  # and of the tokens that any of them sees
             where = batch.page_table[index, seen // PAGE_SIZE] * PAGE_SIZE + seen % PAGE_SIZE
             if batch.positions is None:
                 angles = attention.rope[new]
             else:
                 angles = angles_at(attention, batch.positions[rows])
-            query = rotate(rms_norm(queries[rows], attention.query_norm), angles)
-            key = rotate(rms_norm(keys[rows], attention.key_norm), angles)
-            slots[where[new]] = (
-                torch.stack((key, values[rows]), dim=1).clamp(-largest, largest).to(cache.dtype)
-            )
+            query = turn(rms_norm(queries[rows], attention.query_norm), angles)
+            if attention.query_scales is not None:
+                query = query * attention.query_scales[new, None, None]
+            if not attention.queries_only:
+                key = turn(rms_norm(keys[rows], attention.key_norm), angles)
+                pairs = torch.stack((key, values[rows]), dim=1)
+                slots[where[new - oldest]] = pairs.clamp(-largest, largest).to(cache.dtype)
             key, value = slots[where].float().permute(1, 2, 0, 3)
-            age = new[:, None] - seen
             horizons = new if batch.horizons is None else batch.horizons[rows]
-            visible = (seen <= horizons[:, None]) & (age < (attention.window or length))
-            attended = functional.scaled_dot_product_attention(
-                query.transpose(0, 1), key, value, visible, scale=attention.scale, enable_gqa=True
-            )
+            visible = (seen <= horizons[:, None]) & (new[:, None] - seen < window)
+            attended = weighted_values(query.transpose(0, 1), key, value, visible, attention)
             out[rows] = attended.transpose(0, 1).flatten(1)
         if attention.gated:
             out *= gates.flatten(1).sigmoid()
@@ -193,6 +225,8 @@ class ReferenceKernels(Kernels):
         chances, chosen = logits[:, :routed].softmax(-1).topk(experts.active)
         if experts.renormalise:
             chances = chances / chances.sum(-1, keepdim=True)
+        if experts.scales is not None:
+            chances = chances * experts.scales[chosen]
         weights = torch.zeros_like(logits).scatter(1, chosen, chances)
         weights[:, routed:] = logits[:, routed:].sigmoid()
         experts.read_count.add_(len(chosen.unique()))
@@ -201,7 +235,12 @@ class ReferenceKernels(Kernels):
             [rows] = weight.nonzero(as_tuple=True)
             inner = torch.empty(len(rows), down.inputs)
             result = torch.empty(len(rows), down.outputs)
-            self.linear(normed, gate_up, inner, rows=rows)
+            if experts.clamp:
+                gates_and_ups = torch.empty(len(rows), gate_up.outputs)
+                self.linear(normed, replace(gate_up, gate=None), gates_and_ups, rows=rows)
+                inner = clamped_gate(gates_and_ups, experts.clamp)
+            else:
+                self.linear(normed, gate_up, inner, rows=rows)
             self.linear(inner, down, result, scale=scale)
             out[rows] += result * weight[rows, None]
 
