@@ -12,7 +12,7 @@ from tokometer.engine.hardware import usable_cores
 from tokometer.engine.runner import Runner
 from tokometer.engine.sequence import Chunk, Sequence, pages_for
 from tokometer.models.checkpoint import read_checkpoint
-from tokometer.models.config import DecoderConfig
+from tokometer.models.config import CacheSizes, DecoderConfig
 from tokometer.models.formats import open_weights
 from tokometer.models.hub import locate
 from tokometer.models.loader import Loader
@@ -43,7 +43,7 @@ def report(
         raise click.ClickException("this model runs on transformers' own forward pass")
     config = replace(config, cache_format=kv_cache)
     decoder = Loader(config, open_weights(path, config), select_kernels(usable_cores()), quantize).decoder()
-    runner = Runner(decoder, pages_for(TOKENS), state_slots=1, max_rows=TOKENS, max_sequences=1)
+    runner = Runner(decoder, CacheSizes(pages_for(TOKENS), state_slots=1), max_rows=TOKENS, max_sequences=1)
     ours = torch.cat([logprobs(runner, text) for text in texts])
     divergence = (expected.exp() * (expected - ours)).sum(-1).mean()
     same = (expected.argmax(-1) == ours.argmax(-1)).float().mean()

@@ -28,7 +28,7 @@ from tokometer.engine.hardware import usable_cores
 from tokometer.engine.runner import Runner
 from tokometer.engine.sequence import Chunk, Sequence
 from tokometer.models.checkpoint import read_checkpoint
-from tokometer.models.config import DecoderConfig
+from tokometer.models.config import CacheSizes, DecoderConfig
 from tokometer.models.formats import open_weights
 from tokometer.models.hub import locate
 from tokometer.models.loader import Loader
@@ -221,7 +221,7 @@ def outside_kernels(target: Target) -> None:
         select_kernels(usable_cores()),
         target.quantize,
     ).decoder()
-    runner = Runner(decoder, pages=3, state_slots=1, max_rows=48, max_sequences=1)
+    runner = Runner(decoder, CacheSizes(pages=3, state_slots=1), max_rows=48, max_sequences=1)
     sequence = Sequence(0, [1000] * 48, pages=[0, 1, 2], saves={48: 0})
     runner.run([Chunk(sequence, 0, sequence.tokens, [], decoding=False)], [1])
     step = [Chunk(sequence, 47, [1000], [], decoding=True)]  # at the mean length of the served steps

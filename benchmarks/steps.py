@@ -14,7 +14,7 @@ from tokometer.engine.hardware import usable_cores
 from tokometer.engine.runner import Runner
 from tokometer.engine.sequence import Chunk, Sequence, pages_for
 from tokometer.models.checkpoint import read_checkpoint
-from tokometer.models.config import DecoderConfig
+from tokometer.models.config import CacheSizes, DecoderConfig
 from tokometer.models.formats import open_weights
 from tokometer.models.hub import locate
 from tokometer.models.loader import Loader
@@ -44,7 +44,9 @@ class Steps:
         if not isinstance(config, DecoderConfig):
             raise click.ClickException("this model runs on transformers' own forward pass")
         decoder = Loader(config, open_weights(path, config), kernels, quantize).decoder()
-        self._runner = Runner(decoder, pages_for(PROMPT), STREAMS, max_rows=CHUNK, max_sequences=STREAMS)
+        self._runner = Runner(
+            decoder, CacheSizes(pages_for(PROMPT), STREAMS), max_rows=CHUNK, max_sequences=STREAMS
+        )
         self._vocabulary = range(config.vocabulary)
 
     def run(self, streams: int, start: int, tokens: int) -> None:

@@ -96,12 +96,14 @@ def caches() -> list[Panel]:
         lines(
             "KV cache usage",
             "Pages that requests hold, and those that only the prefix cache holds until they are needed. "
-            "A hybrid model's requests also hold slots of recurrent state.",
+            "A hybrid model's requests also hold slots of recurrent state, and layers with a sliding "
+            "window have pages of their own.",
             SHARE,
             {
                 f"requests {ENGINE}": series("kv_cache_usage_ratio"),
                 f"prefix cache {ENGINE}": series("prefix_cache_usage_ratio"),
                 f"state slots {ENGINE}": series("state_slots_usage_ratio"),
+                f"windows {ENGINE}": series("window_cache_usage_ratio"),
             },
             8,
         ).max(1),

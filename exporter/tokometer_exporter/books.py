@@ -79,6 +79,7 @@ class Books:
     waits_for_turn: bool = False  # its engine has work, and other models have the cores
     turn_changed_at: float = -math.inf
     seconds_without_turn: float = 0.0  # up to then
+    used_window_pages: int = 0
 
     def set_status(self, status: ModelStatus) -> None:
         self.facts = status.facts
@@ -92,6 +93,7 @@ class Books:
         self.used_pages = use.used_pages
         self.cached_pages = use.cached_pages
         self.used_state_slots = use.used_state_slots
+        self.used_window_pages = use.used_window_pages
 
     def set_turn(self, at: float, waits: bool) -> None:
         if waits != self.waits_for_turn:

@@ -345,6 +345,11 @@ CAPACITY = (
         lambda books, _: ratio(books.used_state_slots, books.facts.total_state_slots),
         "Share of a hybrid model's recurrent-state slots that requests hold; 0 for other models.",
     ),
+    gauge(
+        "window_cache_usage_ratio",
+        lambda books, _: ratio(books.used_window_pages, books.facts.total_window_pages),
+        "Share of the sliding-window layers' KV pages that requests hold; 0 for a model with no window.",
+    ),
     counter("engine.evicted_pages", "Cached pages overwritten to make room.", "prefix_cache_evictions"),
     counter(
         "engine.bytes_read", "Weight and KV bytes that steps needed, from the shapes.", "engine_read_bytes"

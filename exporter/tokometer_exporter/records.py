@@ -60,6 +60,7 @@ class ModelFacts:
     speculate: str = ""
     max_batch: int = 0
     prefill_chunk: int = 0
+    total_window_pages: int = 0  # of the layers that have a sliding window
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,7 @@ class CacheUse:
     used_pages: int = 0  # held by requests
     cached_pages: int = 0  # held only by the prefix cache
     used_state_slots: int = 0
+    used_window_pages: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -85,6 +85,12 @@ def memory(summaries: Sequence[Summary]) -> dict[str, Any]:
             "used_slots": sum(summary.used_state_slots for summary in loaded),
             "total_slots": sum(summary.facts.total_state_slots for summary in loaded),
         }
+    if any(summary.facts.total_window_pages for summary in summaries):
+        pools["swa"] = {
+            "used_pages": sum(summary.used_window_pages for summary in loaded),
+            "total_pages": sum(summary.facts.total_window_pages for summary in loaded),
+            "page_size": pools["kv"]["page_size"],
+        }
     gpus = {
         facts.gpu_uuid: {
             "index": facts.gpu_index,

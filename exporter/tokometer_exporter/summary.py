@@ -28,6 +28,7 @@ class Summary:
     sequences: SequenceCounts = field(default_factory=SequenceCounts)
     engine_image_seconds: float = 0.0
     encoded_images: int = 0
+    used_window_pages: int = 0
 
     @classmethod
     def of(cls, books: Books, now: float) -> Self:
@@ -48,6 +49,7 @@ class Summary:
             books.sequences,
             books.engine.image_seconds,
             books.engine.encoded_images,
+            books.used_window_pages,
         )
 
     def counters_only(self) -> "Summary":

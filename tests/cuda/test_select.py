@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from tests.support.engines import NO_WINDOW
 from tokometer.engine.sizing import fit
 from tokometer.settings import EngineSettings
 from tokometer_kernels import select
@@ -49,6 +50,7 @@ def test_the_kv_cache_takes_most_of_a_gpu_unless_a_batch_could_not_fill_it():
         vocabulary=128256,
         width=4096,
         longest_unsplit=0,
+        **NO_WINDOW,
     )
     assert 70e9 < fit(llama, EngineSettings(device="cuda"), 16 * 10**9, 80 * 10**9).nbytes < 75e9
     assert (

@@ -12,6 +12,8 @@ from tokometer.models.loader import Loader
 from tokometer.sampling import SamplingParams
 from tokometer_kernels.select import select_kernels
 
+NO_WINDOW = {"window": 0, "window_bytes_per_token": 0}  # for a config that only has sizes
+
 
 def load(path, quantize=None, instruction_set=None):
     # These need pydantic and gguf.
@@ -36,6 +38,7 @@ class Bench:
     def __init__(self, model, pages=256, **options):
         self.reports = []
         options.setdefault("state_slots", 24 if model.config.state_bytes else 0)
+        options.setdefault("window_pages", pages if model.config.window else 0)
         self.engine = Engine(model, pages, self.reports.append, **options)
 
     def run(self, *orders):
@@ -45,7 +48,8 @@ class Bench:
             self.engine.submit(each)
         while self.engine.busy:
             self.engine.step()
-        assert self.reports[-1].used_pages == self.reports[-1].used_state_slots == 0
+        last = self.reports[-1]
+        assert last.used_pages == last.used_state_slots == last.used_window_pages == 0
         progress = defaultdict(list)
         for report in self.reports:
             for step in report.progress:

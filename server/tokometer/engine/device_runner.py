@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tokometer_kernels.interface import Sampling
 
+from ..models.config import CacheSizes
 from ..models.decoder import Decoder
 from ..models.encoder import Encoder
 from .runner import Runner, carve_batch, most_rows
@@ -41,15 +42,14 @@ class DeviceRunner(Runner):
     def __init__(
         self,
         model: Decoder | Encoder,
-        pages: int,
-        state_slots: int,
+        sizes: CacheSizes,
         max_rows: int,
         max_sequences: int,
         graphs: bool,
     ) -> None:
-        super().__init__(model, pages, state_slots, max_rows, max_sequences)
+        super().__init__(model, sizes, max_rows, max_sequences)
         self._uploaded = torch.zeros_like(self._written, device=model.kernels.device)
-        self._batch = carve_batch(self._uploaded, max_rows, max_sequences, self._axes)
+        self._batch = carve_batch(self._uploaded, max_rows, max_sequences, self._axes, self._windows)
         if model.experts_read is not None:
             self._experts_read = torch.zeros(1, dtype=torch.int32, pin_memory=self._written.is_pinned())
         self._buckets = buckets(min(max_rows, max(LEAST_GRAPH_ROWS, 2 * max_sequences))) if graphs else []
@@ -117,10 +117,10 @@ class DeviceRunner(Runner):
 
 
 def new_runner(
-    model: Decoder | Encoder, pages: int, state_slots: int, prefill_chunk: int, max_batch: int, graphs: bool
+    model: Decoder | Encoder, sizes: CacheSizes, prefill_chunk: int, max_batch: int, graphs: bool
 ) -> Runner:
     """The one for the model's device."""
     max_rows = most_rows(model.config, prefill_chunk, max_batch)
     if model.kernels.asynchronous:
-        return DeviceRunner(model, pages, state_slots, max_rows, max_batch, graphs)
-    return Runner(model, pages, state_slots, max_rows, max_batch)
+        return DeviceRunner(model, sizes, max_rows, max_batch, graphs)
+    return Runner(model, sizes, max_rows, max_batch)

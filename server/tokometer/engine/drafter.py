@@ -1,7 +1,8 @@
 """Guesses a sequence's next tokens by finding its last ones earlier in its context."""
 
+from .sequence import LONGEST_DRAFT
+
 MATCH = 3  # tokens that must be the same
-LONGEST_DRAFT = 11
 LEAST_CHANCE = 0.25  # a less likely token is never drafted, however cheap its row
 FIRST_HIT_RATE = 0.5
 HIT_SMOOTHING = 0.15  # the weight of the newest guess in the hit rate

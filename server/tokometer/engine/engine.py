@@ -11,11 +11,12 @@ from tokometer_exporter.records import Step
 from tokometer_kernels.interface import Sampling
 from tokometer_kernels.memory import upload
 
+from ..models.config import CacheSizes
 from ..models.decoder import Decoder
 from ..models.fallback import FallbackModel
 from .device_runner import new_runner
 from .fallback import FallbackRunner
-from .kv_cache import KvCache
+from .kv_cache import new_cache
 from .loop import UNMEASURED, StepLoop
 from .messages import Progress, Report, Submit
 from .peaks import Peaks
@@ -45,6 +46,7 @@ class Engine(StepLoop):
         grammars: "Grammars | None" = None,
         clock: Callable[[], float] = time.monotonic,
         state_slots: int = 0,
+        window_pages: int = 0,
         graphs: bool = True,
         peaks: Peaks = UNMEASURED,
         images: "ImageEncoder | None" = None,
@@ -57,12 +59,13 @@ class Engine(StepLoop):
         self._images_see_ahead = model.config.longest_unsplit > 0
         self._encoded_last = False
         self._tasks: dict[int, Task] = {}
+        sizes = CacheSizes(pages, state_slots, window_pages)
         runner: Runner | FallbackRunner
         if isinstance(model, FallbackModel):
             runner = FallbackRunner(model)
         else:
-            runner = new_runner(model, pages, state_slots, prefill_chunk, max_batch, graphs)
-        cache = KvCache(pages, state_slots, share_pages=isinstance(model, Decoder))
+            runner = new_runner(model, sizes, prefill_chunk, max_batch, graphs)
+        cache = new_cache(model.config, sizes, prefill_chunk, share_pages=isinstance(model, Decoder))
         super().__init__(runner, cache, emit, max_batch, prefill_chunk, clock, peaks)
 
     def step(self) -> None:

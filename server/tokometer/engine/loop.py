@@ -73,7 +73,7 @@ class StepLoop(ABC):
     def step(self) -> None:
         """Compute one batch and report it, unless no sequence can go on. It must be busy."""
         started = self._clock()
-        evictions_before = self._cache.pool.evictions
+        evictions_before = self._cache.evictions
         plan = self._schedule()
         if plan.admitted or plan.preempted or plan.displaced:
             self._report_plan(started, plan)
@@ -97,7 +97,7 @@ class StepLoop(ABC):
             decoding_sequences=len(decoding),
             bytes_read=bytes_read,
             operations=operations,
-            evicted_pages=self._cache.pool.evictions - evictions_before,
+            evicted_pages=self._cache.evictions - evictions_before,
             drafted_tokens=sum(own.drafted_tokens for own in decoding),
             accepted_tokens=sum(own.accepted_tokens for own in decoding),
             depth=mean_depth(plan.chunks),
@@ -138,7 +138,14 @@ class StepLoop(ABC):
     def _gauges(self, at: float) -> Report:
         pool = self._cache.pool
         states = self._cache.states
-        return Report(at, pool.used, pool.cached, states.pool.used if states else 0)
+        windows = self._cache.windows
+        return Report(
+            at,
+            pool.used,
+            pool.cached,
+            used_state_slots=states.pool.used if states else 0,
+            used_window_pages=windows.pool.used if windows else 0,
+        )
 
     def _report_plan(self, at: float, plan: Plan) -> None:
         """Sent before the step runs, so that a poll during a long one finds its requests running."""

@@ -96,6 +96,7 @@ class Report:
     used_pages: int
     cached_pages: int
     used_state_slots: int = 0
+    used_window_pages: int = 0
     admitted: list[tuple[int, int]] = field(default_factory=list)  # sequence, cached tokens
     preempted: list[int] = field(default_factory=list)
     displaced: list[int] = field(default_factory=list)  # they gave their slots to others, and wait again

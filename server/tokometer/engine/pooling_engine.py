@@ -9,11 +9,12 @@ from torch import Tensor
 
 from tokometer_kernels.interface import Batch
 
+from ..models.config import CacheSizes
 from ..models.decoder import Decoder
 from ..models.encoder import Encoder
 from ..models.pooling import pool
 from .device_runner import new_runner
-from .kv_cache import KvCache
+from .kv_cache import new_cache
 from .loop import UNMEASURED, StepLoop
 from .messages import Progress, Report, Submit
 from .peaks import Peaks
@@ -40,11 +41,13 @@ class PoolingEngine(StepLoop):
         prefill_chunk: int = 512,
         clock: Callable[[], float] = time.monotonic,
         state_slots: int = 0,
+        window_pages: int = 0,
         peaks: Peaks = UNMEASURED,
     ) -> None:
         self._model = model
-        runner = new_runner(model, pages, state_slots, prefill_chunk, max_batch, graphs=False)
-        cache = KvCache(pages, state_slots, share_pages=isinstance(model, Decoder))
+        sizes = CacheSizes(pages, state_slots, window_pages)
+        runner = new_runner(model, sizes, prefill_chunk, max_batch, graphs=False)
+        cache = new_cache(model.config, sizes, prefill_chunk, share_pages=isinstance(model, Decoder))
         super().__init__(runner, cache, emit, max_batch, prefill_chunk, clock, peaks)
 
     def _take(self, order: Submit) -> Sequence:

@@ -15,9 +15,8 @@ from ..models.config import POSITION_AXES, CacheSizes, ModelConfig
 from ..models.cost import CostModel
 from ..models.decoder import Decoder
 from ..models.encoder import Encoder
-from .drafter import LONGEST_DRAFT
 from .image_rows import horizons, write_embeddings, write_positions
-from .sequence import NO_SLOT, Chunk, pages_for
+from .sequence import LONGEST_DRAFT, NO_SLOT, Chunk, Sequence, pages_for
 
 KEPT_SHAPES = 128  # how many recorded forward passes are kept, one for each shape of batch
 ALIGNMENT = 16 // torch.int32.itemsize  # 16 bytes, in a batch's integers
@@ -37,15 +36,24 @@ def batch_sizes(rows: int, sequences: int, axes: int) -> list[int]:
     return [round_up(size, ALIGNMENT) for size in sizes]
 
 
-def carve_batch(memory: Tensor, rows: int, sequences: int, axes: int) -> Batch:
-    """Tensors that share one buffer, so that one copy moves them all. The page table comes last."""
+def carve_batch(memory: Tensor, rows: int, sequences: int, axes: int, windows: bool) -> Batch:
+    """Tensors that share one buffer, so that one copy moves them all. The page tables come last."""
     sizes = batch_sizes(rows, sequences, axes)
     tokens, starts, lengths, sample_rows, load_slots, save_slots, positions = memory[: sum(sizes)].split(
         sizes
     )
-    page_table = memory[sum(sizes) :].view(sequences, -1)
-    batch = Batch(tokens, starts, lengths, page_table, sample_rows, load_slots, save_slots)
-    return replace(batch, positions=positions[: rows * axes].view(rows, axes)) if axes else batch
+    tables = memory[sum(sizes) :].view(2 if windows else 1, sequences, -1)
+    return Batch(
+        tokens,
+        starts,
+        lengths,
+        tables[-1],
+        sample_rows,
+        load_slots,
+        save_slots,
+        positions=positions[: rows * axes].view(rows, axes) if axes else None,
+        window_table=tables[0] if windows else None,
+    )
 
 
 class Runner:
@@ -56,21 +64,23 @@ class Runner:
     """
 
     def __init__(
-        self, model: Decoder | Encoder, pages: int, state_slots: int, max_rows: int, max_sequences: int
+        self, model: Decoder | Encoder, sizes: CacheSizes, max_rows: int, max_sequences: int
     ) -> None:
         self.max_rows = max_rows
         self.buffers = model.new_activations(max_rows)
         self._model = model
-        self._caches = model.new_caches(CacheSizes(pages, state_slots))
+        self._caches = model.new_caches(sizes)
         self._cost = CostModel(model)
-        self._recurrent = state_slots > 0
+        self._recurrent = sizes.state_slots > 0
+        self._windows = sizes.window_pages > 0
         self._experts_read = model.experts_read
         vision = model.config.vision if isinstance(model, Decoder) else None
         self._axes = POSITION_AXES if vision and vision.rope_axes else 0
         size = sum(batch_sizes(max_rows, max_sequences, self._axes))
-        size += max_sequences * pages_for(model.config.positions)
+        table_size = max_sequences * round_up(pages_for(model.config.positions), ALIGNMENT)
+        size += 2 * table_size if self._windows else table_size
         self._written = torch.zeros(size, dtype=torch.int32, pin_memory=model.kernels.device == "cuda")
-        self._batch = carve_batch(self._written, max_rows, max_sequences, self._axes)
+        self._batch = carve_batch(self._written, max_rows, max_sequences, self._axes, self._windows)
         # The same memory through NumPy, whose small assignments cost a tenth of PyTorch's.
         self._arrays = {name: each.numpy() for name, each in vars(self._batch).items() if each is not None}
         self._captured = lru_cache(KEPT_SHAPES)(self._capture)
@@ -133,7 +143,7 @@ class Runner:
             starts.append(len(tokens))
             lengths.append(chunk.start + chunk.rows)
             sample_rows += range(len(tokens) - count, len(tokens))
-            self._arrays["page_table"][index, : len(chunk.sequence.pages)] = chunk.sequence.pages
+            self._write_pages(index, chunk.sequence)
             if self._axes:
                 write_positions(chunk, self._arrays["positions"][starts[-2] : starts[-1]])
         for name, values in (
@@ -146,6 +156,13 @@ class Runner:
         if self._recurrent:
             self._write_slots(chunks)
         return len(tokens), len(sample_rows)
+
+    def _write_pages(self, index: int, sequence: Sequence) -> None:
+        self._arrays["page_table"][index, : len(sequence.pages)] = sequence.pages
+        if self._windows:  # the entries behind the window are left as they are, since no kernel reads them
+            start = sequence.window_start
+            held = sequence.window_pages
+            self._arrays["window_table"][index, start : start + len(held)] = held
 
     def _write_slots(self, chunks: list[Chunk]) -> None:
         saves = [
@@ -195,4 +212,5 @@ class Runner:
             load_slots=whole.load_slots[:sequences],
             save_slots=whole.save_slots[:rows],
             positions=None if whole.positions is None else whole.positions[:rows],
+            window_table=None if whole.window_table is None else whole.window_table[:sequences],
         )

@@ -10,6 +10,9 @@ from .messages import Progress, PromptImage
 from .pages import page_digest
 
 NO_SLOT = -1  # the kernels load it as a state of zeros, and save nothing to it
+LONGEST_DRAFT = 11
+# A chat's next prompt may differ in the last tokens of this one, where the template opens the reply.
+OPENING_TOKENS = 8
 
 
 class SequenceError(Exception):
@@ -18,6 +21,11 @@ class SequenceError(Exception):
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)
+
+
+def settled(tokens: int) -> int:
+    """The last page boundary up to which a chat's next prompt is likely to repeat this many tokens."""
+    return max(0, tokens - OPENING_TOKENS) // PAGE_SIZE * PAGE_SIZE
 
 
 @dataclass(eq=False, slots=True)
@@ -48,10 +56,14 @@ class Sequence:
     reached: int = 0  # the most that `computed` has been
     pages: list[int] = field(default_factory=list)
     digests: list[bytes] = field(default_factory=list)  # of its full pages, as far as they were needed
+    branch: int = 0  # after this many tokens it parts from a prompt whose pages are cached
+    # For a model with sliding windows; WindowPages keeps these:
+    window_pages: list[int] = field(default_factory=list)
+    window_start: int = 0  # the number of the first of them, within its context
+    kept_pages: tuple[range, ...] = ()  # the numbers of those that stay cached behind its window
     # For a model with recurrent layers; StateSlots keeps these:
     slot: int = NO_SLOT  # holds the state after `computed` tokens
     saves: dict[int, int] = field(default_factory=dict)  # where this step leaves the state after n tokens
-    branch: int = 0  # after this many tokens it parts from a prompt whose pages are cached
     last_checkpoint: bytes | None = None  # the digest of the newest checkpoint within its output
 
     def __post_init__(self) -> None:

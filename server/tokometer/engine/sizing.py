@@ -1,6 +1,7 @@
 """Divides the memory among a model's weights, its KV cache and its recurrent states, and among models."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tokometer_kernels.blocks import BLOCK_FORMATS, FLOAT_FORMATS
 from tokometer_kernels.interface import PAGE_SIZE, Kernels, Quantization
@@ -9,6 +10,7 @@ from ..errors import ShortOfMemory, StartupError
 from ..models.config import (
     BYTES_16_BIT,
     BYTES_32_BIT,
+    CacheSizes,
     DecoderConfig,
     EncoderConfig,
     FallbackConfig,
@@ -17,10 +19,12 @@ from ..models.config import (
 from ..models.loader import HEAD, quantization_of
 from ..models.weights import Weights
 from ..settings import EngineSettings
+from .kv_cache import step_tokens
 from .messages import Allowance
 from .runner import most_rows
 from .sequence import pages_for
 from .states import SLOTS_PER_SEQUENCE
+from .windows import pages_held
 
 WORKING_BYTES = 256 << 20  # activations, and the tensor being loaded
 IMAGE_WORKING_BYTES = 1 << 30  # a decoded image, the tower's activations, and the embeddings that are kept
@@ -38,6 +42,7 @@ GPU_KV_SHARE = 0.9  # little else wants a GPU's memory
 CACHED_CONTEXTS = 8  # the prefix cache fills whatever it is given, so by default it is not given everything
 LEAST_CACHED_CONTEXT = 4096  # a shorter context counts as this long, so that it still gets a useful cache
 LEAST_KV_TOKENS = 256
+SPARE_WINDOWS = 32  # beside those of a full batch, for the places at which cached prompts can be resumed
 
 
 class TooLarge(StartupError):
@@ -50,7 +55,12 @@ class Footprint:
 
     pages: int
     state_slots: int
+    window_pages: int
     nbytes: int  # once every page and slot has been used
+
+    @property
+    def sizes(self) -> CacheSizes:
+        return CacheSizes(self.pages, self.state_slots, self.window_pages)
 
 
 @dataclass(frozen=True)
@@ -93,10 +103,6 @@ def working_bytes(config: ModelConfig, settings: EngineSettings) -> int:
     return GPU_WORKING_BYTES + for_images + row_bytes * rows
 
 
-def cache_bytes(config: ModelConfig, pages: int, state_slots: int) -> int:
-    return pages * PAGE_SIZE * config.kv_bytes_per_token + state_slots * config.state_bytes
-
-
 def wanted_context(config: ModelConfig, settings: EngineSettings) -> int:
     """The context that the model gets if its KV cache can hold it."""
     return min(settings.context or config.positions, config.positions)
@@ -110,28 +116,80 @@ def state_slots(config: ModelConfig, settings: EngineSettings, spare_bytes: int)
     return max(LEAST_STATE_SLOTS, min(affordable, most_useful))
 
 
-def default_kv_tokens(config: ModelConfig, settings: EngineSettings, fitting: int) -> int:
-    """The size of the KV cache without --kv-cache-tokens, if the memory could hold `fitting` tokens."""
+class CacheCosts(NamedTuple):
+    """The bytes of a page of each kind and of a slot, and how many pages of windows are of use."""
+
+    page: int
+    state_slot: int
+    window_page: int
+    least_window_pages: int  # for one sequence
+    most_window_pages: int
+
+    def of(self, sizes: CacheSizes) -> int:
+        kv_bytes = sizes.pages * self.page + sizes.window_pages * self.window_page
+        return kv_bytes + sizes.state_slots * self.state_slot
+
+    def pages_within(self, nbytes: float, window_pages: int) -> int:
+        """How many fit, if the windows get as many too, up to `window_pages`."""
+        if nbytes < window_pages * (self.page + self.window_page):
+            return int(nbytes // max(1, self.page + self.window_page))
+        return int((nbytes - window_pages * self.window_page) // max(1, self.page))
+
+
+def cache_costs(config: ModelConfig, settings: EngineSettings, draft_token_bytes: int) -> CacheCosts:
+    least = most = 0
+    if config.window:
+        least = pages_held(config.window, step_tokens(config, settings.prefill_chunk))
+        most = least + (settings.max_batch + SPARE_WINDOWS) * pages_held(config.window, 1)
+    return CacheCosts(
+        page=PAGE_SIZE * (config.kv_bytes_per_token + draft_token_bytes),
+        state_slot=config.state_bytes,
+        window_page=PAGE_SIZE * config.window_bytes_per_token,
+        least_window_pages=least,
+        most_window_pages=most,
+    )
+
+
+def default_kv_pages(config: ModelConfig, settings: EngineSettings, costs: CacheCosts, spare: int) -> int:
+    """The size of the KV cache without --kv-cache-tokens, if it could have `spare` bytes at the most."""
     context = wanted_context(config, settings)
-    cached_context = max(context, LEAST_CACHED_CONTEXT)
-    if settings.device == "cuda":
-        most_useful = (CACHED_CONTEXTS + settings.max_batch) * cached_context
-        return min(int(fitting * GPU_KV_SHARE), most_useful)
-    most_useful = CACHED_CONTEXTS * cached_context
-    usual = int(fitting * CPU_KV_SHARE)
-    for_one_context = min(context, int(fitting * CPU_KV_LARGEST_SHARE))
+    on_gpu = settings.device == "cuda"
+    contexts = CACHED_CONTEXTS + settings.max_batch if on_gpu else CACHED_CONTEXTS
+    most_useful = pages_for(contexts * max(context, LEAST_CACHED_CONTEXT))
+    usual_share, largest_share = kv_shares(settings)
+    usual = costs.pages_within(spare * usual_share, costs.most_window_pages)
+    largest = costs.pages_within(spare * largest_share, costs.least_window_pages)
+    for_one_context = min(pages_for(context), largest)
     return min(max(usual, for_one_context), most_useful)
 
 
-def fit(config: ModelConfig, settings: EngineSettings, weights: int, available: int) -> Footprint:
+def kv_shares(settings: EngineSettings) -> tuple[float, float]:
+    """The usual one, and the largest."""
+    if settings.kv_cache_tokens:
+        return 1.0, 1.0
+    return (GPU_KV_SHARE, GPU_KV_SHARE) if settings.device == "cuda" else (CPU_KV_SHARE, CPU_KV_LARGEST_SHARE)
+
+
+def window_pages_beside(pages: int, costs: CacheCosts, nbytes: float) -> int:
+    """What the other pages leave of these bytes, but enough for one sequence."""
+    affordable = int(nbytes - pages * costs.page) // max(1, costs.window_page)
+    return min(max(affordable, costs.least_window_pages), costs.most_window_pages, pages)
+
+
+def fit(
+    config: ModelConfig, settings: EngineSettings, weights: int, available: int, draft_token_bytes: int = 0
+) -> Footprint:
     """Size a model that has `available` bytes to itself, and whose weights take `weights` bytes.
 
     The weights and the working memory come first, then the recurrent states, and then the KV cache.
+    A drafter's weights are among `weights`, and it keeps `draft_token_bytes` beside each cached token.
     """
+    costs = cache_costs(config, settings, draft_token_bytes)
     fixed = weights + working_bytes(config, settings)
     slots = state_slots(config, settings, available - fixed)
     before_kv = fixed + slots * config.state_bytes
-    fitting = (available - before_kv) // max(1, config.kv_bytes_per_token)
+    spare = available - before_kv
+    fitting = costs.pages_within(spare, costs.least_window_pages) * PAGE_SIZE
     if fitting < LEAST_KV_TOKENS:
         raise TooLarge(
             f"the model needs {before_kv / 1e9:.1f} GB of memory and {available / 1e9:.1f} GB is available"
@@ -140,12 +198,19 @@ def fit(config: ModelConfig, settings: EngineSettings, weights: int, available: 
         raise StartupError(
             f"--kv-cache-tokens {settings.kv_cache_tokens} does not fit in memory; {fitting} would"
         )
-    pages = pages_for(settings.kv_cache_tokens or default_kv_tokens(config, settings, fitting))
-    return Footprint(pages, slots, fixed + cache_bytes(config, pages, slots))
+    pages = pages_for(settings.kv_cache_tokens or 0) or default_kv_pages(config, settings, costs, spare)
+    usual_share, _ = kv_shares(settings)
+    sizes = CacheSizes(pages, slots, window_pages_beside(pages, costs, spare * usual_share))
+    return Footprint(*sizes, nbytes=fixed + costs.of(sizes))
 
 
 def fit_among_models(
-    config: ModelConfig, settings: EngineSettings, weights: int, free: int, allowance: Allowance
+    config: ModelConfig,
+    settings: EngineSettings,
+    weights: int,
+    free: int,
+    allowance: Allowance,
+    draft_token_bytes: int = 0,
 ) -> Reservation:
     """Size a model between the least that keeps its context and all that it would take alone.
 
@@ -154,27 +219,27 @@ def fit_among_models(
     budget = allowance.budget or free
     if not allowance.taken:  # no model is loaded, so unloading cannot free any more
         budget = min(budget, free)
-    alone = fit(config, settings, weights, budget)
+    alone = fit(config, settings, weights, budget, draft_token_bytes)
+    costs = cache_costs(config, settings, draft_token_bytes)
+    fixed = alone.nbytes - costs.of(alone.sizes)
 
     least_tokens = settings.kv_cache_tokens or wanted_context(config, settings)
     least_pages = min(alone.pages, pages_for(least_tokens))
-    least = resized(config, alone, least_pages, min(alone.state_slots, LEAST_STATE_SLOTS))
+    least = CacheSizes(
+        least_pages, min(alone.state_slots, LEAST_STATE_SLOTS), min(least_pages, costs.least_window_pages)
+    )
+    least_bytes = fixed + costs.of(least)
     if allowance.models == 1:
-        return Reservation(alone, least.nbytes, budget)
+        return Reservation(alone, least_bytes, budget)
 
-    spare = min(free, budget - allowance.taken) - least.nbytes
+    spare = min(free, budget - allowance.taken) - least_bytes
     if spare < 0 and allowance.taken:
-        raise ShortOfMemory(least.nbytes)
+        raise ShortOfMemory(least_bytes)
 
-    # Its part of the spare memory takes both caches the same fraction of the way from `least` to `alone`.
+    # Its part of the spare memory takes each cache the same fraction of the way from `least` to `alone`.
     own_part = max(0, spare) / allowance.models
-    growth = min(1, own_part / max(1, alone.nbytes - least.nbytes))
-    pages = least.pages + int(growth * (alone.pages - least.pages))
-    slots = least.state_slots + int(growth * (alone.state_slots - least.state_slots))
-    return Reservation(resized(config, alone, pages, slots), least.nbytes, budget)
-
-
-def resized(config: ModelConfig, footprint: Footprint, pages: int, slots: int) -> Footprint:
-    """The same model with caches of another size."""
-    fixed = footprint.nbytes - cache_bytes(config, footprint.pages, footprint.state_slots)
-    return Footprint(pages, slots, fixed + cache_bytes(config, pages, slots))
+    growth = min(1, own_part / max(1, alone.nbytes - least_bytes))
+    sizes = CacheSizes(
+        *(low + int(growth * (high - low)) for low, high in zip(least, alone.sizes, strict=True))
+    )
+    return Reservation(Footprint(*sizes, nbytes=fixed + costs.of(sizes)), least_bytes, budget)

@@ -122,6 +122,7 @@ def new_engine(
         "max_batch": settings.max_batch,
         "prefill_chunk": settings.prefill_chunk,
         "state_slots": footprint.state_slots,
+        "window_pages": footprint.window_pages,
         "peaks": peaks,
     }
     if isinstance(model, Encoder) or (isinstance(model, Decoder) and model.config.pooling):
@@ -217,6 +218,7 @@ def build_engine(
         total_pages=pages,
         page_size=PAGE_SIZE,
         total_state_slots=slots,
+        total_window_pages=reservation.footprint.window_pages,
         attn="hybrid_linear" if slots else "mha",
         moe=config.moe,
         architecture=config.architecture,

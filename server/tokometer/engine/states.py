@@ -7,10 +7,8 @@ checkpoint, a slot left behind at a page boundary, and each draft token needs a 
 from tokometer_kernels.interface import PAGE_SIZE
 
 from .pages import PagePool, PrefixIndex
-from .sequence import NO_SLOT, Chunk, Sequence
+from .sequence import NO_SLOT, Chunk, Sequence, settled
 
-# A chat's next prompt may differ in the last tokens of this one, where the template opens the reply.
-OPENING_TOKENS = 8
 SLOTS_PER_SEQUENCE = 2  # in one step it may read a checkpoint and write another slot
 
 
@@ -21,7 +19,7 @@ def digest_after(sequence: Sequence, tokens: int) -> bytes:
 def checkpoints(chunk: Chunk) -> set[int]:
     """Where a later prompt is likely to part from this one, within the chunk."""
     sequence = chunk.sequence
-    prompt_end = (sequence.prompt_length - OPENING_TOKENS) // PAGE_SIZE * PAGE_SIZE
+    prompt_end = settled(sequence.prompt_length)
     return {tokens for tokens in (sequence.branch, prompt_end) if chunk.start < tokens <= chunk.end}
 
 
@@ -45,16 +43,11 @@ class StateSlots:
         self.pool = PagePool(total, self._index)
         self.most_sequences = total // SLOTS_PER_SEQUENCE
 
-    def resumable_pages(self, sequence: Sequence, cached: int) -> int:
-        """How many of its `cached` pages it can skip: those up to the last checkpoint among them."""
-        for pages in range(cached, 0, -1):
-            if self._checkpoint(sequence, pages * PAGE_SIZE) is not None:
-                return pages
-        return 0
+    def can_resume(self, sequence: Sequence, pages: int) -> bool:
+        return self._checkpoint(sequence, pages * PAGE_SIZE) is not None
 
-    def resume(self, sequence: Sequence, branch: int) -> None:
+    def resume(self, sequence: Sequence) -> None:
         """Give an admitted sequence the checkpoint after the tokens that it skips, if it skips any."""
-        sequence.branch = branch
         slot = self._checkpoint(sequence, sequence.computed) if sequence.computed else None
         if slot is not None:
             self.pool.share(slot)

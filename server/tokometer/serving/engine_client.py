@@ -188,7 +188,9 @@ class EngineClient:
                 self._advance(member, report.at, progress)
 
     def _book_cache(self, report: Report) -> None:
-        use = CacheUse(report.used_pages, report.cached_pages, report.used_state_slots)
+        use = CacheUse(
+            report.used_pages, report.cached_pages, report.used_state_slots, report.used_window_pages
+        )
         self._ledger.publish_cache_use(self._model, use)
         if report.preempted:
             self._ledger.book_preemptions(self._model, len(report.preempted))

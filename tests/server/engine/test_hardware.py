@@ -2,6 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.support.engines import NO_WINDOW
 from tokometer.engine.hardware import available_memory, usable_cores
 from tokometer.engine.sizing import fit
 from tokometer.errors import StartupError
@@ -75,7 +76,10 @@ def test_memory_follows_a_containers_limit(tmp_path, groups, folder, limit, usag
 
 
 def test_the_kv_cache_is_sized_from_what_the_weights_leave():
-    config, gigabyte = SimpleNamespace(kv_bytes_per_token=1 << 16, state_bytes=0, positions=8192), 1 << 30
+    config, gigabyte = (
+        SimpleNamespace(kv_bytes_per_token=1 << 16, state_bytes=0, positions=8192, **NO_WINDOW),
+        1 << 30,
+    )
     sizes = [16 * fit(config, EngineSettings(), 3 * gigabyte // 4, n * gigabyte).pages for n in (2, 5, 64)]
     assert sizes == [8192, 32768, 65536]
     with pytest.raises(StartupError, match=r"needs 4\.6 GB of memory and 2\.1 GB is available"):
@@ -86,7 +90,7 @@ def test_the_kv_cache_is_sized_from_what_the_weights_leave():
 
 def test_recurrent_states_get_a_share_of_the_memory():
     config, gigabyte = (
-        SimpleNamespace(kv_bytes_per_token=1 << 14, state_bytes=1 << 26, positions=8192),
+        SimpleNamespace(kv_bytes_per_token=1 << 14, state_bytes=1 << 26, positions=8192, **NO_WINDOW),
         1 << 30,
     )
     sizes = {n: fit(config, EngineSettings(), 3 * gigabyte // 4, n * gigabyte // 2) for n in (3, 10, 128)}

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.support.engines import NO_WINDOW
 from tokometer.engine.messages import Allowance
 from tokometer.engine.sizing import fit, fit_among_models
 from tokometer.errors import ShortOfMemory, StartupError
@@ -12,7 +13,7 @@ from tokometer.settings import EngineSettings
 GB = 1 << 30
 # With its weights and working memory, one context of this model takes 1.5 GB.
 MODEL = (
-    SimpleNamespace(kv_bytes_per_token=1 << 16, state_bytes=0, positions=8192),
+    SimpleNamespace(kv_bytes_per_token=1 << 16, state_bytes=0, positions=8192, **NO_WINDOW),
     EngineSettings(),
     3 * GB // 4,
 )
