@@ -5,7 +5,10 @@
 namespace tokometer {
 namespace {
 
-constexpr int kMostPartials = 1 << 15;  // 36 MB, which the engine's working memory allows for
+constexpr int kMostPartials = 1 << 15;
+constexpr size_t kMostPartialBytes = 34 << 20;  // which the engine's working memory allows for
+
+size_t partial_bytes(const Attention& op) { return kPartialHeaderBytes + op.width * sizeof(float); }
 
 // The blocks that some consecutive queries of a run see.
 AttentionTask task_of(const Attention& op, const TokenRun& run, int first, int end) {
@@ -40,7 +43,7 @@ void check_horizons(const int32_t* horizons, int tokens, int length) {
 void Runtime::attention(const Attention& op, const Sequences& sequences, const Bounds& bounds) {
   find_runs(op, sequences, bounds);
   share_out_queries(op);
-  auto* partials = reinterpret_cast<Partial*>(scratch(partials_ * sizeof(Partial)));
+  uint8_t* partials = scratch(partials_ * partial_bytes(op));
   pool_.run(writes_.size(), [&](int i, int) { kernels_.rotate_and_cache(op, writes_[i]); });
   pool_.run(tasks_.size(), [&](int i, int) { kernels_.attend(op, tasks_[i], partials); });
   pool_.run(merges_.size(), [&](int i, int) { kernels_.merge(op, merges_[i], partials); });
@@ -92,7 +95,7 @@ void Runtime::share_out_queries(const Attention& op) {
 
   int64_t partials = 0;
   for (const AttentionTask& task : tasks_) partials += task.queries * (task.end_block - task.first_block);
-  const bool by_blocks = partials <= kMostPartials;
+  const bool by_blocks = partials <= kMostPartials && partials * partial_bytes(op) <= kMostPartialBytes;
   if (by_blocks) plan_attention(op, queries, true);
   if (fewer_than(pool_.threads())) plan_attention(op, 1, by_blocks);
 }

@@ -51,6 +51,11 @@ NB_MODULE(_native, module) {
       .value("none", Activation::none)
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh);
+  nb::enum_<Pointwise>(module, "Pointwise")
+      .value("clear", Pointwise::clear)
+      .value("rescale", Pointwise::rescale)
+      .value("multiply", Pointwise::multiply)
+      .value("soft_cap", Pointwise::soft_cap);
 
   nb::enum_<CacheFormat>(module, "CacheFormat")
       .value("int16", CacheFormat::int16)
@@ -60,7 +65,8 @@ NB_MODULE(_native, module) {
   nb::class_<PackedMatrix>(module, "PackedMatrix").def_prop_ro("nbytes", &PackedMatrix::bytes);
 
   nb::class_<ExpertSet>(module, "ExpertSet")
-      .def(nb::init<std::vector<PackedParts>, std::vector<PackedMatrix>>());
+      .def(nb::init<std::vector<PackedParts>, std::vector<PackedMatrix>, ExpertSet::Biases,
+                    ExpertSet::Biases>());
 
   // Without noconvert a tensor of another type or layout would be copied, and results lost.
   nb::class_<Program>(module, "Program")
@@ -72,9 +78,11 @@ NB_MODULE(_native, module) {
       .def("add_normed", &Program::add_normed, "x"_a.noconvert(), "norm"_a, "eps"_a, "out"_a.noconvert())
       .def("layer_norm", &Program::layer_norm, "x"_a.noconvert(), "weight"_a, "bias"_a, "eps"_a,
            "out"_a.noconvert())
+      .def("pointwise", &Program::pointwise, "kind"_a, "x"_a.noconvert().none(), "constant"_a,
+           "out"_a.noconvert())
       .def("experts", &Program::experts, "x"_a.noconvert(), "norm"_a.none(), "eps"_a, "logits"_a.noconvert(),
            "matrices"_a, "active"_a, "renormalise"_a, "shared"_a, "gate"_a, "scale"_a, "out"_a.noconvert(),
-           "read_count"_a.noconvert())
+           "read_count"_a.noconvert(), "scales"_a.none(), "clamp"_a.none())
       .def("delta", &Program::delta, "projected"_a.noconvert(), "key_heads"_a, "key_dim"_a, "tiled"_a,
            "conv"_a, "decay"_a, "step_bias"_a, "norm"_a, "eps"_a, "states"_a.noconvert(),
            "starts"_a.noconvert(), "load_slots"_a.noconvert(), "save_slots"_a.noconvert(),
@@ -83,7 +91,8 @@ NB_MODULE(_native, module) {
            "query_norm"_a.none(), "key_norm"_a.none(), "eps"_a, "scale"_a, "window"_a, "cache_format"_a,
            "cache"_a.noconvert(), "starts"_a.noconvert(), "lengths"_a.noconvert(), "page_table"_a.noconvert(),
            "out"_a.noconvert(), "horizons"_a.noconvert() = nb::none(), "positions"_a.noconvert() = nb::none(),
-           "rope_axes"_a.noconvert() = nb::none());
+           "rope_axes"_a.noconvert() = nb::none(), "rope_spread"_a = false, "kv_parts"_a = 2,
+           "value_norm"_a = nb::none(), "query_scales"_a = nb::none(), "sinks"_a = nb::none());
 
   nb::class_<Runtime>(module, "Runtime")
       .def(nb::init<const std::string&, int>())

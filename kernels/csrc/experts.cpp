@@ -26,6 +26,9 @@ void route(const Experts& op, int row, Pick* picks) {
   for (int i = 0; i < (op.renormalise ? op.active : routed); ++i)
     total += weight(op.renormalise ? picks[i].expert : i);
   for (int i = 0; i < op.active; ++i) picks[i].weight = weight(picks[i].expert) / total;
+  if (op.scales) {
+    for (int i = 0; i < op.active; ++i) picks[i].weight *= op.scales[picks[i].expert];
+  }
   if (op.shared) picks[op.active] = {routed, 1 / (1 + std::exp(-logits[routed])), 0};
 }
 
@@ -58,22 +61,38 @@ void Runtime::experts(const Experts& op) {
   for (int expert = 0, first = 0; expert < op.count; first = expert_ends_[expert++]) {
     const int rows = expert_ends_[expert] - first, inner_width = op.down[expert].inputs;
     if (rows == 0) continue;
-    split_linear({op.x,
-                  &expert_rows_[first],
-                  rows,
-                  op.norm,
-                  op.eps,
-                  {},
-                  nullptr,
-                  op.gate,
-                  1,
-                  false,
-                  inner,
-                  inner_width,
-                  inner_width},
-                 op.gate_up[expert], ups_);
-    downs_.push_back({inner, nullptr, rows, nullptr, 0, op.down[expert], nullptr, Gate::none, 1, false,
-                      results + size_t(first) * width, width, width});
+    const Linear gate_up{
+        .x = op.x,
+        .row_index = &expert_rows_[first],
+        .rows = rows,
+        .norm = op.norm,
+        .eps = op.eps,
+        .matrix = {},
+        .bias = op.gate_up_biases ? op.gate_up_biases[expert] : nullptr,
+        .gate = op.gate,
+        .scale = 1,
+        .add = false,
+        .out = inner,
+        .out_width = inner_width,
+        .out_stride = inner_width,
+        .clamp = op.clamp,
+    };
+    split_linear(gate_up, op.gate_up[expert], ups_);
+    downs_.push_back({
+        .x = inner,
+        .row_index = nullptr,
+        .rows = rows,
+        .norm = nullptr,
+        .eps = 0,
+        .matrix = op.down[expert],
+        .bias = op.down_biases ? op.down_biases[expert] : nullptr,
+        .gate = Gate::none,
+        .scale = 1,
+        .add = false,
+        .out = results + size_t(first) * width,
+        .out_width = width,
+        .out_stride = width,
+    });
     inner += size_t(rows) * inner_width;
   }
   *op.read_count += downs_.size() - op.shared;

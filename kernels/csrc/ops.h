@@ -25,7 +25,14 @@ constexpr const char* kFormatNames[] = {
 constexpr int kFormatCount = sizeof kFormatNames / sizeof *kFormatNames;
 
 // A gated matrix alternates kPanel / 2 gate outputs with as many of the outputs that they gate.
-enum class Gate { none, silu, gelu_tanh };
+enum class Gate { none, silu, gelu_tanh, clamped };
+
+// Of Gate::clamped, which is gate * sigmoid(alpha * gate) * (up + 1). The gate is first cut off above
+// `limit`, and up on both sides.
+struct GateClamp {
+  float limit;
+  float alpha;
+};
 
 // What a matrix with no gate may apply to each output.
 enum class Activation { none, gelu, gelu_tanh };
@@ -54,6 +61,7 @@ struct Linear {
   int out_stride;          // more than out_width for one part of a matrix
   bool gates_out = false;  // the matrix is all gates, and `out` holds what they gate
   Activation activation = Activation::none;
+  GateClamp clamp = {};
 };
 
 // Rows that stay in registers together, with their activations in the form the format multiplies.
@@ -98,7 +106,7 @@ struct FormatKernels {
 //   steps    [2][kPage]              the keys', then the values'
 // The width is the head's, rounded up to kPage.
 constexpr int kPage = 16;
-constexpr int kMaxHeadWidth = 256;
+constexpr int kMaxHeadWidth = 512;
 // Each block of keys has a softmax of its own, and the blocks are merged in order. So the result is the same
 // however a sequence's tokens come in steps, and whether or not threads share its context.
 constexpr int kBlockPages = 16;
@@ -112,7 +120,7 @@ constexpr size_t page_bytes(CacheFormat format, int width) {
 }
 
 struct Attention {
-  float* qkv;  // [tokens][heads + 2 * kv_heads][head_dim], and as many heads again if gated
+  float* qkv;  // [tokens][heads + kv_parts * kv_heads][head_dim], and as many heads again if gated
   bool gated;  // each output is scaled by the sigmoid of one of those
   int heads;
   int kv_heads;
@@ -133,6 +141,13 @@ struct Attention {
   const int32_t* positions = nullptr;  // [tokens][axes]: what to rotate by, if not the place in the sequence
   const int32_t* rope_axes = nullptr;  // [rotary_dim / 2]: each frequency's axis, if not the first
   int axes = 0;
+  bool rope_spread = false;  // a pair of dimensions lies head_dim / 2 apart, not rotary_dim / 2
+  // 2 if qkv has keys and values. 1 if its keys are also the values. 0 if the cache has both already.
+  int kv_parts = 2;
+  // Each of these may be null too.
+  const float* value_norm = nullptr;
+  const float* query_scales = nullptr;  // [positions]: a factor on `scale`
+  const float* sinks = nullptr;         // [heads]: a score that joins each softmax, and has no value
 };
 
 // Consecutive tokens of one sequence, for one KV head.
@@ -146,10 +161,13 @@ struct TokenRun {
 
 // The softmax of one query head over some keys, not yet divided by its total.
 struct Partial {
-  alignas(64) float values[kMaxHeadWidth];
   float peak;  // the largest score, as a power of two
   float total;
+  alignas(64) float values[kMaxHeadWidth];
 };
+
+// Those that tasks leave for a merge lie one after another, each cut off after the head's width.
+constexpr size_t kPartialHeaderBytes = offsetof(Partial, values);
 
 // Some of a run's queries, numbered token-major over its group of heads, against some blocks of keys.
 struct AttentionTask {
@@ -165,8 +183,9 @@ struct AttentionTask {
 // A slot holds one sequence's recurrent state in one layer: the convolution's last inputs, as
 // [taps - 1][channels], and then each value head's matrix.
 constexpr int kMaxTaps = 8;
-constexpr int kStrip = 16;          // columns of a head's matrix that lie together
-constexpr int kConvChannels = 256;  // convolved as one item
+constexpr int kMaxDeltaWidth = 256;  // of a head
+constexpr int kStrip = 16;           // columns of a head's matrix that lie together
+constexpr int kConvChannels = 256;   // convolved as one item
 
 struct Delta {
   // [rows][width]: queries, keys and values, which are the channels; then the output's gates; then a
@@ -207,6 +226,14 @@ struct LayerNorm {
   float eps;
 };
 
+// What becomes of each number y of a row, given the same place x of another row, or a constant c.
+enum class Pointwise {
+  clear,     // 0
+  rescale,   // y * c
+  multiply,  // y * x
+  soft_cap,  // c * tanh(y / c)
+};
+
 struct Sampling {
   float temperature;  // 0 picks the largest logit
   int top_k;          // 0 keeps all
@@ -224,8 +251,8 @@ struct Kernels {
   // Applies the bias, the gate or activation, and the scale to a panel's totals, and writes them to `out`.
   void (*finish_panel)(Linear, int panel, int first_row, int rows, const PanelRow* totals);
   void (*rotate_and_cache)(const Attention&, const TokenRun&);
-  void (*attend)(const Attention&, const AttentionTask&, Partial* partials);
-  void (*merge)(const Attention&, const AttentionTask& first, const Partial* partials);
+  void (*attend)(const Attention&, const AttentionTask&, uint8_t* partials);
+  void (*merge)(const Attention&, const AttentionTask& first, const uint8_t* partials);
   void (*convolve)(const Delta&, const StateRun&, int first_channel);
   // Leaves what the queries read from these columns of a head in `out`, for finish_delta.
   void (*delta_rule)(const Delta&, const StateRun&, int head, int first_column, int end_column);
@@ -233,6 +260,7 @@ struct Kernels {
   void (*add_scaled)(const float* x, int width, float scale, float* out);
   void (*add_normed)(const float* x, int width, const float* norm, float eps, float* out);
   void (*layer_norm)(const LayerNorm&, const float* x, float* out);  // of one row, which may be in place
+  void (*pointwise)(Pointwise, const float* x, float constant, int count, float* out);
   // Returns -1 if the logits hold NaN, +infinity or nothing finite.
   int (*sample)(const float* logits, int count, const Sampling&, float* scratch);
   uint32_t (*read_memory)(const uint8_t* from, size_t bytes);

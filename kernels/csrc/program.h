@@ -17,6 +17,7 @@ namespace tokometer {
 template <class T, int Dimensions>
 using Array = nanobind::ndarray<T, nanobind::ndim<Dimensions>, nanobind::c_contig, nanobind::device::cpu>;
 using Rows = Array<float, 2>;
+using StridedRows = nanobind::ndarray<float, nanobind::ndim<2>, nanobind::device::cpu>;
 using Indices = Array<int32_t, 1>;
 using OptionalVector = std::optional<Array<float, 1>>;
 
@@ -57,21 +58,36 @@ inline Parts parts_of(const PackedParts& packed, bool gated, int inputs, int wid
   return parts;
 }
 
+inline const float* bias_of(const OptionalVector& bias, const Parts& parts) {
+  int panels = 0;
+  for (const Matrix& part : parts) panels += panels_for(part.outputs);
+  return data_of(bias, panels * kPanel, "the bias is not padded to whole panels");
+}
+
 // The matrices of a layer's experts, checked once for all the programs that use them.
 struct ExpertSet {
-  ExpertSet(std::vector<PackedParts> gate_ups, std::vector<PackedMatrix> downs)
-      : held(std::move(gate_ups), std::move(downs)) {
-    require(!held.first.empty() && held.first.size() == held.second.size(), "each expert needs two matrices");
-    for (size_t i = 0; i < held.first.size(); ++i) {
-      const Matrix& second = down.emplace_back(held.second[i].view);
+  using Biases = std::vector<OptionalVector>;
+
+  ExpertSet(const std::vector<PackedParts>& gate_ups, const std::vector<PackedMatrix>& downs,
+            const Biases& gate_up_biases, const Biases& down_biases)
+      : held(gate_ups, downs, gate_up_biases, down_biases) {
+    const size_t count = downs.size();
+    require(count > 0 && gate_ups.size() == count, "each expert needs two matrices");
+    require(gate_up_biases.size() == count && down_biases.size() == count,
+            "each matrix needs a bias or None");
+    for (size_t i = 0; i < count; ++i) {
+      const Matrix& second = down.emplace_back(downs[i].view);
       require(second.outputs == down[0].outputs, "the experts differ in width");
-      gate_up.push_back(parts_of(held.first[i], true, second.outputs, second.inputs));
+      gate_up.push_back(parts_of(gate_ups[i], true, second.outputs, second.inputs));
+      gate_up_bias.push_back(bias_of(gate_up_biases[i], gate_up[i]));
+      down_bias.push_back(bias_of(down_biases[i], {second}));
     }
   }
 
-  std::pair<std::vector<PackedParts>, std::vector<PackedMatrix>> held;
+  std::tuple<std::vector<PackedParts>, std::vector<PackedMatrix>, Biases, Biases> held;
   std::vector<Parts> gate_up;
   std::vector<Matrix> down;
+  std::vector<const float*> gate_up_bias, down_bias;
 };
 
 // Each operation captures its arrays, which keeps their memory alive.
@@ -90,8 +106,6 @@ struct Program {
               OptionalVector bias, Gate gate, float scale, bool add, Rows out, Activation activation) {
     const int width = out.shape(1);
     const Parts parts = parts_of(matrix, gate != Gate::none, x.shape(1), width);
-    int panels = 0;
-    for (const Matrix& part : parts) panels += panels_for(part.outputs);
     require(out.shape(0) == (rows ? rows->size() : x.shape(0)), "out has the wrong number of rows");
     require(!add || gate == Gate::none || parts.size() == 1,
             "a gated matrix of two formats cannot add to out");
@@ -103,7 +117,7 @@ struct Program {
         .norm = data_of(norm, x.shape(1), "the norm has the wrong size"),
         .eps = eps,
         .matrix = {},
-        .bias = data_of(bias, panels * kPanel, "the bias is not padded to whole panels"),
+        .bias = bias_of(bias, parts),
         .gate = gate,
         .scale = scale,
         .add = add,
@@ -137,9 +151,20 @@ struct Program {
     });
   }
 
+  void pointwise(Pointwise kind, std::optional<StridedRows> x, float constant, Rows out) {
+    require(x.has_value() == (kind == Pointwise::multiply), "only a product takes x");
+    require(!x || (x->shape(0) == out.shape(0) && x->shape(1) == out.shape(1)), "x and out disagree");
+    require(!x || x->shape(1) <= 1 || x->stride(1) == 1, "the columns of x must be neighbours");
+    require(kind != Pointwise::soft_cap || constant > 0, "the cap must be positive");
+    operations.push_back([=](Runtime& runtime) {
+      runtime.pointwise(kind, x ? x->data() : nullptr, x ? x->stride(0) : 0, constant, out.shape(0),
+                        out.shape(1), out.data());
+    });
+  }
+
   void experts(Rows x, OptionalVector norm, float eps, Rows logits, std::shared_ptr<ExpertSet> set,
                int active, bool renormalise, bool shared, Gate gate, float scale, Rows out,
-               Indices read_count) {
+               Indices read_count, OptionalVector scales, std::optional<std::tuple<float, float>> clamp) {
     const int count = set->down.size(), width = set->down[0].outputs;
     require(int(x.shape(1)) == width && int(out.shape(1)) == width && int(logits.shape(1)) == count,
             "x, the logits or out has the wrong width");
@@ -147,6 +172,7 @@ struct Program {
             "x, the logits and out disagree");
     require(active > 0 && active <= count - shared && gate != Gate::none && read_count.size() == 1,
             "the routing is malformed");
+    const auto [limit, alpha] = clamp.value_or(std::tuple(0.f, 0.f));
     const Experts op{
         .x = x.data(),
         .rows = int(x.shape(0)),
@@ -159,14 +185,17 @@ struct Program {
         .shared = shared,
         .gate_up = set->gate_up.data(),
         .down = set->down.data(),
-        .gate = gate,
+        .gate = clamp ? Gate::clamped : gate,
         .scale = scale,
         .out = out.data(),
         .read_count = read_count.data(),
+        .clamp = {limit, alpha},
+        .scales = data_of(scales, count - shared, "each routed expert needs a scale"),
+        .gate_up_biases = set->gate_up_bias.data(),
+        .down_biases = set->down_bias.data(),
     };
-    operations.push_back([op, held = std::tuple(x, norm, logits, set, out, read_count)](Runtime& runtime) {
-      runtime.experts(op);
-    });
+    operations.push_back([op, held = std::tuple(x, norm, logits, set, out, read_count, scales)](
+                             Runtime& runtime) { runtime.experts(op); });
   }
 
   void delta(Rows projected, int key_heads, int key_dim, bool tiled, Rows conv, Array<float, 1> decay,
@@ -176,7 +205,7 @@ struct Program {
     const int channels = 2 * key_heads * key_dim + heads * value_dim;
     require(key_heads > 0 && heads % key_heads == 0 && int(step_bias.size()) == heads,
             "value heads must be a multiple of key heads");
-    require(key_dim > 0 && key_dim <= kMaxHeadWidth && value_dim <= kMaxHeadWidth,
+    require(key_dim > 0 && key_dim <= kMaxDeltaWidth && value_dim <= kMaxDeltaWidth,
             "heads wider than 256 are not supported");
     require(taps > 0 && taps <= kMaxTaps && int(conv.shape(1)) == channels,
             "the convolution has the wrong shape");
@@ -218,15 +247,18 @@ struct Program {
                  OptionalVector key_norm, float eps, float scale, int window, CacheFormat cache_format,
                  Array<float, 3> cache, Indices starts, Indices lengths, Array<int32_t, 2> page_table,
                  Rows out, std::optional<Indices> horizons, std::optional<Array<int32_t, 2>> positions,
-                 std::optional<Indices> rope_axes) {
+                 std::optional<Indices> rope_axes, bool rope_spread, int kv_parts, OptionalVector value_norm,
+                 OptionalVector query_scales, OptionalVector sinks) {
     require(heads > 0 && window > 0 && scale >= 0, "heads, window or scale is out of range");
     const int kv_heads = cache.shape(1), head_dim = out.shape(1) / heads;
     const int width = (head_dim + kPage - 1) / kPage * kPage;
     require(kv_heads > 0 && heads % kv_heads == 0, "heads must be a multiple of KV heads");
-    require(width <= kMaxHeadWidth, "heads wider than 256 are not supported");
+    require(width <= kMaxHeadWidth, "heads wider than 512 are not supported");
     require(cache.shape(2) * sizeof(float) == page_bytes(cache_format, width),
             "the cache has the wrong shape");
-    require(int(qkv.shape(1)) == ((1 + gated) * heads + 2 * kv_heads) * head_dim, "qkv has the wrong width");
+    require(kv_parts >= 0 && kv_parts <= 2, "qkv has at most keys and values beside its queries");
+    require(int(qkv.shape(1)) == ((1 + gated) * heads + kv_parts * kv_heads) * head_dim,
+            "qkv has the wrong width");
     require(out.shape(0) == qkv.shape(0) && out.shape(1) % heads == 0, "out has the wrong shape");
     require(int(rope.shape(1)) <= head_dim && rope.shape(1) % 2 == 0, "rope has the wrong width");
     require(starts.size() == lengths.size() + 1 && page_table.shape(0) == lengths.size(),
@@ -256,13 +288,19 @@ struct Program {
         .positions = positions ? positions->data() : nullptr,
         .rope_axes = rope_axes ? rope_axes->data() : nullptr,
         .axes = positions ? int(positions->shape(1)) : 0,
+        .rope_spread = rope_spread,
+        .kv_parts = kv_parts,
+        .value_norm = data_of(value_norm, head_dim, "the value norm has the wrong size"),
+        .query_scales = data_of(query_scales, rope.shape(0), "each position needs a query scale"),
+        .sinks = data_of(sinks, heads, "each head needs a sink"),
     };
     const Sequences sequences{int(lengths.size()), starts.data(), lengths.data(), page_table.data(),
                               int(page_table.shape(1))};
     const Bounds bounds{int(qkv.shape(0)), int(cache.shape(0)), int(rope.shape(0))};
-    operations.push_back([=, held = std::tuple(qkv, rope, query_norm, key_norm, cache, starts, lengths,
-                                               page_table, out, horizons, positions, rope_axes)](
-                             Runtime& runtime) { runtime.attention(op, sequences, bounds); });
+    operations.push_back(
+        [=, held = std::tuple(qkv, rope, query_norm, key_norm, cache, starts, lengths, page_table, out,
+                              horizons, positions, rope_axes, value_norm, query_scales,
+                              sinks)](Runtime& runtime) { runtime.attention(op, sequences, bounds); });
   }
 };
 

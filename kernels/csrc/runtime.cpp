@@ -99,6 +99,18 @@ void Runtime::layer_norm(const LayerNorm& norm, const float* x, int rows, float*
   });
 }
 
+void Runtime::pointwise(Pointwise kind, const float* x, int64_t x_stride, float constant, int rows, int width,
+                        float* out) {
+  constexpr int kItemColumns = 8192;  // so that threads share even one row of logits
+  const int parts = divide_up(width, kItemColumns);
+  pool_.run(rows * parts, [&](int item, int) {
+    const int64_t row = item / parts;
+    const int first = item % parts * kItemColumns;
+    kernels_.pointwise(kind, x ? x + row * x_stride + first : nullptr, constant,
+                       std::min(kItemColumns, width - first), out + row * width + first);
+  });
+}
+
 void Runtime::delta(Delta op, int sequences, const int32_t* starts, const int32_t* load_slots, int rows,
                     int slots) {
   check_indices(starts, sequences + 1, rows + 1, "a sequence's first row");

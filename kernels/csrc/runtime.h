@@ -53,6 +53,11 @@ struct Experts {
   float scale;
   float* out;
   int32_t* read_count;  // rises by the number of routed experts whose weights were read
+  GateClamp clamp = {};
+  const float* scales = nullptr;  // may be null: a factor on each routed expert's weight
+  // For each expert, in whole panels. The lists may be null, and so may their entries.
+  const float* const* gate_up_biases = nullptr;
+  const float* const* down_biases = nullptr;
 };
 
 struct Pick {
@@ -80,6 +85,9 @@ class Runtime {
   void linear(std::span<const Linear> parts, int x_rows);
   void add_normed(const float* x, int rows, int width, const float* norm, float eps, float* out);
   void layer_norm(const LayerNorm& norm, const float* x, int rows, float* out);
+  // `x` may be null, and its rows are `x_stride` apart.
+  void pointwise(Pointwise kind, const float* x, int64_t x_stride, float constant, int rows, int width,
+                 float* out);
   void experts(const Experts& op);
   void delta(Delta op, int sequences, const int32_t* starts, const int32_t* load_slots, int rows, int slots);
   void attention(const Attention& op, const Sequences& sequences, const Bounds& bounds);

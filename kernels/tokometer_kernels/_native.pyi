@@ -38,6 +38,12 @@ class Activation(Enum):
     gelu = 1
     gelu_tanh = 2
 
+class Pointwise(Enum):
+    clear = 0
+    rescale = 1
+    multiply = 2
+    soft_cap = 3
+
 class CacheFormat(Enum):
     int16 = 0
     int8 = 1
@@ -50,7 +56,12 @@ class PackedMatrix:
 
 class ExpertSet:
     def __init__(
-        self, gate_ups: Sequence[Sequence[PackedMatrix]], downs: Sequence[PackedMatrix], /
+        self,
+        gate_ups: Sequence[Sequence[PackedMatrix]],
+        downs: Sequence[PackedMatrix],
+        gate_up_biases: Sequence[Tensor | None],
+        down_biases: Sequence[Tensor | None],
+        /,
     ) -> None: ...
 
 class Program:
@@ -71,6 +82,7 @@ class Program:
     ) -> None: ...
     def add_normed(self, x: Tensor, norm: Tensor, eps: float, out: Tensor) -> None: ...
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, out: Tensor) -> None: ...
+    def pointwise(self, kind: Pointwise, x: Tensor | None, constant: float, out: Tensor) -> None: ...
     def experts(
         self,
         x: Tensor,
@@ -85,6 +97,8 @@ class Program:
         scale: float,
         out: Tensor,
         read_count: Tensor,
+        scales: Tensor | None,
+        clamp: tuple[float, float] | None,
     ) -> None: ...
     def delta(
         self,
@@ -123,6 +137,11 @@ class Program:
         horizons: Tensor | None = None,
         positions: Tensor | None = None,
         rope_axes: Tensor | None = None,
+        rope_spread: bool = False,
+        kv_parts: int = 2,
+        value_norm: Tensor | None = None,
+        query_scales: Tensor | None = None,
+        sinks: Tensor | None = None,
     ) -> None: ...
 
 class Runtime:

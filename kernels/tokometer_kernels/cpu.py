@@ -87,6 +87,15 @@ def packed_whole(matrix: Matrix) -> _native.PackedMatrix:
     return packed
 
 
+def expert_set_of(experts: Experts) -> _native.ExpertSet:
+    return _native.ExpertSet(
+        [packed_parts(matrix) for matrix in experts.gate_ups],
+        [packed_whole(matrix) for matrix in experts.downs],
+        [matrix.bias for matrix in experts.gate_ups],
+        [matrix.bias for matrix in experts.downs],
+    )
+
+
 def weight_of(norm: Norm | None) -> Tensor | None:
     return norm.weight if norm else None
 
@@ -225,6 +234,7 @@ class CpuKernels(Kernels):
             )
 
     def attend(self, qkv: Tensor, attention: Attention, cache: Tensor, batch: Batch, out: Tensor) -> None:
+        _, key_heads, value_heads, _ = attention.qkv_heads
         with self._program() as program:
             program.attention(
                 qkv=qkv,
@@ -233,7 +243,7 @@ class CpuKernels(Kernels):
                 rope=attention.rope,
                 query_norm=weight_of(attention.query_norm),
                 key_norm=weight_of(attention.key_norm),
-                eps=attention.query_norm.eps if attention.query_norm else 0.0,
+                eps=attention.norm_eps,
                 scale=attention.scale,
                 window=attention.window or len(attention.rope),
                 cache_format=cache_format_of(attention),
@@ -245,6 +255,11 @@ class CpuKernels(Kernels):
                 horizons=batch.horizons,
                 positions=batch.positions,
                 rope_axes=attention.rope_axes,
+                rope_spread=attention.rope_spread,
+                kv_parts=(key_heads + value_heads) // attention.kv_heads,
+                value_norm=weight_of(attention.value_norm),
+                query_scales=attention.query_scales,
+                sinks=attention.sinks,
             )
 
     def recur(self, projected: Tensor, rule: DeltaRule, states: Tensor, batch: Batch, out: Tensor) -> None:
@@ -270,9 +285,8 @@ class CpuKernels(Kernels):
         self, x: Tensor, logits: Tensor, experts: Experts, out: Tensor, norm: Norm, scale: float = 1.0
     ) -> None:
         if experts not in self._expert_sets:
-            gate_ups = [packed_parts(matrix) for matrix in experts.gate_ups]
-            downs = [packed_whole(matrix) for matrix in experts.downs]
-            self._expert_sets[experts] = _native.ExpertSet(gate_ups, downs)
+            self._expert_sets[experts] = expert_set_of(experts)
+        clamp = experts.clamp
         with self._program() as program:
             program.experts(
                 x=x,
@@ -287,6 +301,8 @@ class CpuKernels(Kernels):
                 scale=scale,
                 out=out,
                 read_count=experts.read_count,
+                scales=experts.scales,
+                clamp=(clamp.limit, clamp.alpha) if clamp else None,
             )
 
     def add_normed(self, x: Tensor, norm: Norm, out: Tensor) -> None:
@@ -296,6 +312,22 @@ class CpuKernels(Kernels):
     def layer_norm(self, x: Tensor, norm: LayerNorm, out: Tensor) -> None:
         with self._program() as program:
             program.layer_norm(x, norm.weight, norm.bias, norm.eps, out)
+
+    def clear(self, out: Tensor) -> None:
+        with self._program() as program:
+            program.pointwise(_native.Pointwise.clear, None, 0.0, out)
+
+    def rescale(self, out: Tensor, scale: float) -> None:
+        with self._program() as program:
+            program.pointwise(_native.Pointwise.rescale, None, scale, out)
+
+    def multiply(self, x: Tensor, out: Tensor) -> None:
+        with self._program() as program:
+            program.pointwise(_native.Pointwise.multiply, x, 0.0, out)
+
+    def soft_cap(self, out: Tensor, cap: float) -> None:
+        with self._program() as program:
+            program.pointwise(_native.Pointwise.soft_cap, None, cap, out)
 
     def sample(self, logits: Tensor, settings: Sequence[Sampling]) -> list[int]:
         return self._runtime.sample(logits, settings)

@@ -127,10 +127,7 @@ class ClampedGate:
 
 @dataclass(frozen=True, eq=False)
 class Experts:
-    """One layer's mixture of gated MLPs, of which each row uses the `active` ones with the largest logits.
-
-    Either all of the gate_ups have a bias or none has, and so with the downs.
-    """
+    """One layer's mixture of gated MLPs, of which each row uses the `active` ones with the largest logits."""
 
     gate_ups: tuple[Matrix, ...]
     downs: tuple[Matrix, ...]

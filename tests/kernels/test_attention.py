@@ -34,11 +34,7 @@ def run_steps(kernels, attention):
     for counts in STEPS:
         rows, lengths = sum(counts), lengths + int32(counts)
         batch = Batch(int32([0] * rows), int32([0, *accumulate(counts)]), lengths, table, *[int32([])] * 3)
-        qkv = torch.randn(
-            rows,
-            ((1 + attention.gated) * attention.heads + 2 * attention.kv_heads) * attention.head_dim,
-            generator=generator,
-        )
+        qkv = torch.randn(rows, sum(attention.qkv_heads) * attention.head_dim, generator=generator)
         outputs.append(torch.empty(rows, attention.heads * attention.head_dim))
         kernels.attend(qkv, attention, cache, batch, outputs[-1])
     return torch.cat(outputs)
@@ -111,11 +107,12 @@ def test_a_large_dimension_in_keys_and_values_does_not_drown_the_others(kernels,
 
 @pytest.mark.parametrize("cache_format", CACHE_FORMATS)
 @pytest.mark.parametrize("size", [0, 1e-12, 1, -1, 1e6])
-@pytest.mark.parametrize("dimensions", [1, 2, 256])
+@pytest.mark.parametrize("dimensions", [1, 2, 256, 512])
 def test_heads_that_all_point_one_way_do_not_overflow(kernels, cache_format, size, dimensions):
     """Their products are the largest that any can have. The keys take turns at being the longer."""
-    attention = replace(make_attention(1, 1, 256, 0), cache_format=cache_format)
-    qkv = torch.zeros(600, 3, 256)
+    head_dim = max(256, dimensions)
+    attention = replace(make_attention(1, 1, head_dim, 0), cache_format=cache_format)
+    qkv = torch.zeros(600, 3, head_dim)
     qkv[:, :, :dimensions] = size
     qkv[::2, 1:] *= -0.5
     qkv = qkv.flatten(1)

@@ -34,6 +34,8 @@ inline void clear(Partial& result, int width) {
   result.total = 0;
 }
 
+inline size_t partial_bytes(const Attention& op) { return kPartialHeaderBytes + op.width * sizeof(float); }
+
 // Where a task's query lives.
 struct QueryPlace {
   int row, head, position;
@@ -52,8 +54,9 @@ struct QueryPlace {
       if (Page<Level>::kRotated) hadamard(result.values, op.width);
     });
     float* out = output(op);
-    const float* gates = op.gated ? head_at(op, row, op.heads + 2 * op.kv_heads + head) : nullptr;
-    const float inverse = 1 / result.total;
+    const float* gates = op.gated ? head_at(op, row, op.heads + op.kv_parts * op.kv_heads + head) : nullptr;
+    const float sunk = op.sinks ? exp(op.sinks[head] - result.peak / kLog2E) : 0;
+    const float inverse = 1 / (result.total + sunk);
     for (int i = 0; i < op.head_dim; i += kLanes) {
       Floats value = load(result.values + i) * inverse;
       if (gates) value /= 1 + exp(-load_first(gates + i, op.head_dim - i));
@@ -77,10 +80,12 @@ struct KeyBlock {
   alignas(64) float value_steps[kBlockKeys];
 
   KeyBlock(const Attention& op, const TokenRun& run, int block) : first_position(block * kBlockKeys) {
-    // Past the end the last page stands in, and its scores are masked.
-    const int first_page = block * kBlockPages, last_page = (run.position + run.tokens - 1) / kPage;
+    // Pages behind the window may be another sequence's by now. There and past the end, the nearest page
+    // that the run sees stands in, and its scores are masked.
+    const int first_page = max(0, run.position + 1 - op.window) / kPage;
+    const int last_page = (run.position + run.tokens - 1) / kPage;
     for (int i = 0; i < 2 * kBlockPages; ++i) {
-      pages[i] = Page<Level>::keys(op, run, min(first_page + i, last_page));
+      pages[i] = Page<Level>::keys(op, run, min(max(block * kBlockPages + i, first_page), last_page));
     }
     for (int i = 0; i < kBlockPages; ++i) {
       __builtin_memcpy(key_steps + i * kPage, Page<Level>::key_steps(pages[i], op.width),
@@ -267,11 +272,10 @@ void attend_block(const Attention& op, const KeyBlock<Level>& block, const Query
 }
 
 template <class Level>
-void attend_task(const Attention& op, const AttentionTask& task, Partial* partials) {
+void attend_task(const Attention& op, const AttentionTask& task, uint8_t* partials) {
   Query queries[kMostTaskQueries];
-  Partial whole[kMostTaskQueries];
+  Partial results[kMostTaskQueries];
   const bool is_part = task.parts > 1;
-  Partial* results = is_part ? partials + task.partial : whole;
   for (int index = 0; index < task.queries; ++index) {
     const QueryPlace place(op, task, index);
     prefetch_head(op, head_at(op, place.row, place.head));
@@ -281,6 +285,7 @@ void attend_task(const Attention& op, const AttentionTask& task, Partial* partia
     const float step =
         round_head(op, head_at(op, place.row, place.head), Page<Level>::kRotated, queries[index].levels);
     queries[index].step = step * op.scale * kLog2E;
+    if (op.query_scales) queries[index].step *= op.query_scales[place.position];
     queries[index].oldest = max(0, place.position + 1 - op.window);
     queries[index].newest = op.horizons ? op.horizons[place.row] : place.position;
     clear(results[index], op.width);
@@ -289,20 +294,27 @@ void attend_task(const Attention& op, const AttentionTask& task, Partial* partia
   for (int number = task.first_block; number < task.end_block; ++number) {
     attend_block(op, KeyBlock<Level>(op, task.run, number), queries, task.queries, results);
   }
-  if (is_part) return;
-  for (int index = 0; index < task.queries; ++index) QueryPlace(op, task, index).write(op, whole[index]);
+  for (int index = 0; index < task.queries; ++index) {
+    if (is_part) {
+      __builtin_memcpy(partials + (task.partial + index) * partial_bytes(op), results + index,
+                       partial_bytes(op));
+    } else {
+      QueryPlace(op, task, index).write(op, results[index]);
+    }
+  }
 }
 
-inline void attend(const Attention& op, const AttentionTask& task, Partial* partials) {
+inline void attend(const Attention& op, const AttentionTask& task, uint8_t* partials) {
   with_level(op, [&]<class Level>() { attend_task<Level>(op, task, partials); });
 }
 
-inline void merge(const Attention& op, const AttentionTask& first, const Partial* partials) {
+inline void merge(const Attention& op, const AttentionTask& first, const uint8_t* partials) {
   for (int index = 0; index < first.queries; ++index) {
     Partial merged;
     clear(merged, op.width);
     for (int part = 0; part < first.parts; ++part) {
-      fold(partials[first.partial + part * first.queries + index], op.width, merged);
+      const uint8_t* partial = partials + (first.partial + part * first.queries + index) * partial_bytes(op);
+      fold(*reinterpret_cast<const Partial*>(partial), op.width, merged);
     }
     QueryPlace(op, first, index).write(op, merged);
   }

@@ -56,8 +56,8 @@ inline const float* gates_of(const Delta& op, int row) {
 
 // What one token does to one head.
 struct DeltaToken {
-  float query[kMaxHeadWidth];
-  float key[kMaxHeadWidth];
+  float query[kMaxDeltaWidth];
+  float key[kMaxDeltaWidth];
   const float* value;
   float* read;  // what the query finds in the state
   float beta;

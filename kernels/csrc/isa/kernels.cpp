@@ -6,6 +6,7 @@
 #include "integer_formats.h"
 #include "layer_norm.h"
 #include "linear.h"
+#include "pointwise.h"
 #include "residual.h"
 #include "sample.h"
 
@@ -47,6 +48,7 @@ extern const Kernels kKernels = {
     .add_scaled = add_scaled,
     .add_normed = add_normed,
     .layer_norm = layer_norm,
+    .pointwise = pointwise,
     .sample = sample,
     .read_memory = read_memory,
 };

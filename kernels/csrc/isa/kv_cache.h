@@ -59,7 +59,8 @@ float round_head(const Attention& op, const float* head, bool rotated, Level* le
 }
 
 inline float* head_at(const Attention& op, int row, int head) {
-  return op.qkv + (size_t(row) * ((1 + op.gated) * op.heads + 2 * op.kv_heads) + head) * op.head_dim;
+  return op.qkv +
+         (size_t(row) * ((1 + op.gated) * op.heads + op.kv_parts * op.kv_heads) + head) * op.head_dim;
 }
 
 // One head of consecutive tokens lies a whole row apart each time, which no hardware prefetcher follows.
@@ -80,18 +81,22 @@ inline const float* angles_of(const Attention& op, int row, int position, float*
   return mixed;
 }
 
+inline void normalise_head(const Attention& op, float* head, const float* norm) {
+  if (!norm) return;
+  const float normaliser = inverse_rms(head, op.head_dim, op.eps);
+  for (int i = 0; i < op.head_dim; ++i) head[i] *= normaliser * norm[i];
+}
+
 inline void rotate_head(const Attention& op, float* head, const float* norm, const float* angles) {
-  if (norm) {
-    const float normaliser = inverse_rms(head, op.head_dim, op.eps);
-    for (int i = 0; i < op.head_dim; ++i) head[i] *= normaliser * norm[i];
-  }
+  normalise_head(op, head, norm);
   const int half = op.rotary_dim / 2;
+  float* partners = head + (op.rope_spread ? op.head_dim / 2 : half);
   for (int i = 0; i < half; i += kLanes) {
     const int left = half - i;
     const Floats cos = load_first(angles + i, left), sin = load_first(angles + half + i, left);
-    const Floats a = load_first(head + i, left), b = load_first(head + half + i, left);
+    const Floats a = load_first(head + i, left), b = load_first(partners + i, left);
     store_first(head + i, a * cos - b * sin, left);
-    store_first(head + half + i, b * cos + a * sin, left);
+    store_first(partners + i, b * cos + a * sin, left);
   }
 }
 
@@ -114,8 +119,9 @@ void cache_token(const Attention& op, const TokenRun& run, int position, const f
 inline void rotate_and_cache(const Attention& op, const TokenRun& run) {
   const int group = op.heads / op.kv_heads;
   for (int row = run.row; row < run.row + run.tokens; ++row) {
-    prefetch_head(op, head_at(op, row, op.heads + run.kv_head));
-    prefetch_head(op, head_at(op, row, op.heads + op.kv_heads + run.kv_head));
+    for (int part = 0; part < op.kv_parts; ++part) {
+      prefetch_head(op, head_at(op, row, op.heads + part * op.kv_heads + run.kv_head));
+    }
   }
   for (int token = 0; token < run.tokens; ++token) {
     const int row = run.row + token, position = run.position + token;
@@ -124,11 +130,14 @@ inline void rotate_and_cache(const Attention& op, const TokenRun& run) {
     for (int head = run.kv_head * group; head < (run.kv_head + 1) * group; ++head) {
       rotate_head(op, head_at(op, row, head), op.query_norm, angles);
     }
+    if (op.kv_parts == 0) continue;
     float* key = head_at(op, row, op.heads + run.kv_head);
+    float copy_of_key[kMaxHeadWidth];
+    float* value = op.kv_parts == 1 ? copy_of_key : key + op.kv_heads * op.head_dim;
+    if (op.kv_parts == 1) __builtin_memcpy(value, key, op.head_dim * sizeof(float));
+    normalise_head(op, value, op.value_norm);
     rotate_head(op, key, op.key_norm, angles);
-    with_level(op, [&]<class Level>() {
-      cache_token<Level>(op, run, position, key, key + op.kv_heads * op.head_dim);
-    });
+    with_level(op, [&]<class Level>() { cache_token<Level>(op, run, position, key, value); });
   }
 }
 

@@ -130,8 +130,8 @@ inline void finish_gated(const Linear op, int panel, int first_row, int rows, co
       if (left <= 0) break;
       float* out = op.out + size_t(first_row + row) * op.out_stride + panel * columns + column;
       Floats y = biased(column);
-      if (alternates) y = activate(op.gate, y) * biased(columns + column);
-      if (op.gates_out) y = activate(op.gate, y) * load_first(out, left);
+      if (alternates) y = apply_gate(op, y, biased(columns + column));
+      if (op.gates_out) y = apply_gate(op, y, load_first(out, left));
       store_first(out, fma(y, splat(op.scale), op.add ? load_first(out, left) : Floats{}), left);
     }
   }

@@ -6,10 +6,23 @@
 
 namespace tokometer::TOKOMETER_ISA {
 
-// Both gates are x times a sigmoid.
+// The two plain gates are x times a sigmoid.
 inline Floats activate(Gate gate, Floats x) {
   const Floats argument = gate == Gate::silu ? x : x * fma(x * x, splat(0.0713548163f), splat(1.59576912f));
   return x / (1 + exp(-argument));
+}
+
+inline Floats apply_gate(const Linear& op, Floats gate, Floats up) {
+  if (op.gate != Gate::clamped) return activate(op.gate, gate) * up;
+  const Floats bounded = min(splat(op.clamp.limit), gate);
+  return bounded / (1 + exp(-op.clamp.alpha * bounded)) * (clamp(up, op.clamp.limit) + 1);
+}
+
+// Good to 2e-6 of the cap.
+inline Floats soft_cap(Floats x, float cap) {
+  const Floats decayed = exp(abs(x) * (-2 / cap));
+  const Floats size = cap * (1 - decayed) / (1 + decayed);
+  return x < 0 ? -size : size;
 }
 
 // GELU is max(x, 0) - |x| * Q(|x|), where Q is the tail of the normal distribution. The series is a minimax
