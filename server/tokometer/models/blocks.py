@@ -7,13 +7,11 @@ from typing import NamedTuple
 from torch import Tensor
 
 from tokometer_kernels.interface import (
-    Activation,
     Attention,
     Batch,
     DeltaRule,
     Experts,
     Kernels,
-    LayerNorm,
     Matrix,
     Norm,
 )
@@ -26,13 +24,15 @@ STATE_OPERATIONS = 1 + 3 * MULTIPLY_ADD
 
 
 class Pass(NamedTuple):
-    """One forward pass, as its blocks see it. They share the two flat buffers, since they differ in width."""
+    """One forward pass, as its blocks see it. The buffers that they need in many widths are flat."""
 
     kernels: Kernels
     batch: Batch
     hidden: Tensor  # [rows, width]
     flat_projected: Tensor
     flat_inner: Tensor
+    spare: Tensor  # [rows, width]
+    embedded: Tensor  # [rows, width]: the first hidden states, if the model's layers have embeddings too
 
     def batch_for(self, attention: Attention) -> Batch:
         """With the page table of that kind of layer."""
@@ -63,6 +63,16 @@ class Block(ABC):
         return None
 
     @property
+    def cache_owner(self) -> "Block":
+        """The block whose cache it gets."""
+        return self
+
+    @property
+    def tables(self) -> tuple[Matrix, ...]:
+        """The weights that it only looks rows up in. They are not among its `matrices`."""
+        return ()
+
+    @property
     @abstractmethod
     def matrices(self) -> tuple[Matrix, ...]: ...
 
@@ -74,6 +84,17 @@ class Block(ABC):
 def pair_operations(attention: Attention) -> int:
     """Each pair of a query and a key takes two products: the score, and the weighted value."""
     return 2 * MULTIPLY_ADD * attention.heads * attention.head_dim
+
+
+def experts_cost(experts: Experts, *for_every_token: Matrix) -> BlockCost:
+    count = experts.routed  # the shared expert comes last
+    routed = (*experts.gate_ups[:count], *experts.downs[:count])
+    return BlockCost(
+        matrices=(*for_every_token, *experts.gate_ups[count:], *experts.downs[count:]),
+        token_operations=product_operations(routed) * experts.active // count,
+        expert_bytes=sum(matrix.nbytes for matrix in routed) // count,
+        experts_per_token=experts.active,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,11 +145,18 @@ class MlpBlock(PreNormBlock):
 @dataclass(frozen=True, kw_only=True)
 class AttentionBlock(PreNormBlock):
     mixer: Attention
-    kv_bytes: int  # that it caches for each token
+    kv_bytes: int  # that its cache holds for each token
+    kv_source: "AttentionBlock | None" = None  # an earlier block, whose keys and values it reads
 
-    def new_cache(self, kernels: Kernels, sizes: CacheSizes) -> Tensor:
+    def new_cache(self, kernels: Kernels, sizes: CacheSizes) -> Tensor | None:
+        if self.kv_source:
+            return None
         own_pages = sizes.window_pages if self.mixer.window else 0
         return kernels.new_cache(self.mixer, own_pages or sizes.pages)
+
+    @property
+    def cache_owner(self) -> Block:
+        return self.kv_source or self
 
     @property
     def cost(self) -> BlockCost:
@@ -182,56 +210,4 @@ class ExpertsBlock(Block):
 
     @property
     def cost(self) -> BlockCost:
-        experts = self.experts
-        count = experts.routed  # the shared expert comes last
-        routed = (*experts.gate_ups[:count], *experts.downs[:count])
-        return BlockCost(
-            matrices=(self.router, *experts.gate_ups[count:], *experts.downs[count:]),
-            token_operations=product_operations(routed) * experts.active // count,
-            expert_bytes=sum(matrix.nbytes for matrix in routed) // count,
-            experts_per_token=experts.active,
-        )
-
-
-@dataclass(frozen=True, kw_only=True)
-class EncoderBlock(Block):
-    """One layer of BERT: attention and then an MLP, each added to the hidden states before its norm."""
-
-    qkv: Matrix
-    mixer: Attention
-    attention_output: Matrix
-    attention_norm: LayerNorm
-    up: Matrix
-    activation: Activation
-    down: Matrix
-    mlp_norm: LayerNorm
-    kv_bytes: int  # that it caches for each token
-
-    def forward(self, run: Pass, cache: Tensor | None) -> None:
-        assert cache is not None
-        kernels = run.kernels
-        hidden = run.hidden
-
-        qkv = run.projected(self.qkv.outputs)
-        attended = run.inner(self.attention_output.inputs)
-        kernels.linear(hidden, self.qkv, qkv)
-        kernels.attend(qkv, self.mixer, cache, run.batch, attended)
-        kernels.linear(attended, self.attention_output, hidden, add=True)
-        kernels.layer_norm(hidden, self.attention_norm, hidden)
-
-        inner = run.inner(self.up.outputs)
-        kernels.linear(hidden, self.up, inner, activation=self.activation)
-        kernels.linear(inner, self.down, hidden, add=True)
-        kernels.layer_norm(hidden, self.mlp_norm, hidden)
-
-    def new_cache(self, kernels: Kernels, sizes: CacheSizes) -> Tensor:
-        return kernels.new_cache(self.mixer, sizes.pages)
-
-    @property
-    def matrices(self) -> tuple[Matrix, ...]:
-        return self.qkv, self.attention_output, self.up, self.down
-
-    @property
-    def cost(self) -> BlockCost:
-        attention = AttentionCost(self.kv_bytes, pair_operations(self.mixer), causal=False)
-        return BlockCost(self.matrices, attention=attention)
+        return experts_cost(self.experts, self.router)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from tokometer_kernels.interface import Activation, CacheFormat, Gate
+from tokometer_kernels.interface import Activation, CacheFormat, ClampedGate, Gate
 
 BYTES_16_BIT = 2
 BYTES_32_BIT = 4
@@ -49,6 +49,7 @@ class Rope:
     # LongRoPE has a second set, for contexts longer than `short_positions`.
     long_frequencies: tuple[float, ...] = ()
     short_positions: int = 0
+    spread: bool = False  # pairs lie half a head apart, though there are frequencies for only the first ones
 
     def frequencies_for(self, positions: int) -> tuple[float, ...]:
         """The served context decides, for all sequences, since keys in a cache cannot be rotated again."""
@@ -101,6 +102,7 @@ class ExpertsConfig:
     # Gemma 4 keeps a layer's MLP beside them. Each has its own norms, and each expert a scale.
     beside_mlp: bool = False
     interleaved: bool = False  # gpt-oss's layout: an expert's gates alternate with what they gate
+    clamp: ClampedGate | None = None  # in place of the model's gate
 
 
 @dataclass(frozen=True)

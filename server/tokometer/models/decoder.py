@@ -29,21 +29,28 @@ class Decoder(Network):
         self.logits(batch, buffers)
 
     def embed(self, batch: Batch, buffers: Activations) -> Tensor:
-        hidden = buffers.hidden[: len(batch.tokens)]
-        self.kernels.embed(self.embedding, batch.tokens, hidden, self.config.embedding_scale)
+        rows = len(batch.tokens)
+        scale = self.config.embedding_scale
+        hidden = buffers.hidden[:rows]
+        self.kernels.embed(self.embedding, batch.tokens, hidden, scale)
+        if self.config.per_layer_width:
+            self.kernels.embed(self.embedding, batch.tokens, buffers.embedded[:rows], scale)
         return hidden
 
     def logits(self, batch: Batch, buffers: Activations) -> None:
         """Leaves those of the batch's sample rows at the start of buffers.logits."""
         assert self.head
+        logits = buffers.logits[: len(batch.sample_rows)]
         self.kernels.linear(
             buffers.hidden[: len(batch.tokens)],
             self.head,
-            buffers.logits[: len(batch.sample_rows)],
+            logits,
             rows=batch.sample_rows,
             norm=self.final_norm,
             scale=self.config.logit_scale,
         )
+        if self.config.logit_cap:
+            self.kernels.soft_cap(logits, self.config.logit_cap)
 
     def final_states(self, hidden: Tensor) -> Tensor:
         """Rows of the last block's result, as the head would see them."""

@@ -9,7 +9,7 @@ from tokometer_kernels.interface import Activation
 
 from ..errors import BadValue, StartupError
 from .config import EncoderConfig, Pooling
-from .families import check_divides
+from .config_checks import check_divides
 from .kinds import CROSS_ENCODER_CLASS, ENCODER_FAMILIES, MODULES, ROBERTA_FAMILIES
 from .sentence_files import scores_by_sigmoid
 

@@ -5,9 +5,9 @@ from torch import Tensor
 
 from tokometer_kernels.interface import Attention, Kernels, LayerNorm, Matrix, Quantization
 
-from .blocks import EncoderBlock
 from .config import EncoderConfig
 from .encoder import Encoder, ScoreHead
+from .encoder_block import EncoderBlock
 from .packer import Packer, Piece, projections
 from .quantize_cache import QuantizeCache
 from .weights import Weights

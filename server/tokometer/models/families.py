@@ -1,33 +1,23 @@
 """Turns a transformers config into ours."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
 
 from transformers.activations import ACT2FN
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from tokometer_kernels.interface import Gate
+from tokometer_kernels.interface import ClampedGate, Gate
 
 from ..errors import BadValue
-from .config import (
-    BYTES_32_BIT,
-    DecoderConfig,
-    DeltaConfig,
-    ExpertsConfig,
-    FallbackConfig,
-    LayerConfig,
-    Rope,
-)
+from .config import DecoderConfig, DeltaConfig, ExpertsConfig, FallbackConfig, QueryScaling
+from .config_checks import Unsupported, active_experts, check_alike, check_divides, check_layer_lists
+from .fallback_config import fallback_config
+from .layer_configs import gemma4_layers, read_head_dim, read_layer
 
 Traits = dict[str, Any]  # fields of DecoderConfig, by name
 
 GATES: Mapping[str, Gate] = MappingProxyType({"silu": "silu", "gelu_pytorch_tanh": "gelu_tanh"})
-UNSTATED_POSITIONS = 8192  # for a model without positions, such as Mamba
-
-
-class Unsupported(Exception):
-    """Our decoder lacks something that the model needs."""
 
 
 def gemma3(source: Any) -> Traits:
@@ -40,6 +30,58 @@ def gemma3(source: Any) -> Traits:
         "qk_norm": True,
         "post_norms": True,
     }
+
+
+def gemma4(source: Any) -> Traits:
+    """Its `unified` form has neither experts nor embeddings for each layer, nor keys for them."""
+    check_alike(source, but_for=("head_dim", "num_key_value_heads"))
+    if source.use_bidirectional_attention == "all":
+        raise Unsupported("it has bidirectional attention")
+    traits = {
+        "attention_scale": 1.0,
+        "embedding_scale": source.hidden_size**0.5,
+        "qk_norm": True,
+        "value_norm": True,
+        "post_norms": True,
+        "layer_scalars": True,
+        "logit_cap": source.final_logit_softcapping or 0.0,
+    }
+    if source.model_type == "gemma4_text":
+        traits |= per_layer_embeddings(source) | experts_beside_mlp(source)
+    return traits | {"layers": gemma4_layers(source, "experts" in traits)}
+
+
+def per_layer_embeddings(source: Any) -> Traits:
+    if not source.hidden_size_per_layer_input:
+        return {}
+    if source.vocab_size_per_layer_input != source.vocab_size:
+        raise Unsupported("its layers' embeddings have another vocabulary than the model")
+    if GATES.get(source.hidden_activation) == "silu":
+        raise Unsupported("its layers' embeddings are gated by silu")
+    return {"per_layer_width": source.hidden_size_per_layer_input}
+
+
+def experts_beside_mlp(source: Any) -> Traits:
+    if not source.enable_moe_block:
+        return {}
+    active = active_experts(source, source.num_experts, "top_k_experts")
+    width = source.moe_intermediate_size
+    if not width:
+        raise BadValue("moe_intermediate_size", width, "should be positive in a model with experts")
+    return {"experts": ExpertsConfig(source.num_experts, active, width, beside_mlp=True)}
+
+
+def gpt_oss(source: Any) -> Traits:
+    clamp = ClampedGate(limit=source.swiglu_limit, alpha=source.swiglu_alpha)
+    return {"experts": replace(mixtral(source)["experts"], interleaved=True, clamp=clamp), "sinks": True}
+
+
+def ministral3(source: Any) -> Traits:
+    beta = source.rope_parameters.get("llama_4_scaling_beta")
+    span = source.rope_parameters.get("original_max_position_embeddings")
+    if beta and not span:
+        raise BadValue("original_max_position_embeddings", span, "should be given with llama_4_scaling_beta")
+    return {"query_scaling": QueryScaling(beta, span)} if beta else {}
 
 
 def granite(source: Any) -> Traits:
@@ -57,20 +99,6 @@ def dense_granite_hybrid(source: Any) -> Traits:
     if source.position_embedding_type not in ("rope", "nope", None):
         raise BadValue("position_embedding_type", source.position_embedding_type, "should be rope or nope")
     return granite(source) | {"mlp_width": source.shared_intermediate_size}
-
-
-def active_experts(source: Any, count: int | None) -> int:
-    active: int = source.num_experts_per_tok
-    if not active or active > (count or 0):
-        raise BadValue("num_experts_per_tok", active, f"should be from 1 to the number of experts, {count}")
-    return active
-
-
-def check_divides(source: Any, groups_key: str, heads_key: str) -> None:
-    groups = getattr(source, groups_key)
-    heads = getattr(source, heads_key)
-    if not groups or heads % groups:
-        raise BadValue(groups_key, groups, f"should divide {heads_key}, which is {heads}")
 
 
 def mixtral(source: Any) -> Traits:
@@ -97,18 +125,24 @@ def qwen3_5(source: Any) -> Traits:
 
 # For each model_type, how it differs from Llama. A multimodal model is listed under that of its text part.
 # An entry may raise Unsupported, which sends the model to transformers' forward pass.
-# Biases are read wherever a checkpoint has them.
+# Biases are read wherever a checkpoint has them, and tensors under any of their names in tensor_names.py.
 FAMILIES: Mapping[str, Callable[[Any], Traits]] = MappingProxyType(
     {
         "llama": lambda _: {},
         "mistral": lambda _: {},
+        "ministral": lambda _: {},
+        "ministral3": ministral3,
+        "phi3": lambda _: {},
         "smollm3": lambda _: {},
         "qwen2": lambda _: {},
         "qwen3": lambda _: {"qk_norm": True},
         "gemma3_text": gemma3,
+        "gemma4_text": gemma4,
+        "gemma4_unified_text": gemma4,
         "granite": granite,
         "granitemoehybrid": dense_granite_hybrid,
         "mixtral": mixtral,
+        "gpt_oss": gpt_oss,
         "granitemoe": lambda source: granite(source) | mixtral(source),
         "qwen3_moe": lambda source: qwen_experts(source, renormalise=source.norm_topk_prob),
         "qwen3_5_text": qwen3_5,
@@ -119,63 +153,15 @@ FAMILIES: Mapping[str, Callable[[Any], Traits]] = MappingProxyType(
 )
 
 
-def read_rope(source: Any, layer_type: str | None, head_dim: int) -> Rope:
-    own = layer_type if layer_type in source.rope_parameters else None  # Gemma's differ by layer
-    parameters = source.rope_parameters[own] if own else source.rope_parameters
-    kind = parameters["rope_type"]
-    rotated = int(head_dim * parameters.get("partial_rotary_factor", 1))
-    if not parameters.get("rope_theta"):
-        raise BadValue("rope_theta", parameters.get("rope_theta"), "should be a positive number")
-    if rotated % 2:
-        raise BadValue("head_dim times partial_rotary_factor", rotated, "should be even")
-    if kind == "default":
-        return Rope(tuple(parameters["rope_theta"] ** (-i / rotated) for i in range(0, rotated, 2)))
-    if kind not in ROPE_INIT_FUNCTIONS:
-        raise BadValue("rope_type", kind, f"should be default or one of {', '.join(ROPE_INIT_FUNCTIONS)}")
-    if kind not in ("linear", "dynamic", "llama3", "yarn"):
-        raise Unsupported(f"its RoPE is of type {kind}")
-    if kind != "yarn" and not parameters.get("factor"):  # YaRN can work its factor out
-        raise BadValue("RoPE's factor", parameters.get("factor"), "should be a positive number")
-    frequencies, scale = ROPE_INIT_FUNCTIONS[kind](source, layer_type=own)
-    return Rope(tuple(frequencies.tolist()), scale)
-
-
-def read_window(source: Any) -> int | None:
-    window = getattr(source, "sliding_window", None)
-    if window and window < 0:
-        raise BadValue("sliding_window", window, "should be positive, or 0 or null for no window")
-    return window or None
-
-
-def read_layer(source: Any, index: int, head_dim: int, has_experts: bool) -> LayerConfig:
-    kind = source.layer_types[index] if getattr(source, "layer_types", None) else None
-    # Despite its name, SmolLM3's list holds 1 for the layers that do rotate.
-    rotates = source.no_rope_layers[index] if hasattr(source, "no_rope_layers") else True
-    if source.model_type == "granitemoehybrid":  # in another family's config this key is a leftover
-        rotates = source.position_embedding_type == "rope"
-    sparse_step = getattr(source, "decoder_sparse_step", 1)  # every nth layer has experts
-    dense = index in getattr(source, "mlp_only_layers", ()) or (index + 1) % sparse_step != 0
-    return LayerConfig(
-        rope=read_rope(source, kind, head_dim) if rotates else Rope(()),
-        window=read_window(source) if kind in (None, "sliding_attention") else None,
-        recurrent=kind == "linear_attention",
-        routed=has_experts and not dense,
-    )
-
-
-def check_layer_lists(source: Any, has_delta: bool) -> None:
-    kinds = getattr(source, "layer_types", None) or ()
-    if "linear_attention" in kinds and not has_delta:
-        raise BadValue("layer_types", kinds, f"{source.model_type} has no linear attention")
-    if hasattr(source, "no_rope_layers") and len(source.no_rope_layers) < source.num_hidden_layers:
-        raise BadValue("no_rope_layers", source.no_rope_layers, "should have an entry for each layer")
-
-
 def decoder_config(source: Any) -> DecoderConfig:
     """Read the config as Llama's, then apply its family's traits. Raises Unsupported if it cannot."""
     if source.model_type not in FAMILIES:
         raise Unsupported(f"Tokometer has no forward pass of its own for {source.model_type}")
-    traits = FAMILIES[source.model_type](source)
+    family = FAMILIES[source.model_type]
+    if family is not gemma4:
+        check_alike(source)
+    traits = family(source)
+    source = source.per_layer_config[0]  # where the layers differ, the model has no values of its own
     activation = getattr(source, "hidden_activation", None) or source.hidden_act
     if activation not in ACT2FN:
         key = "hidden_activation" if hasattr(source, "hidden_activation") else "hidden_act"
@@ -184,13 +170,11 @@ def decoder_config(source: Any) -> DecoderConfig:
         raise Unsupported(f"its activation is {activation}")
     check_divides(source, "num_key_value_heads", "num_attention_heads")
     check_layer_lists(source, "delta" in traits)
-    head_dim = getattr(source, "head_dim", None) or source.hidden_size // source.num_attention_heads
-    layers = (
-        read_layer(source, index, head_dim, "experts" in traits) for index in range(source.num_hidden_layers)
-    )
+    head_dim = read_head_dim(source)
+    layers = (read_layer(source, index, "experts" in traits) for index in range(source.num_hidden_layers))
     llama = {
         "architecture": source.model_type,
-        "layers": tuple(layers),
+        "layers": traits.get("layers") or tuple(layers),
         "vocabulary": source.vocab_size,
         "positions": source.max_position_embeddings,
         "width": source.hidden_size,
@@ -204,25 +188,6 @@ def decoder_config(source: Any) -> DecoderConfig:
         "attention_scale": head_dim**-0.5,
     }
     return DecoderConfig(**llama | traits)
-
-
-def fallback_config(source: Any, reason: str) -> FallbackConfig:
-    def stated(*names: str, otherwise: int) -> int:
-        values = (getattr(source, name, None) for name in names)
-        return next((value for value in values if isinstance(value, int) and value > 0), otherwise)
-
-    heads = stated("num_attention_heads", otherwise=1)
-    head_dim = stated("head_dim", otherwise=stated("hidden_size", otherwise=heads) // heads)
-    kv_width = stated("num_key_value_heads", otherwise=heads) * head_dim
-    layers = stated("num_hidden_layers", otherwise=1)
-    return FallbackConfig(
-        architecture=source.model_type,
-        vocabulary=source.vocab_size,
-        positions=stated("max_position_embeddings", "max_seq_len", otherwise=UNSTATED_POSITIONS),
-        kv_bytes_per_token=layers * 2 * kv_width * BYTES_32_BIT,  # a key and a value
-        moe=stated("num_experts_per_tok", otherwise=0) > 0,
-        reason=reason,
-    )
 
 
 def model_config(source: Any) -> DecoderConfig | FallbackConfig:

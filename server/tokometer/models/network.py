@@ -22,6 +22,8 @@ class Activations:
     hidden: Tensor  # [rows, width]
     projected: Tensor  # flat
     inner: Tensor  # flat
+    spare: Tensor  # [rows, width]
+    embedded: Tensor  # [rows, width]
     logits: Tensor  # [rows, vocabulary], and empty for a model with no head
 
 
@@ -41,8 +43,16 @@ class Network:
 
     def run_blocks(self, batch: Batch, caches: Caches, buffers: Activations) -> None:
         """Takes the hidden states in `buffers` through every block, in place."""
-        hidden = buffers.hidden[: len(batch.tokens)]
-        run = Pass(self.kernels, batch, hidden, buffers.projected, buffers.inner)
+        rows = len(batch.tokens)
+        run = Pass(
+            kernels=self.kernels,
+            batch=batch,
+            hidden=buffers.hidden[:rows],
+            flat_projected=buffers.projected,
+            flat_inner=buffers.inner,
+            spare=buffers.spare[:rows],
+            embedded=buffers.embedded[:rows],
+        )
         for block, cache in zip(self.blocks, caches, strict=True):
             block.forward(run, cache)
 
@@ -53,11 +63,15 @@ class Network:
             hidden=empty(rows, self.embedding.inputs),
             projected=empty(rows * widest),
             inner=empty(rows * widest),
+            spare=empty(rows, self.embedding.inputs),
+            embedded=empty(rows, self.embedding.inputs),
             logits=empty(rows, self.head.outputs if self.head else 0, dtype=torch.float32),
         )
 
     def new_caches(self, sizes: CacheSizes) -> Caches:
-        return [block.new_cache(self.kernels, sizes) for block in self.blocks]
+        """Blocks that share keys and values get the same tensor."""
+        made = {id(block): block.new_cache(self.kernels, sizes) for block in self.blocks}
+        return [made[id(block.cache_owner)] for block in self.blocks]
 
     @property
     def block_costs(self) -> list[BlockCost]:
@@ -70,7 +84,7 @@ class Network:
     @property
     def weight_bytes(self) -> int:
         nbytes = self.embedding.nbytes + sum(
-            matrix.nbytes for each in self.blocks for matrix in each.matrices
+            matrix.nbytes for each in self.blocks for matrix in (*each.matrices, *each.tables)
         )
         if self.head and self.head is not self.embedding:
             nbytes += self.head.nbytes

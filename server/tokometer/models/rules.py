@@ -54,6 +54,8 @@ ROPE: Rules = {
     **dict.fromkeys(("beta_fast", "beta_slow", "mscale", "mscale_all_dim"), NotNegative | None),
     "original_max_position_embeddings": Positions,
     "partial_rotary_factor": Fraction,
+    **dict.fromkeys(("short_factor", "long_factor"), list[Positive]),
+    "llama_4_scaling_beta": NotNegative | None,
 }
 ROPE_BY_LAYER: Rules = {**ROPE, "full_attention": ROPE, "sliding_attention": ROPE}
 
@@ -66,8 +68,15 @@ OWN_FAMILY: Rules = {
     **dict.fromkeys(("rope_parameters", "rope_scaling"), ROPE_BY_LAYER),
     "rope_local_base_freq": Positive,
     "partial_rotary_factor": Fraction | None,
+    "original_max_position_embeddings": Positions | None,
     **dict.fromkeys(("intermediate_size", "shared_intermediate_size"), CountOrZero),
-    **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), CountOrZero),
+    "shared_expert_intermediate_size": CountOrZero,
+    **dict.fromkeys(("moe_intermediate_size", "top_k_experts"), CountOrZero | None),
+    **dict.fromkeys(("swiglu_limit", "swiglu_alpha"), Positive),
+    "global_head_dim": Count,
+    "num_global_key_value_heads": Count | None,
+    "num_kv_shared_layers": CountOrZero,
+    **dict.fromkeys(("hidden_size_per_layer_input", "vocab_size_per_layer_input"), CountOrZero | None),
     **dict.fromkeys(("num_experts", "num_local_experts", "num_experts_per_tok"), CountOrZero | None),
     **dict.fromkeys(("decoder_sparse_step", "no_rope_layer_interval", "query_pre_attn_scalar"), Count),
     **dict.fromkeys(("attention_multiplier", "embedding_multiplier", "residual_multiplier"), Positive),

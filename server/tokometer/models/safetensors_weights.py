@@ -13,7 +13,7 @@ from .quantized.scales import underflows
 from .quantized.tensor import QuantizedTensor
 from .shards import weight_files
 from .stored import Part, stored_tensors
-from .weights import NOT_TEXT, OnProgress, TensorInfo, Weights
+from .weights import MTP, NOT_TEXT, OnProgress, TensorInfo, Weights
 
 log = logging.getLogger("tokometer.engine")
 
@@ -21,6 +21,7 @@ log = logging.getLogger("tokometer.engine")
 RENAMES = (
     (r"^language_model\.|(?<=^model\.)(language|text)_model\.", ""),  # the text part of a multimodal model
     (r"^(?=(embed_tokens|layers|norm)\.)", "model."),  # a decoder that was saved without its head
+    (r"^model\.(?=mtp\.)", ""),
     (r"^(bert|roberta)\.", ""),  # an encoder that was saved with one
     (r"(?<=LayerNorm\.)gamma$", "weight"),
     (r"(?<=LayerNorm\.)beta$", "bias"),
@@ -37,18 +38,20 @@ class SafetensorsWeights(Weights):
     """The weights in a checkpoint's folder, quantised or not.
 
     gpt-oss's MXFP4 experts are [experts, outputs, inputs], as they are stored. transformers transposes them.
+    With `mtp`, it holds only the tensors of the MTP head, whose names start with `mtp.`.
     """
 
-    def __init__(self, folder: Path, on_progress: OnProgress = lambda _: None) -> None:
+    def __init__(self, folder: Path, on_progress: OnProgress = lambda _: None, *, mtp: bool = False) -> None:
         scheme = folder_scheme(folder)
         files = weight_files(folder)
         stored = {
             name: tensor
             for name, tensor in stored_tensors(files).items()
-            if not (NOT_TEXT.match(name) or (scheme and ACTIVATION_SCALE.search(name)))
+            if (MTP.match(name) if mtp else not NOT_TEXT.match(name))
+            if not (scheme and ACTIVATION_SCALE.search(name))
         }
         if not stored:
-            raise StartupError(f"the checkpoint in {folder} holds no tensors")
+            raise StartupError(f"the checkpoint in {folder} holds no {'MTP head' if mtp else 'tensors'}")
         self._sources = {text_name(name): tensor for name, tensor in logical_tensors(stored, scheme).items()}
         self._warned_of_underflow = False
         if scheme and any(isinstance(source, QuantizedTensor) for source in self._sources.values()):

@@ -17,7 +17,9 @@ from tokometer_kernels.blocks import BLOCK_FORMATS, FLOAT_FORMATS, Weight
 from ..errors import StartupError
 
 VISION = re.compile(r"(model\.)?(visual|vision_tower|multi_modal_projector|vision_model|connector)\.")
-NOT_TEXT = re.compile(rf"{VISION.pattern}|(model\.)?mtp\.")
+MTP = re.compile(r"(model\.)?mtp\.")  # Qwen3.5's head that drafts the next tokens
+UNSERVED = re.compile(r"(model\.)?(audio_tower|embed_audio|embed_vision|vision_embedder)\.")  # Gemma 4's
+NOT_TEXT = re.compile("|".join(each.pattern for each in (VISION, MTP, UNSERVED)))
 # Older checkpoints store these, though they follow from config.json.
 DERIVED = re.compile(r"\.(inv_freq|attn\.bias|attention\.bias|masked_bias)$")
 
@@ -98,6 +100,10 @@ class Weights(ABC):
         weight = self._read(name, part)
         self.skip(name, math.prod(weight.shape))
         return weight
+
+    def peek(self, name: str, rows: slice) -> Weight:
+        """Some rows of a matrix that has been checked. They do not count as loaded."""
+        return self._read(name, rows)
 
     def check(self, name: str, *shape: int) -> TensorInfo:
         """Raises StartupError unless there is such a tensor."""
