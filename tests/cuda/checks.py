@@ -8,12 +8,14 @@ from itertools import accumulate
 
 import torch
 
+from tests.support.attention import with_features, without_old_pages
 from tests.support.blocks import random_blocks
 from tokometer_kernels.blocks import BLOCK_FORMATS, block_size
 from tokometer_kernels.interface import (
     PAGE_SIZE,
     Attention,
     Batch,
+    ClampedGate,
     DeltaRule,
     Experts,
     LayerNorm,
@@ -147,6 +149,17 @@ def layer_norm(kernels):
     return worst_error(x, expected)
 
 
+def pointwise(kernels):
+    """Each operation in turn, on rows of more than one block. What is cleared may have held NaN."""
+    (x, exact_x), (out, expected) = random_rows(kernels, 3, 1500), random_rows(kernels, 3, 1100)
+    for backend, factors, rows in [(kernels, x, out), (REFERENCE, exact_x, expected)]:
+        backend.rescale(rows, 1.7)
+        backend.multiply(factors[:, 301:1401], rows)
+        backend.soft_cap(rows, 2.5)
+    kernels.clear(x.fill_(torch.nan))
+    return torch.inf if x.any() else worst_error(out, expected)
+
+
 def padded(batch, skip):
     def extend(tensor, value):
         return torch.cat((tensor, int32([value] * PADDING)))
@@ -193,10 +206,13 @@ def attention(
     span=None,
     axes=None,
     skip=0,
+    features=(),
 ):
     """Each step says how many tokens each sequence adds. The kernels' first `skip` pages go unused.
 
     Rows see to the end of their `span` of positions, and are rotated by random positions on `axes` axes.
+    `features` are as `with_features` takes them. With "queries_only", a second layer reads the first's cache.
+    Pages behind the window are exchanged for one of NaN.
     """
     sequences, pages = len(steps[0]), max(map(sum, zip(*steps, strict=True))) // PAGE_SIZE + 1
     angles = torch.rand(pages * PAGE_SIZE, rotary_dim // 2) * 6.28
@@ -205,21 +221,27 @@ def attention(
     layer = Attention(heads, kv_heads, head_dim, rope, 0.9 * head_dim**-0.5, window, *norms, gated)
     if axes and axes > 1:
         layer = replace(layer, rope_axes=torch.randint(axes, (rotary_dim // 2,), dtype=torch.int32))
+    layer = with_features(layer, set(features) - {"queries_only"})
+    layers = [layer, replace(layer, queries_only=True)] if "queries_only" in features else [layer]
     table = torch.randperm(sequences * pages).int().view(sequences, pages)
+    unwritten = table.numel()  # the last page
     # NaN is what a failed request may leave.
-    caches = [kernels.new_cache(layer, skip + table.numel()), REFERENCE.new_cache(layer, table.numel())]
+    caches = [kernels.new_cache(layer, skip + unwritten + 1), REFERENCE.new_cache(layer, unwritten + 1)]
     for cache in caches:
-        cache[-table.numel() :] = torch.nan
-    widths = ((1 + gated) * heads + 2 * kv_heads) * head_dim, heads * head_dim
+        cache[-unwritten - 1 :] = torch.nan
     lengths, errors, unused = int32([0] * sequences), [], int32([])
     for counts in steps:
+        if window:
+            table = without_old_pages(table, lengths, window, unwritten)
         lengths = lengths + int32(counts)
         batch = Batch(unused, int32([0, *accumulate(counts)]), lengths, table, unused, unused, unused)
         if span:
             batch = replace(batch, horizons=span_horizons(counts, lengths.tolist(), span))
         if axes:
             batch = replace(batch, positions=torch.randint(len(rope), (sum(counts), axes), dtype=torch.int32))
-        errors.append(run_padded(kernels, "attend", layer, caches, batch, widths, skip))
+        for each in layers:
+            widths = sum(each.qkv_heads) * head_dim, heads * head_dim
+            errors.append(run_padded(kernels, "attend", each, caches, batch, widths, skip))
     return max(errors)
 
 
@@ -247,9 +269,15 @@ def delta_rule(kernels, key_heads, value_heads, key_dim, value_dim, taps, tiled=
     return max(errors)
 
 
-def random_experts(kernels, format, inners, width, *options):
-    gate_ups = [random_matrix(kernels, 2 * inner, width, format, gate="silu") for inner in inners]
-    downs = [random_matrix(kernels, width, inner, format) for inner in inners]
+def random_experts(kernels, format, inners, width, *options, biased=()):
+    """The experts whose numbers are in `biased` have biases."""
+
+    def matrix(expert, outputs, inputs, gate=None):
+        bias = torch.randn(outputs) if expert in biased else None
+        return random_matrix(kernels, outputs, inputs, format, bias, gate)
+
+    gate_ups = [matrix(expert, 2 * inner, width, "silu") for expert, inner in enumerate(inners)]
+    downs = [matrix(expert, width, inner) for expert, inner in enumerate(inners)]
     ours, exact = (
         Experts(*matrices, *options, int32([0]))
         for matrices in zip(zip(*gate_ups, strict=True), zip(*downs, strict=True), strict=True)
@@ -260,8 +288,22 @@ def random_experts(kernels, format, inners, width, *options):
 def mixture(kernels, format, rows, renormalise, shared, routed=5, inner=21, width=140, shared_inner=50):
     inners = [inner] * routed + [shared_inner] * shared
     ours, exact = random_experts(kernels, format, inners, width, 3, renormalise, shared)
+    return mixing_error(kernels, ours, exact, rows)
+
+
+def clamped_mixture(kernels, format, rows, shared, routed=5, inner=32, width=160):
+    """All but one of the experts have biases, and each has a scale."""
+    inners = [inner] * (routed + shared)
+    pair = random_experts(kernels, format, inners, width, 3, True, shared, biased=range(1, len(inners)))
+    scales, clamp = torch.rand(routed) + 0.5, ClampedGate(limit=0.8, alpha=1.702)
+    ours, exact = (replace(each, scales=scales, clamp=clamp) for each in pair)
+    return mixing_error(kernels, moved(kernels, ours), exact, rows)
+
+
+def mixing_error(kernels, ours, exact, rows):
+    width = exact.downs[0].outputs
     (x, exact_x), norm = random_rows(kernels, rows, width), Norm(torch.randn(width), 1e-3)
-    logits = (torch.rand(rows, len(inners)).argsort() - 2) / 2  # exact in 16 bits, with no ties
+    logits = (torch.rand(rows, len(exact.downs)).argsort() - 2) / 2  # exact in 16 bits, with no ties
     out, expected = torch.zeros_like(x), torch.zeros_like(exact_x)
     kernels.mix(x, logits.to(x), ours, out, moved(kernels, norm), 0.7)
     REFERENCE.mix(exact_x, logits, exact, expected, norm, 0.7)
@@ -288,11 +330,13 @@ def check(function, *arguments, **options):
 
 # Prefill from nothing, decode, prefill beside decodes, drafts. The longest context is split in decode.
 STEPS = [(1, 17, 70), (1, 1, 1), (1, 1, 66), (3, 1, 5)]
+SHARED_KEY_FEATURES = ["value_norm", "rope_spread", "keys_as_values", "queries_only"]
 CHECKS = dict(
     [
         check(embedding),
         check(normed_addition),
         check(layer_norm),
+        check(pointwise),
         *(
             check(product, each, *shape)
             for each in FORMATS
@@ -313,12 +357,16 @@ CHECKS = dict(
         check(attention, [(9, 20)], 2, 2, 32, 0, None, False, 512, 1),  # few enough rows to be split
         check(attention, [(3, 90), (20, 1)], 4, 1, 16, 16, 11, False, 40, 1),
         check(attention, [(3, 90), (2, 1)], 4, 1, 24, 20, None, True, 70, 3),
+        check(attention, [(2, 50), (1, 3)], 4, 2, 16, 16, 9, features=["sinks", "query_scales"]),
+        check(attention, [(70,), (1,)], 2, 1, 16, 4, features=["sinks", "value_norm", "rope_spread"]),
+        check(attention, [(36,), (1,)], 2, 1, 512, 128, None, True, features=SHARED_KEY_FEATURES),
         check(delta_rule, 2, 4, 16, 16, 4),
         check(delta_rule, 2, 6, 8, 8, 2, True),
         check(delta_rule, 1, 3, 70, 13, 2),
         check(delta_rule, 1, 1, 18, 5, 1),
         *(check(mixture, each, *case) for each in FORMATS for case in [(1, True, False), (26, False, True)]),
         check(mixture, "int8", 130, True, True),
+        check(clamped_mixture, None, 3, True),
         check(sampling, 1, [0.5]),
         check(sampling, 37, [0.0, 0.2, 0.5, 0.9]),
         check(sampling, 9001, [0.3, 0.97]),
@@ -334,6 +382,8 @@ FULL_SIZE_CHECKS = dict(
         check(attention, LONG_STEPS, 16, 2, 256, 64, 1024, True),
         check(attention, [(5, 512, 130, 256)], 12, 12, 32, 0, None, False, 512),
         check(attention, LONG_STEPS, 8, 4, 256, 256, 1024, False, 256, 3),
+        check(attention, LONG_STEPS, 64, 8, 64, 64, 128, features=["sinks"]),
+        check(attention, LONG_STEPS, 16, 2, 512, 128, features=SHARED_KEY_FEATURES),
         check(delta_rule, 16, 32, 128, 128, 4),
         *(
             check(mixture, each, rows, True, True, 16, 512, 2048)
@@ -357,6 +407,7 @@ BLOCK_CHECKS = dict(
         check(mixture, "mxfp4", 1, True, False, inner=32, width=160),
         check(mixture, "q4_1+q8_0", 26, False, True, inner=32, width=160, shared_inner=64),
         check(mixture, "q5_k+iq4_xs", 2, True, False, routed=4, inner=256, width=256),
+        check(clamped_mixture, "q8_0+mxfp4", 2, False),
     ]
 )
 FULL_SIZE_BLOCK_CHECKS = dict(
@@ -364,5 +415,6 @@ FULL_SIZE_BLOCK_CHECKS = dict(
         *(check(product, each, rows, 1024, 4096) for each in BLOCK_FORMATS for rows in (1, 700)),
         *(check(product, "q4_k+q6_k", rows, 6144, 4096, True) for rows in (1, 100, 700)),
         *(check(mixture, "q4_k+q6_k", rows, True, False, 16, 512, 2048) for rows in (3, 1500)),
+        *(check(clamped_mixture, "mxfp4", rows, False, 8, 2880, 2880) for rows in (3, 700)),
     ]
 )

@@ -23,7 +23,16 @@ from tokometer_kernels.blocks import BLOCK_FORMATS, Blocks, block_size
 from tokometer_kernels.cuda.backend import CudaKernels
 from tokometer_kernels.cuda.gpu import Gpu
 from tokometer_kernels.cuda.sampling import sample
-from tokometer_kernels.interface import Attention, Batch, DeltaRule, Experts, LayerNorm, Norm, Sampling
+from tokometer_kernels.interface import (
+    Attention,
+    Batch,
+    ClampedGate,
+    DeltaRule,
+    Experts,
+    LayerNorm,
+    Norm,
+    Sampling,
+)
 
 GPUS = {
     "sm_80": Gpu("meta", "sm_80", 108, 163 << 10),
@@ -84,13 +93,36 @@ def encoder_layer(kernels):
     return step
 
 
+def gemma_4_layer(kernels):
+    """A step through a layer shaped like Gemma 4's global ones, with sinks and query scales as well."""
+    norm = Norm(floats(512), 1e-6)
+    attention = Attention(16, 2, 512, floats(64, 128), 1.0, None, norm, norm, value_norm=norm)
+    attention = replace(
+        attention, rope_spread=True, keys_as_values=True, sinks=floats(16), query_scales=floats(64)
+    )
+
+    def step(rows, sequences):
+        batch, cache = batch_of(rows, sequences), kernels.new_cache(attention, 9)
+        for layer in (attention, replace(attention, queries_only=True)):
+            kernels.attend(halves(rows, 512 * sum(layer.qkv_heads)), layer, cache, batch, halves(rows, 8192))
+        kernels.clear(halves(rows, 2560))
+        kernels.rescale(halves(rows, 2560), 0.5)
+        kernels.multiply(halves(rows, 10752)[:, 256:512], halves(rows, 256))
+        kernels.soft_cap(floats(sequences, 262144), 30)
+
+    return step
+
+
 def blocks_of(format, outputs, inputs):
     weights, nbytes = block_size(format)
     return Blocks(format, floats(outputs, inputs // weights * nbytes, dtype=torch.uint8))
 
 
 def block_layers(kernels, products, gate_ups):
-    """A step through an embedding of each block type, a matrix of these parts, and experts of these types."""
+    """A step through an embedding of each block type, a matrix of these parts, and experts of these types.
+
+    The experts have biases, scales and a clamped gate.
+    """
     tables = [kernels.pack(blocks_of(format, 64, 4096)) for format in BLOCK_FORMATS]
     matrix = kernels.pack([blocks_of(format, 1024, 4096) for format in products])
     down = kernels.pack(
@@ -98,8 +130,9 @@ def block_layers(kernels, products, gate_ups):
     )  # as in `layers`, so its kernels are compiled once
     mixtures = []
     for format in gate_ups:
-        gate_up = kernels.pack(blocks_of(format, 1024, 4096), gate="silu")
-        mixtures.append(Experts((gate_up,) * 16, (down,) * 16, 8, True, False, indices(1)))
+        gate_up = kernels.pack(blocks_of(format, 1024, 4096), floats(1024), "silu")
+        experts = Experts((gate_up,) * 16, (down,) * 16, 8, True, False, indices(1))
+        mixtures.append(replace(experts, scales=floats(16), clamp=ClampedGate(7, 1.702)))
 
     def step(rows, _):
         hidden = halves(rows, 4096)
@@ -145,7 +178,7 @@ def compile_for(gpu, every_type):
 
     triton.JITFunction.run = compile_only
     kernels = CudaKernels(gpu, torch.bfloat16)
-    steps = [layers(kernels), encoder_layer(kernels)]
+    steps = [layers(kernels), encoder_layer(kernels), gemma_4_layer(kernels)]
     if not find_spec("gguf"):
         print("The gguf package is not installed, so no block type is compiled", file=sys.stderr)
     elif every_type:

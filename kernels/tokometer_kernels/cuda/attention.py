@@ -19,6 +19,7 @@ from .rope import PAGE, cache_offsets, rotate_and_cache
 from .sequences import find_sequence
 
 MOST_SPLITS = tl.constexpr(32)
+LOG2_E = tl.constexpr(math.log2(math.e))  # the kernel's softmax is in base 2
 PROGRAMS_PER_PROCESSOR = 4
 # A batch decodes if it has no more rows than these allow. Rows beyond one a sequence are mostly drafts.
 DECODE_ROWS_PER_SEQUENCE = 2
@@ -26,6 +27,7 @@ DECODE_SPARE_ROWS = 32
 LEAST_DOT_SIZE = 16  # tl.dot takes no shorter sum
 NARROW_HEAD_DIM = 64  # up to this, prefill uses fewer warps
 WIDE_HEAD_DIM = 128  # above this, tiles must shrink to fit
+VERY_WIDE_HEAD_DIM = 256  # and above this, again
 DEEP_PIPELINE_SHARED_BYTES = 128 << 10  # with more shared memory than this, prefill fetches further ahead
 
 
@@ -37,6 +39,8 @@ class Tile(NamedTuple):
 
 
 def decode_tile(dim: int) -> Tile:
+    if dim > VERY_WIDE_HEAD_DIM:
+        return Tile(rows=16, keys=16, warps=4, stages=5)
     if dim > WIDE_HEAD_DIM:
         return Tile(rows=16, keys=32, warps=4, stages=5)
     return Tile(rows=16, keys=64, warps=4, stages=5)
@@ -44,6 +48,8 @@ def decode_tile(dim: int) -> Tile:
 
 def prefill_tile(gpu: Gpu, dim: int) -> Tile:
     stages = 5 if gpu.shared_bytes > DEEP_PIPELINE_SHARED_BYTES else 3
+    if dim > VERY_WIDE_HEAD_DIM:
+        return Tile(rows=32, keys=16, warps=8, stages=stages)
     if dim > WIDE_HEAD_DIM:
         return Tile(rows=64, keys=32, warps=4, stages=stages)
     if dim > NARROW_HEAD_DIM:
@@ -115,6 +121,7 @@ def attention_kernel(
     page_table: tl.tensor,
     horizons: tl.tensor,
     gates: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     log_totals: tl.tensor,
     sequences: int,
@@ -127,6 +134,7 @@ def attention_kernel(
     WINDOW: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_KEYS: tl.constexpr,
+    GATES_STRIDE: tl.constexpr,
 ) -> None:
     """The grid is (KV heads, tiles, splits). With `log_totals`, `out` is [rows, heads, splits, DIM]."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
@@ -151,11 +159,13 @@ def attention_kernel(
     pages = page_table + sequence * table_width
 
     # A finite floor keeps NaN out of the rows that see none of a split's keys.
-    state = (
-        tl.full((TILE_ROWS,), -1e30, tl.float32),
-        tl.zeros((TILE_ROWS,), tl.float32),
-        tl.zeros((TILE_ROWS, DIM_BLOCK), tl.float32),
-    )
+    largest = tl.full((TILE_ROWS,), -1e30, tl.float32)
+    total = tl.zeros((TILE_ROWS,), tl.float32)
+    if sinks is not None:  # the first split starts as if it had seen one key, whose value is zero
+        has_sink = tl.program_id(2) == 0
+        largest = tl.where(has_sink, tl.maximum(largest, tl.load(sinks + heads) * LOG2_E), largest)
+        total = tl.where(has_sink, 1.0, total)
+    state = largest, total, tl.zeros((TILE_ROWS, DIM_BLOCK), tl.float32)
     begin, end = 0, newest_seen(horizons, last_row, to_position) + 1
     if WINDOW is not None:
         begin = tl.maximum(first_row + to_position + 1 - WINDOW, 0)
@@ -200,7 +210,7 @@ def attention_kernel(
 
     attended = weighted * (1 / tl.where(total == 0, 1.0, total))[:, None]
     if gates is not None:
-        at = gates + (rows.to(tl.int64) * (2 * HEADS + 2 * KV_HEADS) + heads)[:, None] * DIM + dims
+        at = gates + (rows.to(tl.int64) * GATES_STRIDE + heads * DIM)[:, None] + dims
         attended *= tl.sigmoid(load_heads(at, dims, DIM).to(tl.float32))
     live = first_row + lanes // GROUP <= last_row
     if log_totals is not None:
@@ -277,11 +287,12 @@ def attend_cached(
         batch.page_table,
         batch.horizons,
         gates,
+        attention.sinks,
         parts,
         log_totals,
         sequences=sequences,
         table_width=batch.page_table.stride(0),
-        scale=attention.scale * math.log2(math.e),  # the kernel's softmax is in base 2
+        scale=attention.scale * LOG2_E.value,
         HEADS=heads,
         KV_HEADS=kv_heads,
         DIM=dim,
@@ -289,6 +300,7 @@ def attend_cached(
         WINDOW=attention.window,
         TILE_ROWS=tile_rows,
         TILE_KEYS=tile.keys,
+        GATES_STRIDE=0 if gates is None else gates.stride(0),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )

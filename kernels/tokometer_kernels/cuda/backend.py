@@ -31,6 +31,7 @@ from .gpu import Gpu
 from .graphs import Recorder
 from .linear import multiply
 from .matrices import assembled, export_part, floats_joined, pack_part, restore_part
+from .pointwise import pointwise
 from .rowwise import layer_norm, normalise
 from .sampling import sample
 from .weights import embed
@@ -138,6 +139,18 @@ class CudaKernels(Kernels):
 
     def layer_norm(self, x: Tensor, norm: LayerNorm, out: Tensor) -> None:
         layer_norm(x, norm, out)
+
+    def clear(self, out: Tensor) -> None:
+        pointwise("clear", out)
+
+    def rescale(self, out: Tensor, scale: float) -> None:
+        pointwise("rescale", out, constant=scale)
+
+    def multiply(self, x: Tensor, out: Tensor) -> None:
+        pointwise("multiply", out, x)
+
+    def soft_cap(self, out: Tensor, cap: float) -> None:
+        pointwise("soft_cap", out, constant=cap)
 
     def sample(self, logits: Tensor, settings: Sequence[Sampling]) -> list[int]:
         return sample(logits, settings).tolist()

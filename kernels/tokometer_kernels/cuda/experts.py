@@ -4,6 +4,7 @@ A pair is a row and one of its choices, numbered row * active + choice.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -28,6 +29,7 @@ class Bank(NamedTuple):
 
     first: Matrix
     offsets: Tensor  # [parts * experts, 2]: the elements from the first's values and scales to each one's
+    biases: Tensor | None = None  # [experts, outputs]
 
 
 class Routes(NamedTuple):
@@ -36,12 +38,18 @@ class Routes(NamedTuple):
     weights: Tensor  # [rows, active]
 
 
+def stacked_biases(matrices: Sequence[Matrix]) -> Tensor | None:
+    present = [matrix.bias for matrix in matrices if matrix.bias is not None]
+    if not present:
+        return None
+    zeros = torch.zeros_like(present[0])
+    return torch.stack([zeros if matrix.bias is None else matrix.bias for matrix in matrices])
+
+
 def bank_of(matrices: Sequence[Matrix]) -> Bank:
     def offset(tensor: Tensor | None, first: Tensor) -> int:
         return 0 if tensor is None else (tensor.data_ptr() - first.data_ptr()) // first.itemsize
 
-    if any(matrix.bias is not None for matrix in matrices):
-        raise ValueError("the CUDA kernels do not run experts that have biases")
     if len({tuple((part.format, part.outputs) for part in parts_of(each)) for each in matrices}) > 1:
         raise ValueError("the CUDA kernels do not run a layer whose routed experts differ in format")
     offsets = []
@@ -50,7 +58,7 @@ def bank_of(matrices: Sequence[Matrix]) -> Bank:
         offsets += [
             (offset(each.storage.values, values), offset(each.storage.scales, scales)) for each in same_parts
         ]
-    return Bank(matrices[0], torch.tensor(offsets, device=values.device))
+    return Bank(matrices[0], torch.tensor(offsets, device=values.device), stacked_biases(matrices))
 
 
 @triton.jit
@@ -60,6 +68,7 @@ def route_kernel(
     members: tl.tensor,
     weights: tl.tensor,
     read_count: tl.tensor,
+    scales: tl.tensor,
     LOGITS: tl.constexpr,
     EXPERTS: tl.constexpr,
     ACTIVE: tl.constexpr,
@@ -80,6 +89,8 @@ def route_kernel(
     chosen = choices >= 0
     pairs = row * ACTIVE + choices
     total = tl.sum(tl.where(chosen, chances, 0.0) if RENORMALISE else chances)
+    if scales is not None:
+        chances *= tl.load(scales + experts, chosen, 0.0)
     tl.store(weights + pairs, chances / total, chosen)
     places = tl.atomic_add(counts + experts, 1, chosen, sem="relaxed")
     tl.store(members + experts * tl.num_programs(0) + places, pairs, chosen)
@@ -92,6 +103,7 @@ def grouped_kernel(
     values: tl.tensor,
     scales: tl.tensor,
     offsets: tl.tensor,
+    biases: tl.tensor,
     counts: tl.tensor,
     members: tl.tensor,
     out: tl.tensor,
@@ -128,6 +140,8 @@ def grouped_kernel(
     total = multiply_tile(
         x, pairs // PAIRS_PER_INPUT, values, scales, outputs, 0, STEPS, OUTPUTS, INPUTS, BITS, LAYOUT
     )
+    if biases is not None:
+        total += tl.load(biases + expert * (OUTPUTS + OTHER_OUTPUTS) + outputs, outputs < OUTPUTS)[:, None]
     at = out + pairs.to(tl.int64)[None, :] * (OUTPUTS + OTHER_OUTPUTS) + outputs[:, None]
     tl.store(at, total, (places < count)[None, :] & (outputs < OUTPUTS)[:, None])
 
@@ -173,6 +187,7 @@ def route(logits: Tensor, experts: Experts) -> Routes:
         routes.members,
         routes.weights,
         experts.read_count,
+        experts.scales,
         LOGITS=logits.shape[1],
         EXPERTS=routed,
         ACTIVE=experts.active,
@@ -184,7 +199,7 @@ def route(logits: Tensor, experts: Experts) -> Routes:
 
 
 def grouped_product(gpu: Gpu, x: Tensor, bank: Bank, routes: Routes, pairs_per_input: int) -> Tensor:
-    """[pairs, outputs]: each pair's row of x times its expert's matrix."""
+    """[pairs, outputs]: each pair's row of x times its expert's matrix, plus its bias."""
     matrix = bank.first
     routed, rows = routes.members.shape
     pairs = routes.weights.numel()
@@ -192,8 +207,10 @@ def grouped_product(gpu: Gpu, x: Tensor, bank: Bank, routes: Routes, pairs_per_i
     out = x.new_empty(pairs, matrix.outputs)
     most_tiles = min(pairs, routed + pairs // tile.rows)  # each expert may end in a tile that is not full
     parts = parts_of(matrix)
-    columns_of_parts = out.split([part.outputs for part in parts], dim=1)
-    for part, offsets, columns in zip(parts, bank.offsets.split(routed), columns_of_parts, strict=True):
+    first = 0
+    for part, offsets in zip(parts, bank.offsets.split(routed), strict=True):
+        columns = slice(first, first + part.outputs)
+        first = columns.stop
         values, scales, bits = part.storage
         layout = layout_of(part.format)
         grouped_kernel[ceil_div(part.outputs, tile.outputs), most_tiles](
@@ -201,9 +218,10 @@ def grouped_product(gpu: Gpu, x: Tensor, bank: Bank, routes: Routes, pairs_per_i
             values,
             scales,
             offsets,
+            None if bank.biases is None else bank.biases[:, columns],
             routes.counts,
             routes.members,
-            columns,
+            out[:, columns],
             rows=rows,
             OUTPUTS=part.outputs,
             INPUTS=matrix.inputs,
@@ -230,7 +248,7 @@ def mix(
 
     inner = x.new_empty(rows * experts.active, downs.first.inputs)
     projected = grouped_product(gpu, x, gate_ups, routes, pairs_per_input=experts.active)
-    finish(projected[:, None], gate_ups.first, inner)
+    finish(projected[:, None], replace(gate_ups.first, bias=None), inner, clamp=experts.clamp)
     del projected  # the next product may have its memory
     results = grouped_product(gpu, inner, downs, routes, pairs_per_input=1)
 
@@ -238,7 +256,7 @@ def mix(
     if experts.shared:
         inner = x.new_empty(rows, experts.downs[-1].inputs)
         shared = x.new_empty(rows, width)
-        multiply(gpu, x, experts.gate_ups[-1], inner)
+        multiply(gpu, x, experts.gate_ups[-1], inner, clamp=experts.clamp)
         multiply(gpu, inner, experts.downs[-1], shared)
 
     combine_kernel[rows, ceil_div(width, COMBINE_BLOCK)](

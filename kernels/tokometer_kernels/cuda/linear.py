@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..interface import Activation, Matrix
+from ..interface import Activation, ClampedGate, Matrix
 from .block_layout import WORD_BYTES, Layout, layout_of
 from .gpu import Gpu, ceil_div
 from .matrices import parts_of
@@ -158,13 +158,14 @@ def multiply(
     scale: float = 1.0,
     add: bool = False,
     activation: Activation | None = None,
+    clamp: ClampedGate | None = None,
 ) -> None:
-    """out = scale * f(x @ matrix.T + bias), or out += that. f is the matrix's gate or the activation."""
+    """out = scale * f(x @ matrix.T + bias), or out += that. f is as in `finish`."""
     first, *others = parts_of(matrix)
     values, scales, _ = first.storage
     if others or scales is not None:
-        finish(quantised_product(gpu, x, matrix), matrix, out, scale, add, activation)
+        finish(quantised_product(gpu, x, matrix), matrix, out, scale, add, activation, clamp)
     elif matrix.gate or activation or matrix.bias is not None or out.dtype != x.dtype:
-        finish(torch.mm(x, values.T)[:, None], matrix, out, scale, add, activation)
+        finish(torch.mm(x, values.T)[:, None], matrix, out, scale, add, activation, clamp)
     else:  # cuBLAS adds the residual as it writes, which saves a pass
         out.addmm_(x, values.T, beta=1 if add else 0, alpha=scale)

@@ -30,21 +30,24 @@ def rotated(
     eps: tl.tensor,
     DIM: tl.constexpr,
     HALF: tl.constexpr,
+    APART: tl.constexpr,
 ) -> tl.tensor:
-    """The heads that a column of pointers points to. Their first 2 * HALF dimensions turn, in pairs."""
+    """The heads that a column of pointers points to. Each dimension i < HALF turns with i + APART."""
     x = tl.load(heads + dims, inside, 0.0).to(tl.float32)
     if norm is not None:
         shrink = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / DIM + eps)
         x *= shrink * tl.load(norm + dims, dims < DIM, 0.0)
     if HALF > 0:
-        turning = dims < 2 * HALF
-        partners = (dims + HALF) % (2 * HALF)
+        turning = dims < 2 * APART
+        if APART > HALF:
+            turning &= dims % APART < HALF
+        partners = (dims + APART) % (2 * APART)
         partner = tl.load(heads + partners, inside & turning, 0.0).to(tl.float32)
         if norm is not None:
             partner *= shrink * tl.load(norm + partners)
-        cos = tl.load(angles + dims % HALF, turning, 1.0)
-        sin = tl.load(angles + HALF + dims % HALF, turning, 0.0)
-        x = x * cos + partner * tl.where(dims < HALF, -sin, sin)
+        cos = tl.load(angles + dims % APART, turning, 1.0)
+        sin = tl.load(angles + HALF + dims % APART, turning, 0.0)
+        x = x * cos + partner * tl.where(dims < APART, -sin, sin)
     return x
 
 
@@ -55,6 +58,8 @@ def rope_kernel(
     rope_axes: tl.tensor,
     query_norm: tl.tensor,
     key_norm: tl.tensor,
+    value_norm: tl.tensor,
+    query_scales: tl.tensor,
     starts: tl.tensor,
     lengths: tl.tensor,
     page_table: tl.tensor,
@@ -70,7 +75,10 @@ def rope_kernel(
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     HALF: tl.constexpr,
+    APART: tl.constexpr,
     AXES: tl.constexpr,
+    CACHES: tl.constexpr,
+    KEY_TO_VALUE: tl.constexpr,  # how far a value lies after its key in qkv
     HEADS_BLOCK: tl.constexpr,
     KV_HEADS_BLOCK: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
@@ -89,34 +97,40 @@ def rope_kernel(
     if from_end <= 0:  # rows of padding stay alike, so that they all choose the same experts
         tl.store(out + query_offsets, 0.0, is_query)
         return
-    page = tl.load(page_table + sequence * table_width + position // PAGE)
     if positions is None or HALF == 0:
         angles = rope + position * (2 * HALF)
     else:  # each dimension may have a row of the table to itself
-        axes = 0 if rope_axes is None else tl.load(rope_axes + dims % HALF)
+        axes = 0 if rope_axes is None else tl.load(rope_axes + dims % APART % HALF)
         angles = rope + tl.load(positions + row * AXES + axes) * (2 * HALF)
 
     query_heads = qkv + row * WIDTH + heads * DIM
-    key_heads = qkv + row * WIDTH + (HEADS + kv_heads) * DIM
-    query = rotated(query_heads, is_query, dims, angles, query_norm, eps, DIM, HALF)
-    key = rotated(key_heads, is_key, dims, angles, key_norm, eps, DIM, HALF)
-    value = tl.load(key_heads + KV_HEADS * DIM + dims, is_key)
-    slots = cache + cache_offsets(page, position, kv_heads, KV_HEADS, DIM) + dims
+    query = rotated(query_heads, is_query, dims, angles, query_norm, eps, DIM, HALF, APART)
+    if query_scales is not None:
+        query *= tl.load(query_scales + position)
+    if CACHES:
+        page = tl.load(page_table + sequence * table_width + position // PAGE)
+        key_heads = qkv + row * WIDTH + (HEADS + kv_heads) * DIM
+        key = rotated(key_heads, is_key, dims, angles, key_norm, eps, DIM, HALF, APART)
+        value = rotated(key_heads + KEY_TO_VALUE, is_key, dims, angles, value_norm, eps, DIM, HALF=0, APART=0)
+        slots = cache + cache_offsets(page, position, kv_heads, KV_HEADS, DIM) + dims
+        tl.store(slots, key, is_key)
+        tl.store(slots + PAGE * DIM, value, is_key)
     tl.store(queries + query_offsets, query, is_query)
-    tl.store(slots, key, is_key)
-    tl.store(slots + PAGE * DIM, value, is_key)
 
 
 def rotate_and_cache(qkv: Tensor, attention: Attention, cache: Tensor, batch: Batch, out: Tensor) -> Tensor:
     """Returns the queries. Rows past the last sequence are padding, and get zeros in `out`."""
     queries = qkv.new_empty(out.shape)
-    query_norm, key_norm = attention.query_norm, attention.key_norm
+    query_norm, key_norm, value_norm = attention.query_norm, attention.key_norm, attention.value_norm
+    half = attention.rope.shape[1] // 2
     rope_kernel[(len(qkv),)](
         qkv,
         attention.rope,
         None if batch.positions is None else attention.rope_axes,
         query_norm.weight if query_norm else None,
         key_norm.weight if key_norm else None,
+        value_norm.weight if value_norm else None,
+        attention.query_scales,
         batch.starts,
         batch.lengths,
         batch.page_table,
@@ -126,13 +140,16 @@ def rotate_and_cache(qkv: Tensor, attention: Attention, cache: Tensor, batch: Ba
         out,
         sequences=len(batch.lengths),
         table_width=batch.page_table.stride(0),
-        eps=float(query_norm.eps) if query_norm else 0.0,
+        eps=float(attention.norm_eps),
         WIDTH=qkv.shape[1],
         HEADS=attention.heads,
         KV_HEADS=attention.kv_heads,
         DIM=attention.head_dim,
-        HALF=attention.rope.shape[1] // 2,
+        HALF=half,
+        APART=attention.head_dim // 2 if attention.rope_spread else half,
         AXES=0 if batch.positions is None else batch.positions.shape[1],
+        CACHES=not attention.queries_only,
+        KEY_TO_VALUE=0 if attention.keys_as_values else attention.kv_heads * attention.head_dim,
         HEADS_BLOCK=block_for(attention.heads),
         KV_HEADS_BLOCK=block_for(attention.kv_heads),
         DIM_BLOCK=block_for(attention.head_dim),

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..interface import Activation, LayerNorm, Matrix, Norm
+from ..interface import Activation, ClampedGate, LayerNorm, Matrix, Norm
 from .gpu import ROW_ELEMENTS_PER_WARP, block_for, ceil_div
 
 MOST_NORMALISE_WARPS = 16
@@ -107,6 +107,14 @@ def activate(y: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def clamped_gate(gate: tl.tensor, up: tl.tensor, LIMIT: tl.constexpr, ALPHA: tl.constexpr) -> tl.tensor:
+    # Unlike tl.minimum, a comparison keeps NaN.
+    gate = tl.where(gate > LIMIT, LIMIT, gate)
+    up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
+    return gate * tl.sigmoid(ALPHA * gate) * (up + 1)
+
+
+@triton.jit
 def add_up(
     parts: tl.tensor,
     bias: tl.tensor,
@@ -135,6 +143,8 @@ def finish_kernel(
     ACTIVATION: tl.constexpr,
     ADD: tl.constexpr,
     BLOCK: tl.constexpr,
+    LIMIT: tl.constexpr = None,  # with ALPHA, a clamped gate in the place of GATE
+    ALPHA: tl.constexpr = None,
 ) -> None:
     WIDTH: tl.constexpr = OUTPUTS if GATE is None else OUTPUTS // 2
     row = tl.program_id(0).to(tl.int64)
@@ -143,7 +153,8 @@ def finish_kernel(
     parts += row * (SPLITS * OUTPUTS)
     y = add_up(parts, bias, columns, inside, OUTPUTS, SPLITS)
     if GATE is not None:
-        y = activate(y, GATE) * add_up(parts, bias, WIDTH + columns, inside, OUTPUTS, SPLITS)
+        up = add_up(parts, bias, WIDTH + columns, inside, OUTPUTS, SPLITS)
+        y = activate(y, GATE) * up if LIMIT is None else clamped_gate(y, up, LIMIT, ALPHA)
     if ACTIVATION is not None:
         y = activate(y, ACTIVATION)
     y *= scale
@@ -159,10 +170,11 @@ def finish(
     scale: float = 1.0,
     add: bool = False,
     activation: Activation | None = None,
+    clamp: ClampedGate | None = None,
 ) -> None:
     """out = scale * f(the sum of a [rows, splits, outputs] product + bias), or out += that.
 
-    f is the matrix's gate or the activation.
+    f is the matrix's gate, which `clamp` replaces, or the activation.
     """
     rows, splits, outputs = parts.shape
     finish_kernel[rows, ceil_div(out.shape[1], FINISH_BLOCK)](
@@ -176,4 +188,6 @@ def finish(
         ACTIVATION=activation,
         ADD=add,
         BLOCK=FINISH_BLOCK,
+        LIMIT=float(clamp.limit) if clamp else None,
+        ALPHA=float(clamp.alpha) if clamp else None,
     )
