@@ -31,6 +31,46 @@ HYBRID = {
     "linear_value_head_dim": 20,
 }
 HYBRID_EXPERTS = HYBRID | QWEN_EXPERTS | {"shared_expert_intermediate_size": 28}
+GPT_OSS = {
+    "head_dim": 20,
+    "sliding_window": 19,
+    "num_local_experts": 5,
+    "num_experts_per_tok": 2,
+    "swiglu_limit": 1.2,  # which a fifth of the random gates exceed
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 500.0,
+        "factor": 4.0,
+        "original_max_position_embeddings": 128,
+        "truncate": False,
+    },
+}
+# The sizes of Gemma 4 have different parts. This is 31B's and 12B's, where full layers have keys as values.
+GEMMA4 = {
+    "layer_types": ["sliding_attention", "full_attention"],
+    "sliding_window": 19,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 3.0,
+}
+GEMMA4_SHARED = GEMMA4 | {  # E2B's and E4B's
+    "num_hidden_layers": 5,
+    "layer_types": ["sliding_attention", *["sliding_attention", "full_attention"] * 2],
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "attention_k_eq_v": False,
+    "hidden_size_per_layer_input": 32,
+    "vocab_size_per_layer_input": 300,
+}
+GEMMA4_EXPERTS = GEMMA4 | {  # 26B-A4B's
+    "enable_moe_block": True,
+    "num_experts": 7,
+    "top_k_experts": 3,
+    "moe_intermediate_size": 20,
+}
 
 
 def byte_tokenizer(template=TEMPLATE, words=(), special=()):
@@ -66,10 +106,15 @@ def randomised(model):
     for name, parameter in model.eval().requires_grad_(False).named_parameters():
         if name.endswith("A_log"):
             parameter.uniform_(-6, -1)  # by default a state fades within a token or two
+        elif name.endswith("sinks"):
+            parameter.uniform_(1, 5)  # enough to count beside a window of keys
         elif parameter.ndim == 1:
             parameter += torch.randn_like(parameter) * 0.3
         else:
             parameter.normal_(std=1.5 * parameter.shape[-1] ** -0.5)
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.4, 0.9)
     return model
 
 

@@ -15,6 +15,7 @@ import torch
 from tokometer_kernels.blocks import BLOCK_FORMATS, FLOAT_FORMATS, Weight
 
 from ..errors import StartupError
+from .tensor_names import NAMES
 
 VISION = re.compile(r"(model\.)?(visual|vision_tower|multi_modal_projector|vision_model|connector)\.")
 MTP = re.compile(r"(model\.)?mtp\.")  # Qwen3.5's head that drafts the next tokens
@@ -22,6 +23,7 @@ UNSERVED = re.compile(r"(model\.)?(audio_tower|embed_audio|embed_vision|vision_e
 NOT_TEXT = re.compile("|".join(each.pattern for each in (VISION, MTP, UNSERVED)))
 # Older checkpoints store these, though they follow from config.json.
 DERIVED = re.compile(r"\.(inv_freq|attn\.bias|attention\.bias|masked_bias)$")
+ATTENTION_OUTPUTS = tuple(f".{name}.weight" for name in NAMES["attention_output"])
 
 DTYPES = MappingProxyType({format: dtype for dtype, format in FLOAT_FORMATS.items()})
 LEAST_QUANTIZED_SHARE = 0.25  # a small model's embedding, often left in floats, can be most of it
@@ -82,6 +84,14 @@ class Weights(ABC):
     def quantized(self) -> bool:
         counts = [tensor.count for tensor in self.tensors.values() if tensor.format in BLOCK_FORMATS]
         return sum(counts) >= self.parameters * LEAST_QUANTIZED_SHARE
+
+    @property
+    def quantizable(self) -> bool:
+        """Whether --quantize is of use. It is if only the experts are quantised, as in gpt-oss."""
+        attention = [
+            tensor.format for name, tensor in self.tensors.items() if name.endswith(ATTENTION_OUTPUTS)
+        ]
+        return not self.quantized or (bool(attention) and set(attention).isdisjoint(BLOCK_FORMATS))
 
     @property
     def dtype(self) -> torch.dtype:

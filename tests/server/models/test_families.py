@@ -1,4 +1,4 @@
-"""Tiny random checkpoints against transformers, through chunked prefill, batching and a prefix hit."""
+"""Tiny random checkpoints against transformers: chunked prefill, batching, a prefix hit and preemption."""
 
 import random
 from itertools import accumulate
@@ -8,8 +8,20 @@ import torch
 from safetensors import safe_open
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from tests.support.checkpoints import HYBRID, HYBRID_EXPERTS, QWEN_EXPERTS, random_model, randomised, save
+from tests.support.checkpoints import (
+    GEMMA4,
+    GEMMA4_EXPERTS,
+    GEMMA4_SHARED,
+    GPT_OSS,
+    HYBRID,
+    HYBRID_EXPERTS,
+    QWEN_EXPERTS,
+    random_model,
+    randomised,
+    save,
+)
 from tests.support.engines import Bench, load
+from tokometer.models.decoder import Decoder
 
 GRANITE = {
     "attention_multiplier": 0.2,
@@ -30,6 +42,31 @@ GEMMA = WINDOW | {
     },
 }
 MIXTRAL = {"num_local_experts": 5, "num_experts_per_tok": 2}
+MINISTRAL3 = {
+    "head_dim": 20,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 500.0,
+        "factor": 16.0,
+        "original_max_position_embeddings": 32,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+        "llama_4_scaling_beta": 0.3,
+    },
+}
+
+
+def long_rope(original):
+    """Phi-4-mini's RoPE, for a model that was first trained on so many positions."""
+    parameters = {
+        "rope_type": "longrope",
+        "rope_theta": 500.0,
+        "partial_rotary_factor": 2 / 3,
+        "short_factor": [1.0, 1.1, 1.3, 1.6],
+        "long_factor": [1.5, 3.0, 7.0, 20.0],
+    }
+    return {"original_max_position_embeddings": original, "rope_parameters": parameters}
+
 
 CASES = {
     "llama": ("llama", {}),
@@ -69,9 +106,24 @@ CASES = {
         },
     ),
     "mistral": ("mistral", WINDOW),
+    "ministral": (
+        "ministral",
+        WINDOW | {"head_dim": 20, "layer_types": ["full_attention", "sliding_attention"]},
+    ),
+    "ministral3": ("ministral3", MINISTRAL3),
+    "phi3": ("phi3", WINDOW),
+    "phi-longrope": (
+        "phi3",
+        long_rope(4),
+    ),  # every prompt is longer, so transformers takes the long factors too
     "qwen2": ("qwen2", QWEN_WINDOW),
     "qwen3": ("qwen3", {"head_dim": 20, "rope_parameters": {"rope_type": "yarn", **ORIGINAL}}),
     "gemma3": ("gemma3_text", GEMMA),
+    "gemma4": ("gemma4_text", GEMMA4),
+    "gemma4-shared": ("gemma4_text", GEMMA4_SHARED),
+    "gemma4-moe": ("gemma4_text", GEMMA4_EXPERTS),
+    "gemma4-unified": ("gemma4_unified_text", GEMMA4),
+    "gpt-oss": ("gpt_oss", GPT_OSS),
     "mixtral": ("mixtral", MIXTRAL),
     "granitemoe": ("granitemoe", GRANITE | MIXTRAL),
     "qwen3-moe": ("qwen3_moe", QWEN_EXPERTS | {"norm_topk_prob": True}),
@@ -92,13 +144,20 @@ def assert_matches(reference, folder, limit=1e-5, **options):
     cached = 48 if model.config.state_bytes and 64 not in accumulate(rows) else 64
     assert bench.divergence(reference, [prompts[0] + prompts[2]], 6) < limit
     assert bench.cached_tokens == cached
+    return model
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_family(tmp_path, case):
+def test_family(tmp_path, caplog, case):
     model_type, overrides = CASES[case]
-    model = random_model(model_type, **overrides)
-    assert_matches(model, save(model, tmp_path))
+    reference = random_model(model_type, **overrides)
+    model = assert_matches(reference, save(reference, tmp_path))
+    assert isinstance(model, Decoder)
+    assert "unused" not in caplog.text
+
+    bench = Bench(model, pages=4)  # both prompts fit, but not with their replies
+    assert bench.divergence(reference, [list(range(30)), list(range(100, 129))], 6) < 1e-5
+    assert bench.preemptions
 
 
 @pytest.mark.parametrize(("dtype", "limit"), [(torch.float16, 1e-5), (torch.bfloat16, 1e-3)])
@@ -135,6 +194,11 @@ def test_the_other_layout_of_experts(tmp_path, case):
             {"depth": 1, "hidden_size": 16, "num_heads": 2, "out_hidden_size": 72},
         ),
         ("gemma3", "gemma3", {"num_hidden_layers": 1, "hidden_size": 24}),
+        (
+            "mistral3",
+            "ministral3",
+            {"model_type": "pixtral", "num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 8},
+        ),
     ],
 )
 def test_the_text_part_of_a_multimodal_checkpoint(tmp_path, model_type, case, vision):
@@ -144,7 +208,9 @@ def test_the_text_part_of_a_multimodal_checkpoint(tmp_path, model_type, case, vi
     assert_matches(model, save(model, tmp_path))
 
 
-@pytest.mark.parametrize("case", ["llama", "gemma3", "qwen3.5-moe"])
+@pytest.mark.parametrize(
+    "case", ["llama", "gemma3", "qwen3.5-moe", "ministral3", "gemma4-shared", "gemma4-moe", "gpt-oss"]
+)
 def test_the_reference_kernels_run_a_model(tmp_path, case):
     model = random_model(CASES[case][0], **CASES[case][1])
     assert_matches(model, save(model, tmp_path), instruction_set="reference")
