@@ -13,10 +13,23 @@ HEADS = ("decoder_attention_heads", "num_attention_heads")
 DEPTH = ("decoder_layers", "num_hidden_layers")
 ACTIVE_EXPERTS = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_k")
 
+# These count their positions from just after the padding token's id.
+ROBERTA_KIN = (
+    *("camembert", "data2vec-text", "roberta", "roberta-prelayernorm"),
+    *("xlm-roberta", "xlm-roberta-xl", "xmod"),
+)
+
 
 def stated(source: Any, *names: str, otherwise: int) -> int:
     values = (getattr(source, name, None) for name in names)
     return next((value for value in values if isinstance(value, int) and value > 0), otherwise)
+
+
+def longest_context(source: Any) -> int:
+    positions = stated(source, *POSITIONS, otherwise=UNSTATED_POSITIONS)
+    if source.model_type in ROBERTA_KIN:
+        return positions - stated(source, "pad_token_id", otherwise=0) - 1
+    return positions
 
 
 def layer_configs(source: Any) -> list[Any]:
@@ -26,12 +39,15 @@ def layer_configs(source: Any) -> list[Any]:
     return [source] * stated(source, *DEPTH, otherwise=1)
 
 
-def layer_kv_bytes(layer: Any) -> int:
+def cached_floats(layer: Any) -> int:
     """For one token, if the layer attends to its whole context."""
+    index = stated(layer, "index_head_dim", "indexer_head_dim", otherwise=0)  # sparse attention's own key
+    if latent := stated(layer, "kv_lora_rank", otherwise=0):
+        return latent + stated(layer, "qk_rope_head_dim", otherwise=0) + index
     heads = stated(layer, *HEADS, otherwise=1)
     head_dim = stated(layer, "head_dim", otherwise=stated(layer, "hidden_size", otherwise=heads) // heads)
     kv_heads = stated(layer, "num_key_value_heads", otherwise=heads)
-    return 2 * kv_heads * head_dim * BYTES_32_BIT  # a key and a value
+    return 2 * kv_heads * head_dim + index  # a key and a value
 
 
 def fallback_config(source: Any, reason: str) -> FallbackConfig:
@@ -43,8 +59,8 @@ def fallback_config(source: Any, reason: str) -> FallbackConfig:
     return FallbackConfig(
         architecture=source.model_type,
         vocabulary=vocabulary,
-        positions=stated(source, *POSITIONS, otherwise=UNSTATED_POSITIONS),
-        kv_bytes_per_token=sum(layer_kv_bytes(layer) for layer in layers),
+        positions=longest_context(source),
+        kv_bytes_per_token=BYTES_32_BIT * sum(cached_floats(layer) for layer in layers),
         moe=any(stated(layer, *ACTIVE_EXPERTS, otherwise=0) for layer in layers),
         reason=reason,
     )

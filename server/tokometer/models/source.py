@@ -53,7 +53,7 @@ def read_whole_config(folder: Path) -> Any:
 
 def text_config(whole: Any) -> Any:
     """The config of the model's text part. Raises StartupError for a kind of model that is not served."""
-    text = whole.get_text_config()
+    text = whole.get_text_config(decoder=True)  # MusicGen has one for its encoder too
     causal = text.model_type in FAMILIES or whole.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     is_decoder = getattr(whole, "is_decoder", False)
     masked = whole.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not is_decoder

@@ -1,0 +1,1 @@
+"""Tries the slow path on a tiny checkpoint of every causal model type in transformers."""
