@@ -162,9 +162,13 @@ def batching() -> list[Panel]:
         ).axis_soft_max(1),
         lines(
             "Tokens from speculation",
-            "The share of decode tokens that needed no step of their own.",
+            "The share of decode tokens that needed no step of their own, and the share of the decode time "
+            "that a draft model or an MTP head took for them.",
             SHARE,
-            {MODEL: ratio_of_told("accepted_tokens_total", "decode_tokens_total")},
+            {
+                MODEL: ratio_of_told("accepted_tokens_total", "decode_tokens_total"),
+                f"drafter's time {MODEL}": ratio("engine_draft_seconds_total", "engine_decode_seconds_total"),
+            },
         ).axis_soft_max(1),
     ]
 

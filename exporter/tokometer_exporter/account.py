@@ -135,12 +135,12 @@ class Account:
 
     def join_step(self, step: Step, rows: int, decoding: bool) -> None:
         """One of the request's choices had so many of the step's rows."""
-        share = step.seconds * rows / (step.prefill_tokens + step.decode_tokens)
+        share = step.seconds_of(rows, decoding)
         self.use_engine(share)
         if decoding:
             self._decode_steps += 1
             self._batch_sum += step.decoding_sequences
-            if not (step.prefill_tokens or step.drafted_tokens):
+            if not (step.prefill_tokens or step.drafted_tokens or step.draft_seconds):
                 self._plain_decode.add(step)
         else:
             self._stopwatch.claim_prefill(share)

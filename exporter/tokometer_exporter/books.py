@@ -46,6 +46,7 @@ class EngineTotals:
     best_operations_per_second: float = 0.0
     image_seconds: float = 0.0  # a part of `prefill_seconds`
     encoded_images: int = 0
+    draft_seconds: float = 0.0  # a part of `decode_seconds`
 
 
 @dataclass(eq=False)
@@ -131,9 +132,10 @@ class Books:
     def _book_tokens(self, at: float, step: Step) -> None:
         """The step's seconds are split between prefill and decode by its tokens."""
         totals = self.engine
-        prefill_seconds = step.seconds * ratio(step.prefill_tokens, step.prefill_tokens + step.decode_tokens)
+        prefill_seconds = step.seconds_of(step.prefill_tokens, decoding=False)
         totals.prefill_seconds += prefill_seconds
         totals.decode_seconds += step.seconds - prefill_seconds
+        totals.draft_seconds += step.draft_seconds
         totals.stall_seconds += prefill_seconds * step.decoding_sequences
         totals.bytes_read += step.bytes_read
         totals.operations += step.operations

@@ -301,6 +301,11 @@ ENGINE = (
     counter("engine.recomputed_tokens", "Tokens computed again, after a preemption or for a further choice."),
     counter("engine.drafted_tokens", "Tokens proposed by speculation."),
     counter("engine.accepted_tokens", "Proposed tokens that the model confirmed."),
+    counter(
+        "engine.draft_seconds",
+        "The part of the engine's decode seconds in which a draft model or an MTP head ran.",
+        "engine_draft_seconds",
+    ),
     gauge(
         "oldest_waiting_age_seconds",
         lambda books, now: now - min(books.waiting_since, default=now),

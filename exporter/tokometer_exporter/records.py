@@ -110,11 +110,17 @@ class Step:
     depth: int = 0  # the mean position of its tokens
     encoding: bool = False  # a slice of an image's encoding, which has seconds and no tokens
     encoded_images: int = 0  # that the slice finished
+    draft_seconds: float = 0.0  # the part of `seconds` in which a draft model or an MTP head ran
+
+    def seconds_of(self, rows: int, decoding: bool) -> float:
+        """The share of so many prefill or decode tokens. Only the decode tokens bear the drafting."""
+        share = (self.seconds - self.draft_seconds) * ratio(rows, self.prefill_tokens + self.decode_tokens)
+        return share + self.draft_seconds * ratio(rows, self.decode_tokens) if decoding else share
 
 
 @dataclass(slots=True)
 class PlainSteps:
-    """Sums over those steps of a request that did one phase's work only, and verified no draft.
+    """Sums over those steps of a request that did one phase's work only, and made no draft.
 
     Their time depends on the setup, their depth and their rows, and on nothing else of the traffic. So they
     can be compared like for like.

@@ -110,10 +110,30 @@ def test_a_list_of_prompts_is_as_deep_as_its_longest_and_they_are_its_own_work()
     assert (done.depth, done.sequences, named(done)) == (55, 16, {"own_prefill": 16})
 
 
-def test_a_step_with_drafts_is_no_plain_step():
+def test_a_drafters_time_is_decode_time_also_beside_a_prompt():
+    ledger = new_ledger()
+    prompt, stream = (ledger.open(name, "m", 0) for name in "ab")
+    stream.admit(0)
+    stream.output(0, 1)
+    prompt.admit(0)
+    step = Step(13, prefill_tokens=8, decode_tokens=2, decoding_sequences=1, draft_seconds=3)
+    ledger.book_step("m", 13, step)
+    prompt.join_step(step, 8, decoding=False)
+    prompt.prefill(13, 8)
+    stream.join_step(step, 2, decoding=True)
+    for account in (prompt, stream):
+        account.output(13, 1)
+    engine = ledger.books["m"].engine
+    assert (engine.prefill_seconds, engine.decode_seconds, engine.draft_seconds) == (8, 5, 3)
+    assert named(ledger.close(prompt, 13, "length")) == {"own_prefill": 8, "others_decode": 5}
+    assert named(ledger.close(stream, 13, "length")) == {"own_decode": 5, "others_prefill": 8}
+
+
+@pytest.mark.parametrize("drafting", [{"drafted_tokens": 2}, {"draft_seconds": 0.1}])
+def test_a_step_with_drafts_is_no_plain_step(drafting):
     ledger = new_ledger()
     account = ledger.open("a", "m", 0)
-    account.join_step(Step(1, decode_tokens=3, decoding_sequences=1, drafted_tokens=2), 3, decoding=True)
+    account.join_step(Step(1, decode_tokens=3, decoding_sequences=1, **drafting), 3, decoding=True)
     assert ledger.close(account, 1, "stop").plain_steps["decode"] == PlainSteps()
 
 
