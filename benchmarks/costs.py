@@ -20,7 +20,7 @@ import click
 import httpx
 import psutil
 import torch
-from probes import repeating, spread, timings_of
+from probes import metric, repeating, spread, timings_of
 
 from tokometer.client.local import local_server
 from tokometer.client.stream import chunks, connect
@@ -70,8 +70,7 @@ class Target:
         return self.timings("/v1/completions", self.body(prompt, output))["predicted_per_second"]
 
     def metric(self, name: str) -> float:
-        lines = self.http.get("/metrics").text.splitlines()
-        return sum(float(line.split()[-1]) for line in lines if line.startswith(f"tokometer_{name}"))
+        return metric(self.http, name)
 
     def scrape_seconds(self) -> float:
         started = time.perf_counter()

@@ -28,6 +28,12 @@ def timings_of(http: httpx.Client, path: str, body: dict[str, Any]) -> dict[str,
     return timings
 
 
+def metric(http: httpx.Client, name: str) -> float:
+    """The sum of the samples whose names start so."""
+    lines = http.get("/metrics").text.splitlines()
+    return sum(float(line.split()[-1]) for line in lines if line.startswith(f"tokometer_{name}"))
+
+
 def cpu_seconds(process: psutil.Process) -> float:
     times = process.cpu_times()
     return times.user + times.system

@@ -25,7 +25,7 @@ CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f]")  # as "C:\new" has, in TOML's
 RELATIVE = ("./", "../")
 # The options that a model may have too.
 ENGINE_KEYS = ("quantize", "context", "kv_cache", "kv_cache_tokens", "speculate", "max_image_tokens")
-MODEL_KEYS = ("name", "aliases", "chat_template", "sampling", *ENGINE_KEYS)
+MODEL_KEYS = ("name", "aliases", "chat_template", "draft", "sampling", *ENGINE_KEYS)
 Penalty = Annotated[Number, Field(ge=-2, le=2)]
 SAMPLING: Rules = {**rules.SAMPLING, "presence_penalty": Penalty, "frequency_penalty": Penalty}
 
@@ -161,7 +161,7 @@ class Reader:
                 fields[key] = self._option("alias", value, where)
             elif key == "sampling":
                 fields[key] = self._sampling(value, f"{where}.")
-            elif key == "chat_template":
+            elif key in ("chat_template", "draft"):
                 fields[key] = self._option(key, value, where)
             else:
                 engine[key] = self._option(key, value, where)
@@ -184,6 +184,9 @@ class Reader:
 
     def _option(self, key: str, value: Any, where: str) -> Any:
         option = self._options[key]
+        if key == "draft":
+            name = text(value, where).strip()
+            return str(self._model_path(name) or name)
         if option.multiple:
             return tuple(self._value(option, each, where) for each in as_list(value))
         return self._value(option, value, where)

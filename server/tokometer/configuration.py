@@ -14,7 +14,7 @@ from .config_file import ConfigFile, read_config_file
 from .options import distinct_names
 from .settings import OLLAMA_TAG, AccessSettings, EngineSettings, ModelSettings, Settings
 
-ONE_MODEL_OPTIONS = ("alias", "chat_template")
+ONE_MODEL_OPTIONS = ("alias", "chat_template", "draft")
 
 
 def server_settings(context: click.Context) -> Settings:
@@ -59,7 +59,7 @@ def not_for_several(option: str, file: Path | None) -> click.ClickException:
         key = option.replace("_", "-")
         return click.ClickException(f"{file}: {key}: with several models, set it under each [[models]]")
     return click.ClickException(
-        "--alias and --chat-template are for one model; with several, set them under each "
+        "--alias, --chat-template and --draft are for one model; with several, set them under each "
         "model's [[models]] in a --config file"
     )
 
@@ -71,6 +71,7 @@ def overruled(model: ModelSettings, given: Mapping[str, Any]) -> ModelSettings:
         engine={name: value for name, value in model.engine.items() if name not in given},
         aliases=() if "alias" in given else model.aliases,
         chat_template=None if "chat_template" in given else model.chat_template,
+        draft=None if "draft" in given else model.draft,
     )
 
 
@@ -79,6 +80,7 @@ def with_own_options(model: ModelSettings, options: Mapping[str, Any]) -> ModelS
         model,
         aliases=model.aliases or options["alias"],
         chat_template=model.chat_template or options["chat_template"],
+        draft=model.draft or options["draft"],
     )
 
 

@@ -91,8 +91,8 @@ def engine_options() -> list[click.Parameter]:
         setting(
             EngineSettings,
             "--speculate",
-            "Draft tokens from the context. The distribution is unchanged.",
-            type=click.Choice(["off", "ngram"]),
+            "Draft tokens from the context, and with mtp from the model's MTP head. The output is unchanged.",
+            type=click.Choice(["off", "ngram", "mtp"]),
         ),
         setting(
             EngineSettings,
@@ -159,6 +159,12 @@ def serve_parameters() -> list[click.Parameter]:
             "--chat-template",
             "Jinja file to use in place of the one model's template.",
             type=FILE,
+        ),
+        setting(
+            ModelSettings,
+            "--draft",
+            "A small model with the same vocabulary, to draft tokens for the one model.",
+            metavar="MODEL",
         ),
         setting(Settings, "--host", "Address to listen on."),
         setting(Settings, "--port", "Port to listen on; 0 picks a free one.", type=click.IntRange(0, 65535)),

@@ -21,7 +21,7 @@ class EngineSettings:
     cuda_graphs: bool = True
     quantize: Literal["int8", "int4"] | None = None
     quantize_cache: str | None = None  # a folder, or OFF
-    speculate: Literal["off", "ngram"] = "ngram"
+    speculate: Literal["off", "ngram", "mtp"] = "ngram"
     threads: int | None = None
     instruction_set: str | None = None
     context: int | None = None
@@ -40,6 +40,7 @@ class ModelSettings:
     path: Path | None = None  # where it is, if its name does not say: the name is relative to a config file
     aliases: tuple[str, ...] = ()
     chat_template: Path | None = None
+    draft: str | None = None  # the name of a model that drafts for it
     sampling: Mapping[str, Any] = field(default_factory=dict)  # fields of SamplingParams, over the model's
     engine: Mapping[str, Any] = field(default_factory=dict)  # fields of EngineSettings, over the server's
 

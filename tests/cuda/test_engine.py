@@ -77,13 +77,13 @@ def test_each_step_waits_once_before_its_clock_stops(kernels, folder):
         patch.object(kernels, "sample", noting("wait", kernels.sample)),
         patch.object(kernels, "synchronize", noting("wait", kernels.synchronize)),
         patch.object(bench.engine, "_clock", noting("clock", bench.engine._clock)),
-        patch("tokometer.engine.drafter.Drafter.propose", lambda *_: []),
+        patch("tokometer.engine.drafting.ngrams.NgramLookup.propose", lambda *_: []),
     ):
         [plain] = bench.tokens(order(0, range(10), 5, temperature=1, seed=3))
         events.clear()
         # The first draft is right twice and then wrong.
         with patch(
-            "tokometer.engine.drafter.Drafter.propose", side_effect=[[*plain[1:3], 299 - plain[3]], []]
+            "tokometer.engine.drafting.ngrams.NgramLookup.propose", side_effect=[[*plain[1:3], 299 - plain[3]], []]
         ):
             [steps] = bench.run(order(0, range(10), 5, temperature=1, seed=3))
     assert [step.tokens for step in steps] == [[], plain[:1], plain[1:4], plain[4:]]
@@ -94,7 +94,7 @@ def test_a_draft_is_sampled_again_once_its_logits_depend_on_the_token_before(ker
     model = load(kernels, folder)
     [plain] = Bench(model, max_batch=1).tokens(order(0, [1, 2], 4))
     assert len(set(plain)) == 4
-    with patch("tokometer.engine.drafter.Drafter.propose", return_value=plain[1:3]):
+    with patch("tokometer.engine.drafting.ngrams.NgramLookup.propose", return_value=plain[1:3]):
         budget = ReasoningBudget(0, plain[1], 299)
         [steps] = Bench(model, max_batch=1, speculate=True).run(order(0, [1, 2], 3, reasoning_budget=budget))
     assert [step.tokens for step in steps] == [plain[:1], [plain[1], 299]]

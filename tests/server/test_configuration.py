@@ -145,10 +145,16 @@ def test_a_file_that_is_not_there(tmp_path):
         settings_of("--config", tmp_path / "none.toml")
 
 
-@pytest.mark.parametrize("flag", ["--alias", "--chat-template"])
+@pytest.mark.parametrize("flag", ["--alias", "--chat-template", "--draft"])
 def test_flags_for_one_model_are_refused_with_several(flag):
     with pytest.raises(click.ClickException, match="are for one model"):
         settings_of("a/one", "a/two", flag, "x")
+
+
+def test_a_draft_model_is_found_beside_the_file_and_a_flag_overrules_it(config, tmp_path):
+    for content in ('draft = "./small"\nmodels = ["a/one"]', '[[models]]\nname = "a/one"\ndraft = "./small"'):
+        assert settings_of("--config", config(content)).of("a/one").draft == str(tmp_path / "small")
+        assert settings_of("--config", config(content), "--draft", "a/tiny").of("a/one").draft == "a/tiny"
 
 
 def test_a_server_runs_from_a_file_in_another_folder(config, tmp_path):

@@ -25,7 +25,7 @@ class Reader:
         self._model = ModelReader(Settings()).read("model", folder)
 
     def download(self, name, on_progress):
-        return Path(name)
+        return [Path(name)]
 
     def read(self, name, folder):
         return replace(self._model, engine_config=replace(self._model.engine_config, path=folder))

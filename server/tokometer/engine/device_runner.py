@@ -13,7 +13,7 @@ from tokometer_kernels.interface import Sampling
 from ..models.config import CacheSizes
 from ..models.decoder import Decoder
 from ..models.encoder import Encoder
-from .runner import Runner, carve_batch, most_rows
+from .runner import Runner, carve_batch
 from .sequence import NO_SLOT
 
 LEAST_GRAPH_ROWS = 32  # so that a small batch still has a graph for its drafts
@@ -117,10 +117,9 @@ class DeviceRunner(Runner):
 
 
 def new_runner(
-    model: Decoder | Encoder, sizes: CacheSizes, prefill_chunk: int, max_batch: int, graphs: bool
+    model: Decoder | Encoder, sizes: CacheSizes, max_rows: int, max_batch: int, graphs: bool
 ) -> Runner:
     """The one for the model's device."""
-    max_rows = most_rows(model.config, prefill_chunk, max_batch)
     if model.kernels.asynchronous:
         return DeviceRunner(model, sizes, max_rows, max_batch, graphs)
     return Runner(model, sizes, max_rows, max_batch)

@@ -14,13 +14,19 @@ from tokometer_kernels.memory import upload
 from ..models.config import CacheSizes
 from ..models.decoder import Decoder
 from ..models.fallback import FallbackModel
+from ..models.mtp import MtpHead
 from .device_runner import new_runner
+from .drafting.drafters import new_drafter
+from .drafting.learned import LearnedProposer
+from .drafting.ngrams import NgramProposer
+from .drafting.proposer import Effort, Prices, Proposer
+from .drafting.speculator import Speculator
 from .fallback import FallbackRunner
 from .kv_cache import new_cache
 from .loop import UNMEASURED, StepLoop
 from .messages import Progress, Report, Submit
 from .peaks import Peaks
-from .runner import Runner
+from .runner import Runner, most_rows
 from .scheduler import Plan
 from .sequence import Chunk, Sequence, SequenceError
 from .task import BatchEntry, Task
@@ -50,9 +56,10 @@ class Engine(StepLoop):
         graphs: bool = True,
         peaks: Peaks = UNMEASURED,
         images: "ImageEncoder | None" = None,
+        drafter: Decoder | MtpHead | None = None,
     ) -> None:
+        """`speculate` drafts from n-grams, and a `drafter` with its network. The slow path does neither."""
         self._kernels = model.kernels
-        self._speculate = speculate and isinstance(model, Decoder)
         self._grammars = grammars
         self._max_batch = max_batch
         self._images = images
@@ -60,13 +67,25 @@ class Engine(StepLoop):
         self._encoded_last = False
         self._tasks: dict[int, Task] = {}
         sizes = CacheSizes(pages, state_slots, window_pages)
+        proposers: list[Proposer] = []
         runner: Runner | FallbackRunner
         if isinstance(model, FallbackModel):
             runner = FallbackRunner(model)
         else:
-            runner = new_runner(model, sizes, prefill_chunk, max_batch, graphs)
+            max_rows = most_rows(model.config, prefill_chunk, max_batch)
+            runner = new_runner(model, sizes, max_rows, max_batch, graphs)
+            if speculate:
+                proposers.append(NgramProposer())
+            if drafter:
+                own = new_drafter(drafter, model, pages, max_batch, graphs)
+                proposers.append(LearnedProposer(own, model.config.vocabulary, peaks, clock))
+        self._speculator = Speculator(proposers)
         cache = new_cache(model.config, sizes, prefill_chunk, share_pages=isinstance(model, Decoder))
         super().__init__(runner, cache, emit, max_batch, prefill_chunk, clock, peaks)
+
+    def warm_up(self) -> None:
+        super().warm_up()
+        self._speculator.warm_up()
 
     def step(self) -> None:
         images = self._images
@@ -83,7 +102,7 @@ class Engine(StepLoop):
     def _take(self, order: Submit) -> Sequence:
         task = self._tasks[order.sequence] = Task(order, self._images_see_ahead)
         if len(self._tasks) <= self._max_batch:  # it will run soon, and its first mask saves it a step
-            task.begin(self._grammars, self._speculate)
+            task.begin(self._grammars)
         return task.sequence
 
     def _encode(self, images: "ImageEncoder", sequence: Sequence) -> None:
@@ -111,6 +130,8 @@ class Engine(StepLoop):
             self._sample(sampling, logits)
         else:  # sampling waits for the device, and without it only the launch would be timed
             self._kernels.synchronize()
+        if isinstance(self._runner, Runner):
+            self._speculator.observe(chunks, self._runner.buffers.hidden)
         return [entry.progress for entry in entries], sum(logit_rows)
 
     def _hold_unready(self) -> None:
@@ -131,20 +152,23 @@ class Engine(StepLoop):
         running = self._scheduler.queue.running
         decoding = [self._tasks[sequence.id] for sequence in running if sequence.decoding]
         budget = self._pacer.prefill_budget(streaming=bool(decoding))
-        plan = self._scheduler.schedule(budget, self._drafts(decoding))
+        ready = [task for task in decoding if not task.sequence.held]
+        plan = self._scheduler.schedule(budget, self._speculator.plan(ready, self._prices(len(ready))))
+        for sequence in (*plan.preempted, *plan.displaced):
+            self._speculator.forget(sequence)
         for sequence in plan.admitted:
             if not self._tasks[sequence.id].begun:
-                self._tasks[sequence.id].begin(self._grammars, self._speculate)
+                self._tasks[sequence.id].begin(self._grammars)
         return plan
 
-    def _drafts(self, decoding: list[Task]) -> dict[int, list[int]]:
-        # A draft's row delays every sequence in the batch, and can gain a token for only one.
-        cost = self._pacer.row_cost() * len(decoding)
-        return {
-            task.sequence.id: task.drafter.propose(task.tokens_left - 1, cost)  # one token needs no draft
-            for task in decoding
-            if task.drafter
-        }
+    def _prices(self, sequences: int) -> Prices:
+        """A draft delays every sequence in the batch, and can gain a token for only one."""
+        return Prices(
+            row=sequences * self._pacer.row_cost(), second=sequences * self._pacer.steps_per_second()
+        )
+
+    def _draft(self, chunks: list[Chunk]) -> Effort:
+        return self._speculator.draft(chunks)
 
     def _begin_entries(self, chunks: list[Chunk]) -> list[BatchEntry]:
         entries = []
@@ -212,5 +236,6 @@ class Engine(StepLoop):
     def _drop(self, sequence: Sequence) -> None:
         super()._drop(sequence)
         self._tasks.pop(sequence.id).end()
+        self._speculator.forget(sequence)
         if sequence.images and self._images:  # the image that it waited for may no longer be wanted
             self._images.supply(self._scheduler.queue.running)

@@ -2,9 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 
 from tokometer_exporter.records import Step
 
+from .drafting.proposer import Effort
 from .fallback import FallbackRunner
 from .kv_cache import KvCache
 from .messages import Progress, Report, Submit
@@ -21,6 +23,18 @@ def mean_depth(chunks: list[Chunk]) -> int:
     """The mean position of their tokens."""
     positions = sum(chunk.rows * (chunk.start + chunk.end) // 2 for chunk in chunks)
     return positions // max(1, sum(chunk.rows for chunk in chunks))
+
+
+def with_drafting(step: Step, drafting: Effort) -> Step:
+    if not drafting.seconds:
+        return step
+    return replace(
+        step,
+        seconds=step.seconds + drafting.seconds,
+        draft_seconds=drafting.seconds,
+        bytes_read=step.bytes_read + drafting.bytes_read,
+        operations=step.operations + drafting.operations,
+    )
 
 
 class StepLoop(ABC):
@@ -81,6 +95,7 @@ class StepLoop(ABC):
             self._await_work()
             return
 
+        drafting = self._draft(plan.chunks)
         progress, sampled = self._compute(plan.chunks)
         for chunk, own in zip(plan.chunks, progress, strict=True):
             self._record(chunk, own)
@@ -90,7 +105,7 @@ class StepLoop(ABC):
         prefilling = [chunk for chunk in plan.chunks if not chunk.decoding]
         decoding = [own for chunk, own in zip(plan.chunks, progress, strict=True) if chunk.decoding]
         step = Step(
-            seconds=ended - started,
+            seconds=ended - started - drafting.seconds,
             prefill_tokens=sum(chunk.rows for chunk in prefilling),
             decode_tokens=sum(own.rows for own in decoding),
             sequences=len(progress),
@@ -103,7 +118,7 @@ class StepLoop(ABC):
             depth=mean_depth(plan.chunks),
         )
         self._pacer.observe(step, mean_depth(prefilling))
-        self._report(ended, progress, step)
+        self._report(ended, progress, with_drafting(step, drafting))
 
     @abstractmethod
     def _take(self, order: Submit) -> Sequence: ...
@@ -114,6 +129,10 @@ class StepLoop(ABC):
     @abstractmethod
     def _compute(self, chunks: list[Chunk]) -> tuple[list[Progress], int]:
         """Each chunk's progress, and how many rows of logits it took. The device must be done."""
+
+    def _draft(self, chunks: list[Chunk]) -> Effort:
+        """Give drafts to the chunks that have room for them."""
+        return Effort()
 
     def _await_work(self) -> None:  # noqa: B027 (only a grammar is worth waiting for)
         """The plan was empty."""

@@ -1,5 +1,6 @@
 """Sizes prefill chunks, and prices drafts, from how long steps have taken."""
 
+import math
 from collections import deque
 from collections.abc import Callable
 
@@ -43,7 +44,7 @@ class Pacer:
         self._operation_seconds = 1 / (FIRST_SHARE_OF_PEAK * peaks.operations_per_second)  # in prefill
         self._slowness = deque([1.0], maxlen=SLOWNESS_STEPS)  # of decode steps, against the peaks
         self._last_step = Step(0.0)
-        self._best_token_seconds = float("inf")
+        self._best_token_seconds = math.inf
         self._plain_step = Step(0.0)  # the last one that only decoded, without drafts
         self._draft_row_seconds = 0.0
 
@@ -79,6 +80,10 @@ class Pacer:
     def row_cost(self) -> float:
         """What one more row adds to a decode step, as a fraction of the step."""
         return ratio(max(self._best_token_seconds, self._draft_row_seconds), self._plain_step.seconds)
+
+    def steps_per_second(self) -> float:
+        """Of those that only decode, without drafts. Infinite until there has been one."""
+        return 1 / self._plain_step.seconds if self._plain_step.seconds else math.inf
 
     def _streaming_seconds(self) -> float:
         decoding = min(self._slowness) * self._decode_seconds_at_peak()

@@ -18,7 +18,7 @@ from .kv_cache import new_cache
 from .loop import UNMEASURED, StepLoop
 from .messages import Progress, Report, Submit
 from .peaks import Peaks
-from .runner import Runner
+from .runner import Runner, most_rows
 from .scheduler import Plan
 from .sequence import Chunk, Sequence
 
@@ -46,7 +46,8 @@ class PoolingEngine(StepLoop):
     ) -> None:
         self._model = model
         sizes = CacheSizes(pages, state_slots, window_pages)
-        runner = new_runner(model, sizes, prefill_chunk, max_batch, graphs=False)
+        max_rows = most_rows(model.config, prefill_chunk, max_batch)
+        runner = new_runner(model, sizes, max_rows, max_batch, graphs=False)
         cache = new_cache(model.config, sizes, prefill_chunk, share_pages=isinstance(model, Decoder))
         super().__init__(runner, cache, emit, max_batch, prefill_chunk, clock, peaks)
 

@@ -21,6 +21,9 @@ from .sequence import LONGEST_DRAFT, NO_SLOT, Chunk, Sequence, pages_for
 KEPT_SHAPES = 128  # how many recorded forward passes are kept, one for each shape of batch
 ALIGNMENT = 16 // torch.int32.itemsize  # 16 bytes, in a batch's integers
 
+# Writes the first hidden states to a runner's `buffers`, and returns the batch that the blocks get.
+Embed = Callable[[Batch], Batch]
+
 
 def most_rows(config: ModelConfig, prefill_chunk: int, max_batch: int) -> int:
     """The rows of the largest step: a whole prefill chunk, and a token and a draft for every sequence.
@@ -85,20 +88,20 @@ class Runner:
         self._arrays = {name: each.numpy() for name, each in vars(self._batch).items() if each is not None}
         self._captured = lru_cache(KEPT_SHAPES)(self._capture)
 
-    def run(self, chunks: list[Chunk], wanted: list[int]) -> Tensor:
+    def run(self, chunks: list[Chunk], wanted: list[int], embed: Embed | None = None) -> Tensor:
         """A decoder's logits for the last wanted[i] rows of each chunk. They are valid until the next run."""
         rows, sampled = self._write(chunks, wanted)
         if any(chunk.images for chunk in chunks):
-            batch = self._view(rows, len(chunks), sampled)
-            self._dispatch(partial(self._forward_with_images, chunks, batch), len(chunks))
-            return self.buffers.logits[:sampled]
-        return self._launch(rows, len(chunks), sampled)
+            embed = partial(self._embed_with_images, chunks)
+        if not embed:
+            return self._launch(rows, len(chunks), sampled)
+        self._dispatch(
+            partial(self._forward_from, embed, self._view(rows, len(chunks), sampled)), len(chunks)
+        )
+        return self.buffers.logits[:sampled]
 
-    def hidden_states(self, chunks: list[Chunk], embed: Callable[[Batch], Batch]) -> Tensor:
-        """The last block's result for every row, valid until the next run.
-
-        `embed` writes the first hidden states to `buffers`, and returns the batch that the blocks get.
-        """
+    def hidden_states(self, chunks: list[Chunk], embed: Embed) -> Tensor:
+        """The last block's result for every row, valid until the next run."""
         rows, _ = self._write(chunks, [0] * len(chunks))
         batch = self._view(rows, len(chunks), sampled=0)
         self._dispatch(lambda: self._model.run_blocks(embed(batch), self._caches, self.buffers), len(chunks))
@@ -125,7 +128,11 @@ class Runner:
 
     def token_cost(self, position: int) -> tuple[int, int]:
         """The bytes and operations of a step that computes one token here, and samples nothing."""
-        return self._cost.step([(position, position + 1)], 0, self._cost.experts_per_token)
+        return self.expected_cost([(position, position + 1)], sampled=0)
+
+    def expected_cost(self, spans: list[tuple[int, int]], sampled: int) -> tuple[int, int]:
+        """Those of a step that has yet to run, if all its tokens chose the same experts."""
+        return self._cost.step(spans, sampled, self._cost.experts_per_token)
 
     @property
     def _decoder(self) -> Decoder:
@@ -191,15 +198,17 @@ class Runner:
             self._decoder.forward, self._view(rows, sequences, sampled), self._caches, self.buffers
         )
 
-    def _forward_with_images(self, chunks: list[Chunk], batch: Batch) -> None:
+    def _forward_from(self, embed: Embed, batch: Batch) -> None:
+        batch = embed(batch)
+        self._decoder.run_blocks(batch, self._caches, self.buffers)
+        self._decoder.logits(batch, self.buffers)
+
+    def _embed_with_images(self, chunks: list[Chunk], batch: Batch) -> Batch:
         decoder = self._decoder
         hidden = decoder.embed(batch, self.buffers)
         for chunk, own_rows in zip(chunks, hidden.split([chunk.rows for chunk in chunks]), strict=True):
             write_embeddings(chunk, own_rows)
-        if decoder.config.longest_unsplit:
-            batch = self.with_horizons(batch, chunks)
-        decoder.run_blocks(batch, self._caches, self.buffers)
-        decoder.logits(batch, self.buffers)
+        return self.with_horizons(batch, chunks) if decoder.config.longest_unsplit else batch
 
     def _view(self, rows: int, sequences: int, sampled: int) -> Batch:
         whole = self._batch

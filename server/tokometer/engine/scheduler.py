@@ -62,7 +62,8 @@ class Scheduler:
         self.queue.remove(sequence)
         self._cache.release(sequence)
 
-    def schedule(self, budget: Budget, drafts: Mapping[int, list[int]]) -> Plan:
+    def schedule(self, budget: Budget, drafts: Mapping[int, int]) -> Plan:
+        """`drafts` has the room that each sequence would like for a draft. It gets what is to spare."""
         plan = Plan()
         for sequence in list(self.queue.running):
             if sequence.decoding and not sequence.held:
@@ -70,7 +71,7 @@ class Scheduler:
         self._share_prefill(plan, budget)
 
         for sequence, tokens in plan.granted.items():
-            plan.chunks.append(self._chunk(sequence, tokens, drafts.get(sequence.id, [])))
+            plan.chunks.append(self._chunk(sequence, tokens, drafts.get(sequence.id, 0)))
         if self._cache.states:
             self._cache.states.assign(plan.chunks)
         return plan
@@ -206,10 +207,10 @@ class Scheduler:
         else:
             stopped.append(sequence)
 
-    def _chunk(self, sequence: Sequence, tokens: int, draft: list[int]) -> Chunk:
+    def _chunk(self, sequence: Sequence, tokens: int, draft_room: int) -> Chunk:
         start = sequence.computed
         end = start + tokens
-        if not (sequence.decoding and self._cache.has_room(sequence, end + len(draft))):  # it never preempts
-            draft = []
-        self._cache.grow(sequence, end + len(draft))
-        return Chunk(sequence, start, sequence.tokens[start:end], draft, sequence.decoding)
+        if not (sequence.decoding and self._cache.has_room(sequence, end + draft_room)):  # it never preempts
+            draft_room = 0
+        self._cache.grow(sequence, end + draft_room)
+        return Chunk(sequence, start, sequence.tokens[start:end], [], sequence.decoding, draft_room)

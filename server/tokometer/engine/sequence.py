@@ -123,6 +123,7 @@ class Chunk:
     tokens: list[int]
     drafts: list[int]
     decoding: bool
+    draft_room: int = 0  # how many drafts the sequence has pages and slots for
 
     @property
     def end(self) -> int:

@@ -16,7 +16,8 @@ from ..models.config import (
     FallbackConfig,
     ModelConfig,
 )
-from ..models.loader import HEAD, quantization_of
+from ..models.loader import quantization_of
+from ..models.tensor_names import HEAD
 from ..models.weights import Weights
 from ..settings import EngineSettings
 from .kv_cache import step_tokens
@@ -29,7 +30,7 @@ from .windows import pages_held
 WORKING_BYTES = 256 << 20  # activations, and the tensor being loaded
 IMAGE_WORKING_BYTES = 1 << 30  # a decoded image, the tower's activations, and the embeddings that are kept
 GPU_WORKING_BYTES = 1 << 30  # graphs, cuBLAS's workspaces, and code that is loaded on first use
-GPU_ACTIVATION_BYTES = 64  # an allowance for one row's activations, for each unit of the model's width
+ACTIVATION_BYTES = 64  # an allowance for one row's activations, for each unit of the model's width
 
 STATE_SHARE = 0.25  # of the memory that the weights and the working memory leave
 LEAST_STATE_SLOTS = 4
@@ -90,17 +91,20 @@ def weight_bytes(
     return int(bits / 8)
 
 
+def row_bytes(config: ModelConfig) -> int:
+    """Of a step's buffers. On a GPU, a row's logits exist in 16 bits and in 32."""
+    logits = 0 if isinstance(config, EncoderConfig) else (BYTES_16_BIT + BYTES_32_BIT) * config.vocabulary
+    activations = 0 if isinstance(config, FallbackConfig) else ACTIVATION_BYTES * config.width
+    return logits + activations
+
+
 def working_bytes(config: ModelConfig, settings: EngineSettings) -> int:
     """What the engine needs besides the weights and the caches."""
     for_images = IMAGE_WORKING_BYTES if isinstance(config, DecoderConfig) and config.vision else 0
     if settings.device != "cuda":
         return WORKING_BYTES + for_images
-    # A GPU commits its buffers whole. A row's logits exist in 16 bits and in 32.
-    row_bytes = 0 if isinstance(config, EncoderConfig) else (BYTES_16_BIT + BYTES_32_BIT) * config.vocabulary
-    if not isinstance(config, FallbackConfig):
-        row_bytes += GPU_ACTIVATION_BYTES * config.width
-    rows = most_rows(config, settings.prefill_chunk, settings.max_batch)
-    return GPU_WORKING_BYTES + for_images + row_bytes * rows
+    rows = most_rows(config, settings.prefill_chunk, settings.max_batch)  # a GPU commits its buffers whole
+    return GPU_WORKING_BYTES + for_images + row_bytes(config) * rows
 
 
 def wanted_context(config: ModelConfig, settings: EngineSettings) -> int:

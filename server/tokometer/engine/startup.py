@@ -16,13 +16,14 @@ from tokometer_kernels.interface import PAGE_SIZE, Kernels
 from tokometer_kernels.select import select_kernels
 
 from ..errors import StartupError
-from ..models.config import EncoderConfig, FallbackConfig, ModelConfig
+from ..models.config import DecoderConfig, EncoderConfig, FallbackConfig, ModelConfig
 from ..models.decoder import Decoder
 from ..models.encoder import Encoder
 from ..models.encoder_loader import EncoderLoader
 from ..models.fallback import FallbackModel
 from ..models.formats import open_weights
 from ..models.loader import Loader
+from ..models.mtp import MtpHead
 from ..models.quantize_cache import quantize_cache
 from ..models.vision.family import Vision
 from ..models.vision.tower import Tower, load_tower, tower_bytes
@@ -30,6 +31,7 @@ from ..models.weights import Weights
 from ..settings import OFF, EngineSettings
 from .build import build_version
 from .device import free_memory, with_gpu
+from .drafting.loading import DraftModel, DraftWeights, open_drafter
 from .engine import Engine
 from .grammar import Grammars
 from .hardware import usable_cores
@@ -38,7 +40,7 @@ from .loop import StepLoop
 from .messages import Allowance, Report
 from .peaks import Peaks, measure_peaks
 from .pooling_engine import PoolingEngine
-from .sizing import Footprint, TooLarge, fit_among_models, wanted_context, weight_bytes
+from .sizing import Footprint, Reservation, TooLarge, fit_among_models, wanted_context, weight_bytes
 
 log = logging.getLogger("tokometer.engine")
 
@@ -55,6 +57,7 @@ class EngineConfig:
     settings: EngineSettings
     allowance: Allowance = field(default_factory=Allowance)
     vision: Vision | None = None
+    draft: DraftModel | None = None
 
 
 def cache_folder(settings: EngineSettings) -> Path | None:
@@ -68,7 +71,9 @@ def ways_to_shrink(engine_config: EngineConfig, weights: Weights) -> str:
     if isinstance(engine_config.config, FallbackConfig):  # which is fp32, whatever the file holds
         return "a smaller model"
     ways = ["--max-image-tokens 0"] if engine_config.vision else []
-    if weights.quantized:
+    if engine_config.draft:
+        ways.append("no --draft")
+    if not weights.quantizable:
         ways.append("a file of fewer bits")
     elif engine_config.settings.quantize != "int4":
         ways.append("--quantize int8 or int4")
@@ -109,9 +114,25 @@ def load_model(
     return FallbackModel(config, path, kernels)
 
 
+def weights_label(weights: Weights, packed_format: str, settings: EngineSettings) -> str:
+    """Such as bf16, q4_k_m, or mxfp4+int8 where --quantize has taken what the file left in floats."""
+    if weights.recipe and settings.quantize:
+        return f"{weights.recipe}+{settings.quantize}"
+    return weights.recipe or packed_format
+
+
+def draft_weights(engine_config: EngineConfig, config: ModelConfig, kernels: Kernels) -> DraftWeights | None:
+    settings = engine_config.settings
+    wanted = engine_config.draft or settings.speculate == "mtp"
+    if not wanted or not isinstance(config, DecoderConfig) or config.pooling:
+        return None
+    return open_drafter(engine_config.path, config, engine_config.draft, settings, kernels)
+
+
 def new_engine(
     model: Decoder | Encoder | FallbackModel,
     tower: Tower | None,
+    drafter: Decoder | MtpHead | None,
     engine_config: EngineConfig,
     footprint: Footprint,
     peaks: Peaks,
@@ -131,7 +152,8 @@ def new_engine(
         model,
         footprint.pages,
         emit,
-        speculate=settings.speculate == "ngram",
+        speculate=settings.speculate != "off",
+        drafter=drafter,
         grammars=engine_config.grammars,
         graphs=settings.cuda_graphs,
         images=ImageEncoder(tower, model.kernels) if tower else None,
@@ -174,7 +196,7 @@ def build_engine(
     config = with_cache_format(engine_config.config, engine_config.settings, kernels)
     on_gpu = kernels.device == "cuda"
     settings = replace(engine_config.settings, device="cuda" if on_gpu else "cpu")
-    if settings.quantize and weights.quantized:
+    if settings.quantize and not weights.quantizable:
         log.warning("%s is quantised already, so --quantize does not apply to it", engine_config.path)
         settings = replace(settings, quantize=None)
     # PyTorch's own threads would spin on the cores that the compiled kernels need.
@@ -192,7 +214,16 @@ def build_engine(
     vision = engine_config.vision
     if vision:
         nbytes += tower_bytes(engine_config.path)
-    reservation = fit_among_models(config, settings, nbytes, available, engine_config.allowance)
+    draft = draft_weights(engine_config, config, kernels)
+    if draft:
+        nbytes += draft.weight_bytes
+
+    def reserve(all_weights: int) -> Reservation:
+        fixed = all_weights + draft.working_bytes if draft else all_weights
+        token_bytes = draft.token_bytes if draft else 0
+        return fit_among_models(config, settings, fixed, available, engine_config.allowance, token_bytes)
+
+    reservation = reserve(nbytes)
     kv_tokens = reservation.footprint.pages * PAGE_SIZE
     config = replace(config, positions=min(wanted_context(config, settings), kv_tokens))
 
@@ -203,15 +234,16 @@ def build_engine(
 
     model = load_model(engine_config.path, config, settings, weights, kernels)
     tower = load_tower(vision, engine_config.path, kernels) if vision else None
-    all_weight_bytes = model.weight_bytes + (tower.weight_bytes if tower else 0)
+    drafter = draft.load(model, cache_folder(settings)) if draft and isinstance(model, Decoder) else None
+    all_weight_bytes = sum(network.weight_bytes for network in (model, tower, drafter) if network)
     # Padding, and what a GPU's allocator wastes between the weights, are known only now.
     loaded_bytes = available - free_memory(kernels.device) if on_gpu else all_weight_bytes
     if loaded_bytes > nbytes:
-        reservation = fit_among_models(config, settings, loaded_bytes, available, engine_config.allowance)
+        reservation = reserve(loaded_bytes)
 
     pages = reservation.footprint.pages
     slots = reservation.footprint.state_slots
-    engine = new_engine(model, tower, engine_config, reservation.footprint, peaks, emit)
+    engine = new_engine(model, tower, drafter, engine_config, reservation.footprint, peaks, emit)
     engine.warm_up()
     return engine, ModelFacts(
         ctx=min(config.positions, pages * PAGE_SIZE),
@@ -222,7 +254,7 @@ def build_engine(
         attn="hybrid_linear" if slots else "mha",
         moe=config.moe,
         architecture=config.architecture,
-        weights=model.weight_format if fallback else weights.recipe or model.weight_format,
+        weights=model.weight_format if fallback else weights_label(weights, model.weight_format, settings),
         parameters=weights.parameters,
         weight_bytes=all_weight_bytes,
         reserved_bytes=reservation.footprint.nbytes,
@@ -235,7 +267,7 @@ def build_engine(
         peak_operations_per_second=peaks.operations_per_second,
         version=build_version(),
         kv_cache=settings.kv_cache,
-        speculate=settings.speculate,
+        speculate="draft" if engine_config.draft else settings.speculate,
         max_batch=settings.max_batch,
         prefill_chunk=settings.prefill_chunk,
     )

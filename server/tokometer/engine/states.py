@@ -56,7 +56,7 @@ class StateSlots:
     def assign(self, chunks: list[Chunk]) -> None:
         """Every chunk gets a slot to end in, which `most_sequences` leaves room for.
 
-        Checkpoints and drafts get what is left, so a chunk's drafts may be cut short.
+        Checkpoints and drafts get what is left, so a chunk's room for drafts may be cut short.
         """
         for chunk in chunks:
             sequence = chunk.sequence
@@ -67,8 +67,8 @@ class StateSlots:
             wanted = sorted(checkpoints(chunk) - {chunk.end})
             for tokens in wanted[: self.pool.free]:
                 saves[tokens] = self.pool.take()
-            chunk.drafts = chunk.drafts[: self.pool.free]
-            for accepted in range(1, len(chunk.drafts) + 1):
+            chunk.draft_room = min(chunk.draft_room, self.pool.free)
+            for accepted in range(1, chunk.draft_room + 1):
                 saves[chunk.end + accepted] = self.pool.take()
 
     def record(self, sequence: Sequence, computed: int) -> None:

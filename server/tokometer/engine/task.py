@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING, Self
 
 from torch import Tensor
 
-from .drafter import Drafter
 from .messages import Progress, Submit
 from .sampler import Sampler, score
-from .sequence import Chunk, Sequence, SequenceError
+from .sequence import LONGEST_DRAFT, Chunk, Sequence, SequenceError
 
 if TYPE_CHECKING:  # benchmarks/gpu.py runs an engine on machines without llguidance
     from .grammar import Grammars, GrammarState
@@ -38,9 +37,8 @@ class Task:
         )
         self.begun = False
         self.grammar: GrammarState | None = None
-        self.drafter: Drafter | None = None
 
-    def begin(self, grammars: "Grammars | None", speculate: bool) -> None:
+    def begin(self, grammars: "Grammars | None") -> None:
         order = self.order
         self.begun = True
         self.sequence.tokens = list(order.prompt)  # it grows, and other choices share the prompt
@@ -48,8 +46,6 @@ class Task:
             self.grammar = grammars.start(order.sampling.grammar)
         grammar_ends = grammars.stop_tokens if grammars else frozenset[int]()
         self.sampler = Sampler(order.sampling, order.prompt, self.grammar, order.stop_tokens, grammar_ends)
-        if speculate:
-            self.drafter = Drafter(self.sequence.tokens)
 
     def can_sample(self, deadline: float) -> bool:
         """A grammar's mask is made elsewhere. This waits for it, up to a monotonic time."""
@@ -62,6 +58,10 @@ class Task:
     @property
     def tokens_left(self) -> int:
         return self.sequence.prompt_length + self.order.max_tokens - len(self.sequence.tokens)
+
+    @property
+    def longest_draft(self) -> int:
+        return min(self.tokens_left - 1, LONGEST_DRAFT)  # one token needs no draft
 
 
 @dataclass(slots=True)

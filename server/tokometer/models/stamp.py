@@ -15,12 +15,16 @@ def size_and_date(file: Path) -> tuple[int, int] | None:
     return status.st_size, status.st_mtime_ns
 
 
-class Stamp:
-    """The size and date of each file of a folder or a GGUF model, as they were when it was made."""
+def files_of(path: Path) -> list[Path]:
+    in_folder = [file for suffix in READ_SUFFIXES for file in path.glob(f"*{suffix}")]
+    return in_folder or split_parts(path)
 
-    def __init__(self, path: Path) -> None:
-        in_folder = [file for suffix in READ_SUFFIXES for file in path.glob(f"*{suffix}")]
-        self._files = {file: size_and_date(file) for file in in_folder or split_parts(path)}
+
+class Stamp:
+    """The size and date of each file of some folders or GGUF models, as they were when it was made."""
+
+    def __init__(self, *paths: Path) -> None:
+        self._files = {file: size_and_date(file) for path in paths for file in files_of(path)}
 
     def is_stale(self) -> bool:
         """It opens nothing, so it works without a free descriptor."""

@@ -9,6 +9,7 @@ from tokometer_exporter.records import ModelFacts
 from ..engine.grammar import Grammars
 from ..engine.sizing import wanted_context
 from ..engine.startup import EngineConfig
+from ..errors import StartupError
 from ..generation import Capability
 from ..models.checkpoint import Checkpoint, read_checkpoint
 from ..models.hub import locate
@@ -16,6 +17,7 @@ from ..models.stamp import Stamp
 from ..models.templates import read_template
 from ..settings import Settings
 from .constrainer import Constrainer
+from .draft_model import check_mtp, read_draft_model
 from .image_reader import ImageReader
 from .prepare import Preparer
 from .prepare_pooling import PoolingPreparer
@@ -53,25 +55,36 @@ class ModelReader:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
 
-    def download(self, name: str, on_progress: Callable[[float], None]) -> Path:
+    def download(self, name: str, on_progress: Callable[[float], None]) -> list[Path]:
+        """The model's path, and then its draft model's, if it has one."""
         own = self._settings.of(name)
+        speculate = self._settings.engine_of(name).speculate
+        # A mistake must not cost a download.
         if own.chat_template:
-            read_template(own.chat_template)  # a mistyped path must not cost a download
-        return locate(str(own.path or name), on_progress)
+            read_template(own.chat_template)
+        if own.draft and speculate == "mtp":
+            raise StartupError("--draft and --speculate mtp exclude each other; leave one out")
+        names = [str(own.path or name)]
+        if own.draft and speculate != "off":
+            names.append(own.draft)
+        return [locate(each, on_progress) for each in names]
 
-    def read(self, name: str, path: Path) -> Model:
+    def read(self, name: str, path: Path, draft_path: Path | None = None) -> Model:
         own = self._settings.of(name)
         engine = self._settings.engine_of(name)
-        stamp = Stamp(path)
+        stamp = Stamp(path, draft_path) if draft_path else Stamp(path)
         checkpoint = read_checkpoint(path, own.chat_template, engine.max_image_tokens)
         checkpoint = replace(checkpoint, sampling=replace(checkpoint.sampling, **own.sampling))
         config = checkpoint.config
         preparer = Preparer(name, checkpoint, engine.quantize)
         grammars = grammars_of(checkpoint) if "completion" in checkpoint.capabilities else None
+        draft = read_draft_model(checkpoint, draft_path) if draft_path else None
+        if grammars and engine.speculate == "mtp":
+            check_mtp(checkpoint)
         return Model(
             preparer,
             Constrainer(grammars.tokenizer, checkpoint.tokenizer.get_added_vocab()) if grammars else None,
-            EngineConfig(path, config, grammars, engine, vision=checkpoint.vision),
+            EngineConfig(path, config, grammars, engine, vision=checkpoint.vision, draft=draft),
             ModelFacts(architecture=config.architecture, moe=config.moe),
             ctx=wanted_context(config, engine),
             stamp=stamp,

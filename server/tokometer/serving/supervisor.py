@@ -177,9 +177,9 @@ class Supervisor:
         """Raises StartupError."""
         self._reader = reader
         self._enter(State.DOWNLOADING)
-        path = await self._locate()
+        paths = await self._locate()
         self._enter(State.READING)
-        await self._read(path)
+        await self._read(paths)
 
     async def start(self) -> None:
         """Load the model before any request is accepted. Raises StartupError."""
@@ -215,11 +215,11 @@ class Supervisor:
         if self._engine:
             await self._stop_engine()
 
-    async def _locate(self) -> Path:
+    async def _locate(self) -> list[Path]:
         return await asyncio.to_thread(self._reader.download, self.name, self._set_progress)
 
-    async def _read(self, path: Path) -> None:
-        self.model = await asyncio.to_thread(self._reader.read, self.name, path)
+    async def _read(self, paths: list[Path]) -> None:
+        self.model = await asyncio.to_thread(self._reader.read, self.name, *paths)
         self.facts = self.model.facts
         self.ctx = self.model.ctx
         self.file_format = self.model.file_format

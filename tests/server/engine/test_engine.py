@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.support.engines import Bench, load, order
-from tokometer.engine.drafter import Drafter
+from tokometer.engine.drafting.ngrams import NgramLookup
 from tokometer.engine.grammar import Grammars
 from tokometer.engine.sampler import Sampler
 from tokometer.sampling import ReasoningBudget, SamplingParams
@@ -47,7 +47,7 @@ def test_speculation_changes_no_output(model, sampling):
 
 def test_drafts_copy_the_context_and_back_off_when_they_miss():
     tokens = [1, 2, 3, 4, 5, 6, 7, 8, 9, 1, 2, 3]
-    drafter = Drafter(tokens)
+    drafter = NgramLookup(tokens)
     assert drafter.propose(9, row_cost=0.9) == []
     tokens += [4, 5, 6]
     assert drafter.propose(2, row_cost=0.1) == [7, 8]

@@ -17,6 +17,7 @@ def step(scheduler, budget=512, drafts=None):
     """Compute a plan with a model that always says 7, and describe its chunks."""
     plan = scheduler.schedule(lambda _: budget, drafts or {})
     for chunk in plan.chunks:
+        chunk.drafts = [1] * chunk.draft_room
         if chunk.end == len(chunk.sequence.tokens):
             chunk.sequence.tokens.append(7)
         scheduler.record(chunk.sequence, chunk.end)
@@ -34,7 +35,7 @@ def test_prompts_share_a_budget_while_decodes_go_on():
     add(scheduler, 1, range(100, 130))
     assert step(scheduler, 20) == [(0, 0, 5), (1, 0, 15)]
     assert step(scheduler, 20) == [(0, 5, 1), (1, 15, 15)]
-    assert step(scheduler, 20, {1: [1, 2]}) == [(0, 6, 1), (1, 30, 3)]
+    assert step(scheduler, 20, {1: 2}) == [(0, 6, 1), (1, 30, 3)]
     assert scheduler._cache.pool.used == 1 + 3
 
 
@@ -77,7 +78,7 @@ def test_drafts_never_preempt():
     scheduler = scheduler_with(pages=1, max_running=9)
     add(scheduler, 0, range(14))
     step(scheduler)
-    assert step(scheduler, drafts={0: [1, 2]}) == [(0, 14, 1)]
+    assert step(scheduler, drafts={0: 2}) == [(0, 14, 1)]
 
 
 def crowd(scheduler, first, count, length=4, **options):

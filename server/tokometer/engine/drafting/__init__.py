@@ -1,0 +1,1 @@
+"""Speculation: proposers guess tokens, and a step verifies them beside its own."""
