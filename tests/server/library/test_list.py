@@ -93,6 +93,7 @@ def test_all_adds_what_cannot_be_served_with_the_cause(stocked):
     stocked.add_to_cache("o/bert", checkpoint_files(architectures=["BertModel"]))
     stocked.add_to_cache("o/broken", checkpoint_files() | {"config.json": b"{"})
     stocked.add_to_ollama("embed/latest", gguf_bytes(architecture="bert", **{"bert.pooling_type": 1}))
+    stocked.add_to_ollama("gpt-oss/20b", gguf_bytes(architecture="gptoss"))
     stocked.add_to_ollama("lost/latest", gguf_bytes("lost")).unlink()
     write_files(
         stocked.lm_studio / "x/y",
@@ -108,6 +109,7 @@ def test_all_adds_what_cannot_be_served_with_the_cause(stocked):
         "not a causal language model",
         "config.json is damaged",
         "an embedding model",
+        "Ollama's own dialect",
         "has lost its file",
         f"{PARTS[1]}: No such file",
         "truncated",
@@ -116,7 +118,7 @@ def test_all_adds_what_cannot_be_served_with_the_cause(stocked):
     ]
     plain = run_list()
     assert (len(plain.stdout.splitlines()), len(entries())) == (5, 4)
-    assert plain.stderr == "Left out 9 that cannot be served; --all says why\n"
+    assert plain.stderr == "Left out 10 that cannot be served; --all says why\n"
     rows = [line for line in run_list("--all").stdout.splitlines() if "cannot be served: " in line]
     refusals = [entry["refusal"] for entry in entries("--all") if entry["refusal"]]
     for cause, row, refusal in zip(causes, rows, refusals, strict=True):

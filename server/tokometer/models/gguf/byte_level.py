@@ -10,7 +10,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 
 from .header import Header, damage, refusal
 from .metadata import Metadata
-from .token_table import PREFIX, TokenTable, read_list, shown
+from .token_table import PREFIX, TokenTable, read_merges, shown
 
 CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 LEAD = r"[^\r\n\p{L}\p{N}]?"  # the space or the sign that a word may start with
@@ -100,17 +100,6 @@ def check_alphabet(header: Header, table: TokenTable) -> None:
     if not alphabet.issuperset("".join(ordinary)):
         text = next(text for text in ordinary if not alphabet.issuperset(text))
         raise damage(header.path, f"token {table.ids[text]}, {shown(text)}, is not a byte-level token")
-
-
-def read_merges(header: Header, ids: dict[str, int]) -> list[tuple[str, str]]:
-    """They are checked here because the tokenizers library panics at some bad ones."""
-    merges: list[tuple[str, str]] = []
-    for merge in read_list(header, "merges", {str}):
-        left, _, right = merge.partition(" ")
-        if left not in ids or right not in ids or left + right not in ids:
-            raise damage(header.path, f"merge {len(merges)}, {shown(merge)}, names a token that it lacks")
-        merges.append((left, right))
-    return merges
 
 
 def byte_level_tokenizer(header: Header, table: TokenTable, dialect: Dialect) -> Tokenizer:

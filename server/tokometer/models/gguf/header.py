@@ -15,6 +15,7 @@ from typing import Any, BinaryIO
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
 
 from ...errors import StartupError
+from .ollama import OWN_ARCHITECTURES, ollama_cause, ollama_signs
 
 MAGIC = b"GGUF"
 VERSIONS = (2, 3)
@@ -220,6 +221,8 @@ def read_part(path: Path) -> Header:
                 if (key := cursor.name()) in metadata:
                     raise damage(path, f"it has the key {key} twice")
                 metadata[key] = cursor.value(key)
+            if metadata.get("general.architecture") in OWN_ARCHITECTURES:  # its tensors would seem damaged
+                raise refusal(path, ollama_cause(ollama_signs(metadata)))
             for _ in range(tensor_count):
                 if (name := cursor.name()) in tensors:
                     raise damage(path, f"it has the tensor {name} twice")

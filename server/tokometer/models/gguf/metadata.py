@@ -41,6 +41,19 @@ class Metadata:
             raise self.bad(key, "only one value for all layers is supported")
         return values[0]
 
+    def largest(self, key: str, rule: Any) -> Any:
+        """Of a value that a file may list for each layer."""
+        return max(self.by_layer(key, list[rule] | rule))
+
+    def by_layer(self, key: str, rule: Any, count: int = 1) -> list[Any]:
+        """A value for each of at least `count` layers. One that is no list holds for all."""
+        values = self.require(key, rule)
+        if not isinstance(values, list):
+            return [values] * count
+        if len(values) < count:
+            raise self.bad(key, "should have an entry for each layer")
+        return values
+
     def bad(self, key: str, rule: str) -> Exception:
         """The error for a value that passes its own rule, but does not fit the others or our decoder."""
         whole = self._prefix + key

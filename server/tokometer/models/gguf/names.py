@@ -1,18 +1,23 @@
 """Says where a GGUF file holds each tensor of a transformers checkpoint, and in what layout."""
 
+import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from types import MappingProxyType
 
 from ...errors import StartupError
-from ..config import DecoderConfig
+from ..config import DecoderConfig, LayerConfig
 from .header import GgufTensor, Header, refusal
 
 GGUF_EMBEDDING = "token_embd.weight"
 GGUF_HEAD = "output.weight"
 ROPE_DIVISORS = "rope_freqs.weight"  # of the frequencies; the only record of Llama 3's scaling
-LAYER_TENSOR = re.compile(r"blk\.(?P<layer>0|[1-9]\d*)\.(?P<module>\w+)(?P<kind>\.weight|\.bias)?", re.ASCII)
+SHORT_DIVISORS = "rope_factors_short.weight"  # LongRoPE's
+LONG_DIVISORS = "rope_factors_long.weight"
+LAYER_TENSOR = re.compile(
+    r"blk\.(?P<layer>0|[1-9]\d*)\.(?P<tensor>(?P<module>\w+)(?P<kind>\.weight|\.bias|\.scale)?)", re.ASCII
+)
 ANY_LAYER = re.compile(r"blk\.(\d+)\.", re.ASCII)
 # RoPE turns neighbours in these, where transformers and our kernels pair the two halves of a head.
 INTERLEAVING = ("llama", "mistral3", "granite", "granitemoe", "smollm3")
@@ -22,6 +27,9 @@ OUTER_NAMES = MappingProxyType(
         GGUF_EMBEDDING: "model.embed_tokens.weight",
         "output_norm.weight": "model.norm.weight",
         GGUF_HEAD: "lm_head.weight",
+        "per_layer_token_embd.weight": "model.embed_tokens_per_layer.weight",
+        "per_layer_model_proj.weight": "model.per_layer_model_projection.weight",
+        "per_layer_proj_norm.weight": "model.per_layer_projection_norm.weight",
     }
 )
 MODULES = MappingProxyType(
@@ -39,7 +47,6 @@ MODULES = MappingProxyType(
         "ssm_alpha": "linear_attn.in_proj_a",
         "ssm_conv1d": "linear_attn.conv1d",
         "ssm_a": "linear_attn.A_log",
-        "ssm_dt": "linear_attn.dt",
         "ssm_norm": "linear_attn.norm",
         "ssm_out": "linear_attn.out_proj",
         "post_attention_norm": "post_attention_layernorm",
@@ -53,6 +60,29 @@ MODULES = MappingProxyType(
         "ffn_gate_shexp": "mlp.shared_expert.gate_proj",
         "ffn_up_shexp": "mlp.shared_expert.up_proj",
         "ffn_down_shexp": "mlp.shared_expert.down_proj",
+        "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+        "post_ffw_norm_1": "post_feedforward_layernorm_1",
+        "post_ffw_norm_2": "post_feedforward_layernorm_2",
+        "inp_gate": "per_layer_input_gate",
+        "proj": "per_layer_projection",
+        "post_norm": "post_per_layer_input_norm",
+    }
+)
+# By architecture, the modules that mean something else there.
+OWN_MODULES: Mapping[str, Mapping[str, str]] = MappingProxyType(
+    {
+        "phi3": {"ffn_up": "mlp.gate_up_proj"},
+        "gemma3": {"ffn_norm": "pre_feedforward_layernorm"},
+        "gemma4": {"ffn_norm": "pre_feedforward_layernorm", "ffn_gate_inp": "router.proj"},
+    }
+)
+PARAMETERS = MappingProxyType(  # those that transformers keeps as no module's weight or bias
+    {
+        "attn_sinks.weight": "self_attn.sinks",
+        "ssm_dt.bias": "linear_attn.dt_bias",
+        "layer_output_scale.weight": "layer_scalar",
+        "ffn_gate_inp.scale": "router.scale",
+        "ffn_down_exps.scale": "router.per_expert_scale",
     }
 )
 STACKED_EXPERTS = MappingProxyType(  # with the projections that each expert's rows hold, in equal parts
@@ -82,20 +112,28 @@ def misshapen(name: str, stored: GgufTensor) -> StartupError:
 def expert_sources(source: Source, module: str, config: DecoderConfig) -> Iterator[tuple[str, Source]]:
     stored = source.stored
     projections = STACKED_EXPERTS[module]
-    count = config.experts.count if config.experts else 0
-    if len(stored.shape) != 3 or stored.shape[0] != count or stored.shape[1] % len(projections):
+    experts = config.experts
+    is_bias = source.name.endswith(".bias")
+    dimensions = 2 if is_bias else 3
+    if not experts or len(stored.shape) != dimensions or stored.shape[0] != experts.count:
+        raise misshapen(source.name, stored)
+    if stored.shape[1] % len(projections):
         raise misshapen(source.name, stored)
     rows = stored.shape[1] // len(projections)
-    for expert in range(count):
+    if is_bias:
+        stored = replace(stored, shape=(math.prod(stored.shape),))
+    holder = "experts" if experts.beside_mlp else "mlp.experts"
+    for expert in range(experts.count):
         for place, projection in enumerate(projections):
             first = (expert * len(projections) + place) * rows
-            yield f"mlp.experts.{expert}.{projection}", replace(source, stored=stored.rows(first, rows))
+            yield f"{holder}.{expert}.{projection}", replace(source, stored=stored.rows(first, rows))
 
 
-def unfused(source: Source, config: DecoderConfig) -> Iterator[tuple[str, Source]]:
+def unfused(source: Source, config: DecoderConfig, layer: LayerConfig) -> Iterator[tuple[str, Source]]:
     """The queries, keys and values of a file that has them as one tensor, under GGUF's names."""
-    queries = config.heads * config.head_dim * (2 if config.gated_attention else 1)
-    keys = config.kv_heads * config.head_dim
+    shape = config.shape_of(layer)
+    queries = config.heads * shape.head_dim * (2 if config.gated_attention else 1)
+    keys = shape.kv_heads * shape.head_dim
     stored = source.stored
     if stored.shape[0] != queries + 2 * keys or len(stored.shape) > 2:
         raise misshapen(source.name, stored)
@@ -120,25 +158,32 @@ def in_our_layout(source: Source, module: str, config: DecoderConfig) -> Source:
     return source
 
 
-def our_module(module: str, config: DecoderConfig) -> str:
-    return "pre_feedforward_layernorm" if module == "ffn_norm" and config.post_norms else MODULES[module]
+def module_sources(
+    source: Source, module: str, config: DecoderConfig, layer: LayerConfig
+) -> Iterator[tuple[str, Source]]:
+    """By the names of our modules, which lack the `.weight` or `.bias`."""
+    if module in STACKED_EXPERTS:
+        yield from expert_sources(source, module, config)
+        return
+    if module not in MODULES:
+        raise unplaced(source, config)
+    own = OWN_MODULES.get(config.architecture, {})
+    fused = module == "attn_qkv" and not layer.recurrent
+    for name, part in unfused(source, config, layer) if fused else [(module, source)]:
+        yield own.get(name, MODULES[name]), in_our_layout(part, name, config)
 
 
 def layer_sources(source: Source, config: DecoderConfig) -> Iterator[tuple[str, Source]]:
     match = LAYER_TENSOR.fullmatch(source.name)
-    known = match and (match["module"] in MODULES or match["module"] in STACKED_EXPERTS)
-    if not match or not known or int(match["layer"]) >= len(config.layers):
+    if not match or (index := int(match["layer"])) >= config.depth:
         raise unplaced(source, config)
-    index = int(match["layer"])
-    module = match["module"]
-    if module in STACKED_EXPERTS:
-        parts = list(expert_sources(source, module, config))
-    else:
-        fused = module == "attn_qkv" and not config.layers[index].recurrent
-        named = unfused(source, config) if fused else [(module, source)]
-        parts = [(our_module(name, config), in_our_layout(part, name, config)) for name, part in named]
-    for name, part in parts:
-        yield f"model.layers.{index}.{name}{match['kind'] or ''}".replace(".dt.bias", ".dt_bias"), part
+    if match["tensor"] in PARAMETERS:
+        yield f"model.layers.{index}.{PARAMETERS[match['tensor']]}", source
+        return
+    if match["kind"] == ".scale":
+        raise unplaced(source, config)
+    for name, part in module_sources(source, match["module"], config, config.layers[index]):
+        yield f"model.layers.{index}.{name}{match['kind'] or ''}", part
 
 
 def unplaced(source: Source, config: DecoderConfig) -> StartupError:
@@ -150,10 +195,12 @@ def unplaced(source: Source, config: DecoderConfig) -> StartupError:
 def sources_in(header: Header, config: DecoderConfig) -> dict[str, Source]:
     """By our names. RoPE's divisors and the layers for multi-token prediction are left out."""
     predictors = range(len(config.layers), int(header.metadata[f"{config.architecture}.block_count"]))
+    has_long_rope = any(layer.rope.long_frequencies for layer in config.layers)
+    divisors = (ROPE_DIVISORS, SHORT_DIVISORS, LONG_DIVISORS) if has_long_rope else (ROPE_DIVISORS,)
     sources: dict[str, Source] = {}
     for name, stored in header.tensors.items():
         layer = ANY_LAYER.match(name)
-        if name == ROPE_DIVISORS or (layer and int(layer[1]) in predictors):
+        if name in divisors or (layer and int(layer[1]) in predictors):
             continue
         whole = Source(name, stored)
         parts = [(OUTER_NAMES[name], whole)] if name in OUTER_NAMES else layer_sources(whole, config)

@@ -1,4 +1,4 @@
-"""Builds a SentencePiece BPE tokenizer, which GGUF calls `llama`."""
+"""Builds a SentencePiece BPE tokenizer, which GGUF calls `llama`, or `gemma4` if it lists the merges."""
 
 import math
 import re
@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from .header import Header, damage
 from .metadata import Metadata
-from .token_table import PREFIX, TokenTable, read_list, shown
+from .token_table import PREFIX, TokenTable, read_list, read_merges, shown
 
 SPACE = "\u2581"
 BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
@@ -62,19 +62,18 @@ def space_prefix(only_first: bool) -> pre_tokenizers.PreTokenizer:
     return pre_tokenizers.Sequence([before_the_text, after_control_tokens])
 
 
-def sentencepiece_tokenizer(header: Header, table: TokenTable) -> Tokenizer:
+def sentencepiece_tokenizer(header: Header, table: TokenTable, lists_merges: bool = False) -> Tokenizer:
     """It has no added tokens yet. Raises StartupError."""
     check_bytes(header, table)
     unknown = next(iter(table.of_type(TokenType.UNKNOWN)), None)
-    model = models.BPE(
-        table.ids, derive_merges(header, table), unk_token=unknown, fuse_unk=True, byte_fallback=True
-    )
+    merges = read_merges(header, table.ids) if lists_merges else derive_merges(header, table)
+    model = models.BPE(table.ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     tokenizer = Tokenizer(model)
     tokenizer.normalizer = normalizers.Replace(" ", SPACE)
     steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     keys = Metadata(header, PREFIX)
     # Google's own files do not say that Gemma has no space before a text.
-    usual = "never" if header.metadata.get("general.architecture") == "gemma3" else "always"
+    usual = "never" if header.metadata.get("general.architecture") in ("gemma3", "gemma4") else "always"
     scheme = keys.get("metaspace.prepend_scheme", Literal["always", "first", "never"], usual)
     if keys.get("add_space_prefix", StrictBool, scheme != "never"):
         tokenizer.pre_tokenizer = space_prefix(only_first=scheme == "first")

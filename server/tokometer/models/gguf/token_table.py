@@ -19,8 +19,13 @@ SHOWN_CHARACTERS = 40
 
 PADDING = re.compile(r"\[PAD\d+\]")  # what a converter calls a row of the embeddings that has no token
 TAG = re.compile(r"<[^<>]*[A-Za-z][^<>]*>")
-# Never plain text, though a converter that did not find the added tokens marks them so.
-TURN_MARKS = ("<|im_start|>", "<|im_end|>", "<start_of_turn>", "<end_of_turn>", "<|eot_id|>", "<|eom_id|>")
+# Never text, though a converter marks them so if it did not find the added tokens, or wants them printed.
+CONTROL_MARKS = (
+    *("<|im_start|>", "<|im_end|>", "<start_of_turn>", "<end_of_turn>", "<|eot_id|>", "<|eom_id|>"),
+    *("<|start|>", "<|end|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|return|>", "<|call|>"),
+    *("<|turn>", "<turn|>", "<|channel>", "<channel|>", "<|think|>", "<|tool>", "<tool|>", '<|"|>'),
+    *("<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>"),
+)
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,17 @@ def read_list(header: Header, name: str, kinds: set[type], count: int | None = N
     if count is not None and len(values) != count:
         raise damage(header.path, f"{key} has {len(values):,} values for {count:,} tokens")
     return values
+
+
+def read_merges(header: Header, ids: dict[str, int]) -> list[tuple[str, str]]:
+    """They are checked here because the tokenizers library panics at some bad ones."""
+    merges: list[tuple[str, str]] = []
+    for merge in read_list(header, "merges", {str}):
+        left, _, right = merge.partition(" ")
+        if left not in ids or right not in ids or left + right not in ids:
+            raise damage(header.path, f"merge {len(merges)}, {shown(merge)}, names a token that it lacks")
+        merges.append((left, right))
+    return merges
 
 
 def is_unicode(text: str) -> bool:
@@ -118,7 +134,7 @@ def read_token_table(header: Header) -> TokenTable:
 
     # A role's id may be a config's stale default. Then it names a word, which must stay one.
     named_tags = [texts[token] for token in roles.values() if TAG.fullmatch(texts[token])]
-    for text in ids.keys() & {*TURN_MARKS, *named_tags}:
+    for text in ids.keys() & {*CONTROL_MARKS, *named_tags}:
         if types[ids[text]] not in (TokenType.UNKNOWN, TokenType.BYTE):
             types[ids[text]] = TokenType.CONTROL
     return TokenTable(texts, types, ids, roles, len(stored))

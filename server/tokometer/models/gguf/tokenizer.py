@@ -26,40 +26,58 @@ END_MARKS = (
     *("<|im_end|>", "<|endoftext|>"),
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"),
     *("<end_of_turn>", "<eos>"),
+    *("<turn|>", "<|tool_response>"),  # Gemma 4 opens the response to its own call
+    *("<|end|>", "<|return|>", "<|call|>"),
 )
+HARMONY_MARKS = frozenset(("<|end|>", "<|return|>", "<|call|>"))
+PHI3_MARKS = frozenset(("<|end|>", "<|user|>", "<|assistant|>"))
+PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")
 
 
-def bare_tokenizer(header: Header, table: TokenTable) -> tuple[Tokenizer, bool]:
+def bare_tokenizer(header: Header, table: TokenTable, kind: str) -> tuple[Tokenizer, bool]:
     """It has no added tokens yet. With it comes whether its kind starts a text with the BOS token."""
     keys = Metadata(header, PREFIX)
-    kind = keys.require("model", StrictStr)
     for key in UNSUPPORTED_SWITCHES:
         if keys.get(key, StrictBool):
             raise keys.bad(key, "only false is supported")
     if kind == "gpt2":
         dialect = read_dialect(header, table)
         return byte_level_tokenizer(header, table, dialect), dialect.adds_bos
-    if kind == "llama":
-        return sentencepiece_tokenizer(header, table), True
+    if kind in ("llama", "gemma4"):
+        return sentencepiece_tokenizer(header, table, lists_merges=kind == "gemma4"), True
     cause = f"its kind of tokenizer, {shown(kind)}, is not supported; serve the model's safetensors"
     raise refusal(header.path, cause)
 
 
+def added_tokens(table: TokenTable, kind: str) -> list[AddedToken]:
+    """Phi-3's swallow the white space after them, such as its template's newlines. No key says so."""
+    is_phi3 = kind == "llama" and table.ids.keys() >= PHI3_MARKS
+    controls = table.of_type(TokenType.CONTROL, TokenType.UNKNOWN)
+    others = table.of_type(TokenType.USER_DEFINED)
+    return [
+        AddedToken(text, normalized=False, special=special, rstrip=is_phi3 and text not in PHI3_UNSTRIPPED)
+        for texts, special in ((controls, True), (others, False))
+        for text in texts
+    ]
+
+
 def build_tokenizer(header: Header, table: TokenTable) -> Any:
     """A fast tokenizer of transformers', with no chat template. Raises StartupError."""
-    backend, adds_bos = bare_tokenizer(header, table)
-    controls = table.of_type(TokenType.CONTROL, TokenType.UNKNOWN)
-    backend.add_special_tokens([AddedToken(text, normalized=False, special=True) for text in controls])
-    backend.add_tokens([AddedToken(text, normalized=False) for text in table.of_type(TokenType.USER_DEFINED)])
+    keys = Metadata(header, PREFIX)
+    kind = keys.require("model", StrictStr)
+    backend, adds_bos = bare_tokenizer(header, table, kind)
+    tokens = added_tokens(table, kind)
+    backend.add_tokens(tokens)
+    # Gemma 4 always needs it, so llama.cpp too overrules a file that says otherwise.
+    adds_bos = kind == "gemma4" or keys.get("add_bos_token", StrictBool, adds_bos)
 
     # transformers makes a special token of whatever has a role, and a stale id may name a word.
-    added = {*controls, *table.of_type(TokenType.USER_DEFINED)}
+    added = {token.content for token in tokens}
     texts = {name: table.texts[table.roles[role]] for role, name in ROLE_NAMES if role in table.roles}
     named = {name: text for name, text in texts.items() if text in added}
-    keys = Metadata(header, PREFIX)
     return TokenizersBackend(
         tokenizer_object=backend,
-        add_bos_token=keys.get("add_bos_token", StrictBool, adds_bos) and "bos_token" in named,
+        add_bos_token=adds_bos and "bos_token" in named,
         add_eos_token=keys.get("add_eos_token", StrictBool, False) and "eos_token" in named,
         **named,
     )
@@ -68,7 +86,10 @@ def build_tokenizer(header: Header, table: TokenTable) -> Any:
 def end_tokens(table: TokenTable) -> frozenset[int]:
     named = {table.roles[role] for role in END_ROLES if role in table.roles}
     marks = set(table.of_type(TokenType.CONTROL)).intersection(END_MARKS)
-    return frozenset(named | {table.ids[mark] for mark in marks})
+    ends = named | {table.ids[mark] for mark in marks}
+    if marks >= HARMONY_MARKS:  # there it ends one of a reply's messages
+        ends.remove(table.ids["<|end|>"])
+    return frozenset(ends)
 
 
 def embedded_templates(header: Header) -> dict[str, Template]:

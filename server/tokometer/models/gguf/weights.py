@@ -89,9 +89,13 @@ class GgufWeights(Weights):
             raise unplaced(self._sources[min(self.unread)], self._config)
 
     def _read(self, name: str, part: int | slice | None) -> Weight:
-        assert part is None, "experts are tensors of their own here, and a stored head is never compared"
         source = self._sources[name]
         stored = source.stored
+        if part is not None:
+            assert isinstance(part, slice), "experts are tensors of their own here"
+            assert not source.interleaved_dim, "queries and keys are read whole"
+            first, end, _ = part.indices(stored.shape[0])
+            stored = stored.rows(first, end - first)
         weight: Weight
         if len(stored.shape) != 2:
             weight = self._read_small(source)

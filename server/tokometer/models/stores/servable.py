@@ -8,6 +8,7 @@ from typing import Any
 
 from ...errors import StartupError
 from ..gguf.header import MAX_KEYS, Cursor, check_start, refusal
+from ..gguf.ollama import ollama_cause, ollama_signs
 from ..kinds import CROSS_ENCODER_CLASS, ENCODER_FAMILIES, MODULES
 from ..quantization import config_values, read_scheme
 from ..shards import CONFIG
@@ -44,6 +45,8 @@ def check_gguf(path: Path) -> None:
         raise refusal(path, "it is no whole model, but an adapter or the like")
     if metadata.get(f"{metadata.get('general.architecture')}.pooling_type"):
         raise refusal(path, "it is an embedding model, and those are served from safetensors")
+    if signs := ollama_signs(metadata):
+        raise refusal(path, ollama_cause(signs))
 
 
 def metadata_before_vocabulary(path: Path) -> dict[str, Any]:

@@ -115,6 +115,45 @@ def test_tensors_that_do_not_fit(file, path, tensors, said):
 
 
 @pytest.mark.parametrize(
+    ("case", "keys", "tensors", "said"),
+    [
+        ("gemma4", {"tokenizer.ggml.model": "llama"}, {}, "Ollama's own dialect"),
+        ("gemma4", {}, {"a.blk.0.ln1.weight": torch.ones(8)}, "Ollama's own dialect"),
+        ("ministral3", {"mistral3.rope.scaling_beta": 0.1}, {}, "Ollama's own dialect"),
+        ("gemma4", {"gemma4.attention.head_count_kv": [2]}, {}, "an entry for each layer"),
+        ("gemma4", {"gemma4.attention.head_count_kv": [4, 6]}, {}, "should divide the number of heads"),
+        ("gemma4", {"gemma4.attention.key_length_swa": 1024}, {}, "its heads are 1024 wide"),
+        ("gemma4", {"gemma4.rope.dimension_count_swa": 8}, {}, "gemma4.rope.dimension_count_swa"),
+        ("gemma4", {"gemma4.attention.shared_kv_layers": 1}, {}, "no earlier layer of its kind"),
+        ("gemma4", {}, {"rope_freqs.weight": None}, "it has no tensor rope_freqs.weight"),
+        ("gemma4", {}, {"blk.0.attn_v.weight": None}, "model.layers.0.self_attn.v_proj.weight"),
+        ("gemma4", {}, {"blk.0.layer_output_scale.weight": None}, "blk.1.layer_output_scale.weight"),
+        ("gemma4-moe", {}, {"blk.0.ffn_up_exps.scale": torch.ones(7)}, "blk.0.ffn_up_exps.scale, for which"),
+        ("mixtral", {}, {"blk.0.ffn_down_exps.scale": torch.ones(5)}, "blk.0.ffn_down_exps.scale, for which"),
+        ("gpt-oss", {}, {"blk.0.ffn_up_exps.bias": torch.ones(100)}, "has the shape (100,)"),
+        ("phi-longrope", {}, {"rope_factors_long.weight": None}, "without the tensor rope_factors_long"),
+        ("phi-longrope", {}, {"rope_factors_long.weight": torch.ones(6)}, "should hold 4 positive numbers"),
+        ("llama", {}, {"rope_factors_long.weight": torch.ones(6)}, "rope_factors_long.weight, for which"),
+    ],
+    ids=lambda value: str(list(value)) if isinstance(value, dict) else value,
+)
+def test_what_does_not_fit_a_family(path, case, keys, tensors, said):
+    file = as_gguf(tiny(case))
+    file.keys |= keys
+    file.tensors = {name: tensor for name, tensor in (file.tensors | tensors).items() if tensor is not None}
+    assert said in refusal(file.save(path))
+
+
+def test_ollamas_gpt_oss_is_named_though_its_tensors_are_of_an_unknown_type(file, path):
+    file.keys["general.architecture"] = "gptoss"
+    data = bytearray(file.save(path).read_bytes())
+    name = b"output_norm.weight"
+    data[data.index(name) + len(name) + struct.calcsize("<IQ")] = 4  # the type follows the shape
+    path.write_bytes(data)
+    assert "Ollama's own dialect of GGUF (it has the architecture gptoss)" in refusal(path)
+
+
+@pytest.mark.parametrize(
     ("content", "said"),
     [
         (b"", "it is empty"),

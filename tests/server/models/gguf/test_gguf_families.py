@@ -2,15 +2,21 @@
 
 import logging
 import math
+from dataclasses import replace
 
 import pytest
 import torch
+from gguf import LlamaFileType
 
-from tests.server.models.test_families import CASES, GEMMA, MIXTRAL, assert_matches
-from tests.support.checkpoints import HYBRID, HYBRID_EXPERTS, random_model
-from tests.support.engines import load
+from tests.server.models.test_families import CASES, GEMMA, MIXTRAL, assert_matches, long_rope
+from tests.support.checkpoints import GPT_OSS, HYBRID, HYBRID_EXPERTS, random_model
+from tests.support.engines import Bench, load
 from tests.support.gguf import as_gguf, quantise
+from tokometer.models.checkpoint import read_checkpoint
+from tokometer.models.formats import open_weights
+from tokometer.models.loader import Loader
 from tokometer_kernels.blocks import BLOCK_FORMATS, Blocks
+from tokometer_kernels.cpu import CpuKernels
 
 # A file has no key for some of what config.json says, so these cases keep to the published models' values.
 GEMMA_LAYERS = ["sliding_attention"] * 5 + ["full_attention"]
@@ -20,9 +26,12 @@ GGUF_CASES = {
     for case in (
         *("llama", "tied", "biases", "llama3-rope", "yarn", "linear-rope"),
         *("granite", "granite-4", "granitemoe", "mixtral", "qwen3", "qwen3-moe"),
+        *("ministral3", "phi3", "phi-longrope", "gemma4", "gemma4-shared", "gemma4-moe", "gemma4-unified"),
     )
 } | {
     "mistral": ("mistral", {"sliding_window": None}),
+    "ministral": ("ministral", {"head_dim": 20, "sliding_window": 512}),
+    "gpt-oss": ("gpt_oss", GPT_OSS | {"swiglu_limit": 7.0}),
     "qwen2": ("qwen2", {}),
     "smollm3": ("smollm3", {"num_hidden_layers": 5}),
     "gemma3": (
@@ -55,16 +64,65 @@ def test_family(tmp_path, case):
         ("qwen3-moe", {"moe_intermediate_size": 256, "num_experts_per_tok": 7}),
         ("gemma3", {"query_pre_attn_scalar": 32}),
         ("qwen3.5", {}),
+        ("phi3", {"num_hidden_layers": 3}),
+        ("gemma4-shared", {"hidden_size_per_layer_input": 256}),
     ],
 )
 def test_a_file_that_mixes_every_fast_type_stays_as_small_as_it_is(tmp_path, case, changes):
     model = tiny(case, **WHOLE_BLOCKS, **changes)
+    if case.startswith("gemma4"):  # its norms alone scale its queries, and sharp attention magnifies rounding
+        for layer in model.model.layers:
+            layer.self_attn.q_norm.weight *= layer.self_attn.head_dim**-0.5
     file = as_gguf(model, block_rows=quantise(model, BLOCK_FORMATS))
     path = file.save(tmp_path / "model.gguf")
     assert len({tensor.format for tensor in file.tensors.values() if isinstance(tensor, Blocks)}) > 10
     assert_matches(model, path, instruction_set="reference")
     assert_matches(model, path, QUANTIZED_LIMIT)
     assert load(path)[1].weight_bytes < 1.1 * path.stat().st_size
+
+
+def test_gpt_oss_keeps_its_experts_in_mxfp4(tmp_path):
+    model = tiny("gpt-oss", **WHOLE_BLOCKS, num_experts_per_tok=5)
+    file = as_gguf(model, block_rows=quantise(model, ["mxfp4"], only=".experts."))
+    assert file.tensors["blk.1.ffn_up_exps.weight"].format == "mxfp4"
+    file.keys["general.file_type"] = int(LlamaFileType.MOSTLY_MXFP4_MOE)
+    path = file.save(tmp_path / "model.gguf")
+    assert_matches(model, path, instruction_set="reference")
+    decoder = assert_matches(model, path, QUANTIZED_LIMIT)
+    assert decoder.weight_bytes < 1.1 * path.stat().st_size
+    assert open_weights(path, decoder.config).recipe == "mxfp4_moe"
+
+
+def test_gpt_oss_clamps_its_gates_though_no_key_says_where(tmp_path):
+    model = tiny("gpt-oss")
+    for layer in model.model.layers:
+        layer.mlp.experts.gate_up_proj *= 5
+    assert_matches(model, as_gguf(model).save(tmp_path / "model.gguf"))
+
+
+def test_phi_takes_its_short_factors_for_a_short_context(tmp_path):
+    model = tiny("phi3", **long_rope(128))
+    path = as_gguf(model).save(tmp_path / "model.gguf")
+    config = replace(read_checkpoint(path).config, positions=128)
+    decoder = Loader(config, open_weights(path, config), CpuKernels(threads=1), None).decoder()
+    assert Bench(decoder).divergence(model, [list(range(100))], 6) < 1e-5
+
+
+def test_gemma_4_may_keep_the_keys_and_values_that_its_shared_layers_never_use(tmp_path):
+    model = tiny("gemma4-shared")
+    file = as_gguf(model)
+    for module in ("attn_k", "attn_v", "attn_k_norm"):
+        file.tensors[f"blk.3.{module}.weight"] = file.tensors[f"blk.0.{module}.weight"]
+    assert_matches(model, file.save(tmp_path / "model.gguf"))
+
+
+def test_a_run_of_rows_is_read_without_the_rest(tmp_path):
+    model = tiny("gemma4-shared")
+    path = as_gguf(model, block_rows=quantise(model, ["q5_0"])).save(tmp_path / "model.gguf")
+    weights = open_weights(path, read_checkpoint(path).config)
+    table = model.model.embed_tokens_per_layer.weight
+    rows = weights.read("model.embed_tokens_per_layer.weight", *table.shape, part=slice(250, 350))
+    assert torch.equal(rows.float(), table[250:])
 
 
 def test_types_without_kernels_load_with_a_warning_of_the_cost(tmp_path, caplog):
@@ -166,6 +224,11 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
             "qwen3.5",
             {"layer_types": ["full_attention", "linear_attention", "linear_attention"]},
             {"attention.recurrent_layers": [False, True, True]},
+        ),
+        (
+            "gpt-oss",
+            {"rope_parameters": GPT_OSS["rope_parameters"] | {"truncate": True}},
+            {"rope.scaling.yarn_truncate": True},
         ),
         ("granite-4", {"position_embedding_type": "nope"}, {"rope.scaling.finetuned": False}),
     ],

@@ -5,13 +5,15 @@ import random
 from pydoc_data.topics import topics
 
 import pytest
+from gguf import TokenType
 from huggingface_hub import hf_hub_download
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
-from transformers import Qwen2Tokenizer, Qwen3_5Tokenizer, TokenizersBackend
+from transformers import GemmaTokenizer, Qwen2Tokenizer, Qwen3_5Tokenizer, TokenizersBackend
 from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
 
 from tests.support.checkpoints import GRANITE, SMOL, byte_tokenizer
-from tests.support.gguf import Gguf, byte_level_keys
+from tests.support.gguf import Gguf
+from tests.support.gguf_keys import byte_level_keys, vocabulary_keys
 from tests.support.sentencepiece import sentencepiece_keys, trained
 from tokometer.models.gguf.header import read_header
 from tokometer.models.gguf.token_table import read_token_table
@@ -112,6 +114,62 @@ def test_gemma_has_no_space_before_a_text_though_its_file_does_not_say_so(tmp_pa
     assert ours.encode("<start_of_turn>the class") == turn
 
 
+GEMMA4_MARKS = ["<|turn>", "<turn|>", "<|tool_call>", "<|tool_response>", '<|"|>']
+
+
+@pytest.fixture(scope="module")
+def gemma4():
+    """A tokenizer and its keys. The ids do not give the order of its merges."""
+    backend = Tokenizer(models.BPE())
+    backend.normalizer = GemmaTokenizer().backend_tokenizer.normalizer
+    trainer = trainers.BpeTrainer(vocab_size=900, limit_alphabet=80, show_progress=False)
+    backend.train_from_iterator(awkward_texts()[:-1], trainer)
+    model = json.loads(backend.to_str())["model"]
+    byte_tokens = [f"<0x{byte:02X}>" for byte in range(256)]
+    texts = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", *byte_tokens, *sorted(model["vocab"])]
+    original = GemmaTokenizer(
+        vocab={text: number for number, text in enumerate(texts)},
+        merges=list(map(tuple, model["merges"])),
+        extra_special_tokens=GEMMA4_MARKS,
+        add_bos_token=True,
+    )
+    keys = vocabulary_keys(original, 0)
+    for kind, members in ((TokenType.BYTE, byte_tokens), (TokenType.USER_DEFINED, GEMMA4_MARKS[2:])):
+        for number in original.convert_tokens_to_ids(members):
+            keys["tokenizer.ggml.token_type"][number] = int(kind)
+    return original, keys | {
+        "general.architecture": "gemma4",
+        "tokenizer.ggml.model": "gemma4",
+        "tokenizer.ggml.merges": [" ".join(pair) for pair in model["merges"]],
+        "tokenizer.ggml.add_space_prefix": False,
+    }
+
+
+@pytest.mark.parametrize("says_bos", [True, False])
+def test_gemma_4(tmp_path, gemma4, says_bos):
+    original, keys = gemma4
+    ours, ends = from_file(keys | {"tokenizer.ggml.add_bos_token": says_bos}, tmp_path)
+    texts = awkward_texts(*GEMMA4_MARKS)
+    expected = original(texts)["input_ids"]
+    assert ours(texts)["input_ids"] == expected
+    shown = original.batch_decode(expected, skip_special_tokens=True)
+    assert ours.batch_decode(expected, skip_special_tokens=True) == shown
+    assert ends == set(original.convert_tokens_to_ids(["<eos>", "<turn|>", "<|tool_response>"]))
+
+
+@pytest.mark.parametrize("eos", ["<|endoftext|>", "<|end|>"])
+def test_phi_3_has_no_white_space_after_its_marks(tmp_path, eos):
+    marks = ["<|endoftext|>", "<|user|>", "<|assistant|>", "<|end|>"]
+    original = trained(600, space_prefix=True, user_defined=marks)
+    end_of_text, user, assistant, end = original.piece_to_id(marks)
+    keys = sentencepiece_keys(original, space_prefix=True, user_defined=marks)
+    ours, ends = from_file(keys | {"tokenizer.ggml.eos_token_id": original.piece_to_id(eos)}, tmp_path)
+    turn = ours.encode("<|user|>\nthe class\n<|end|>\n<|assistant|>\n", add_special_tokens=False)
+    assert turn == [user, *original.encode("the class\n"), end, assistant]
+    assert ours.encode("<|endoftext|>\n", add_special_tokens=False) == [end_of_text, *original.encode("\n")]
+    assert end in ends
+
+
 def test_a_sentencepiece_file_whose_scores_are_all_the_same(tmp_path):
     original = trained(2000, space_prefix=True)
     keys = sentencepiece_keys(original, space_prefix=True) | {"tokenizer.ggml.scores": [-1000.0] * 2000}
@@ -145,3 +203,20 @@ def test_a_chat_model_ends_at_each_of_its_end_marks(tmp_path):
     original = byte_tokenizer(special=[*marks, "<|im_start|>"])
     _, ends = from_file(byte_level_keys(original, "gpt-2", 300), tmp_path)
     assert ends == set(original.convert_tokens_to_ids(["<|end|>", *marks]))
+
+
+@pytest.mark.parametrize(
+    ("marks", "eos", "expected"),
+    [
+        (["<|user|>", "<|assistant|>"], "<|endoftext|>", ["<|end|>"]),
+        (["<|return|>", "<|call|>"], "<|return|>", ["<|return|>", "<|call|>"]),
+        (["<|return|>", "<|call|>"], "<|end|>", ["<|return|>", "<|call|>"]),
+    ],
+    ids=["phi-4-mini", "harmony", "harmony-misnamed"],
+)
+def test_the_end_mark_ends_a_reply_in_phi_but_not_in_harmony(tmp_path, marks, eos, expected):
+    original = byte_tokenizer(special=["<|endoftext|>", *marks])
+    keys = byte_level_keys(original, "gpt-4o", 300)
+    ours, ends = from_file(keys | {"tokenizer.ggml.eos_token_id": original.get_vocab()[eos]}, tmp_path)
+    assert ends == set(original.convert_tokens_to_ids(["<|endoftext|>", *expected]))
+    assert ours.encode("<|end|>\n") == original.encode("<|end|>\n")
