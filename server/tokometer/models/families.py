@@ -13,11 +13,12 @@ from ..errors import BadValue
 from .config import DecoderConfig, DeltaConfig, ExpertsConfig, FallbackConfig, QueryScaling
 from .config_checks import Unsupported, active_experts, check_alike, check_divides, check_layer_lists
 from .fallback_config import fallback_config
-from .layer_configs import gemma4_layers, read_head_dim, read_layer
+from .layer_configs import SHAPE_BY_LAYER, gemma4_layers, read_head_dim, read_layer
 
 Traits = dict[str, Any]  # fields of DecoderConfig, by name
 
 GATES: Mapping[str, Gate] = MappingProxyType({"silu": "silu", "gelu_pytorch_tanh": "gelu_tanh"})
+WIDEST_HEAD = 512  # that the kernels take
 
 
 def gemma3(source: Any) -> Traits:
@@ -34,7 +35,7 @@ def gemma3(source: Any) -> Traits:
 
 def gemma4(source: Any) -> Traits:
     """Its `unified` form has neither experts nor embeddings for each layer, nor keys for them."""
-    check_alike(source, but_for=("head_dim", "num_key_value_heads"))
+    check_alike(source, but_for=SHAPE_BY_LAYER)
     if source.use_bidirectional_attention == "all":
         raise Unsupported("it has bidirectional attention")
     traits = {
@@ -187,7 +188,10 @@ def decoder_config(source: Any) -> DecoderConfig:
         "tied_embeddings": getattr(source, "tie_word_embeddings", False),
         "attention_scale": head_dim**-0.5,
     }
-    return DecoderConfig(**llama | traits)
+    config = DecoderConfig(**llama | traits)
+    if any(config.shape_of(layer).head_dim > WIDEST_HEAD for layer in config.layers):
+        raise Unsupported(f"it has heads wider than {WIDEST_HEAD}")
+    return config
 
 
 def model_config(source: Any) -> DecoderConfig | FallbackConfig:

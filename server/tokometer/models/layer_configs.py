@@ -8,6 +8,8 @@ from .config import LayerConfig, Rope
 from .config_checks import Unsupported, check_divides
 from .rope import read_rope
 
+SHAPE_BY_LAYER = ("head_dim", "num_key_value_heads")  # in which Gemma 4's layers may differ
+
 
 def read_head_dim(source: Any) -> int:
     head_dim: int = getattr(source, "head_dim", None) or source.hidden_size // source.num_attention_heads
@@ -54,6 +56,9 @@ def gemma4_layers(source: Any, has_experts: bool) -> tuple[LayerConfig, ...]:
     layers: list[LayerConfig] = []
     for index, kv_source in enumerate(kv_sources(source)):
         own = source.per_layer_config[index]
+        for key in SHAPE_BY_LAYER:  # the rules do not reach into per_layer_config
+            if getattr(own, key) < 1:
+                raise BadValue(f"layer {index}'s {key}", getattr(own, key), "should be positive")
         check_divides(own, "num_key_value_heads", "num_attention_heads")
         doubled = source.use_double_wide_mlp and kv_source is not None
         layer = replace(

@@ -21,6 +21,7 @@ from .quantize_cache import QuantizeCache
 from .tensor_names import (
     EMBEDDING,
     FINAL_NORM,
+    HEAD,
     LAYERS,
     NAMES,
     PER_LAYER_EMBEDDING,
@@ -28,7 +29,6 @@ from .tensor_names import (
     PER_LAYER_PROJECTION,
     Place,
 )
-from .tensor_names import HEAD as HEAD
 from .weights import Weights
 
 TIE_CHECK_ROWS = 64  # how much of the head is compared with the embedding

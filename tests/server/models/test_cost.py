@@ -1,6 +1,9 @@
-from tests.support.checkpoints import HYBRID_EXPERTS, random_model, save
+from tests.support.checkpoints import GEMMA4_EXPERTS, GEMMA4_SHARED, HYBRID_EXPERTS, random_model, save
 from tests.support.engines import Bench, load, order
+from tokometer.models.config import CacheSizes
 from tokometer.models.cost import CostModel, visible_pairs
+
+WHOLE_PANELS = {"hidden_size": 64, "vocab_size": 320, "intermediate_size": 64, "num_attention_heads": 4}
 
 
 def test_costs_follow_the_shapes(tmp_path):
@@ -30,6 +33,37 @@ def test_a_step_pays_for_its_active_experts_and_recurrent_states(tmp_path):
     weights = mixers + 3 * (64 * 64 + 3 * 64 * (3 * 64 + 128)) + 320 * 64
     assert step.bytes_read == 4 * weights + 2 * 4 * (state + 3 * channels) + 10 * 2 * 64 * 2
     assert step.operations == 2 * weights + 2 * (7 * state + 2 * 4 * channels) + 10 * 4 * 64
+
+
+def test_shared_layers_read_a_cache_that_they_do_not_own_and_tables_are_only_looked_up(tmp_path):
+    tables = {"hidden_size_per_layer_input": 64, "vocab_size_per_layer_input": 320}
+    _, model = load(save(random_model("gemma4_text", **GEMMA4_SHARED | WHOLE_PANELS | tables), tmp_path))
+    window_kv = 2 * 2 * 16 * 2
+    full_kv = 2 * 2 * 32 * 2
+    assert (model.config.window_bytes_per_token, model.config.kv_bytes_per_token) == (2 * window_kv, full_kv)
+    caches = [cache for cache in model.new_caches(CacheSizes(7, window_pages=3)) if cache is not None]
+    assert [len(cache) for cache in caches] == [3, 3, 7, 3, 7]
+    assert [id(cache) for cache in caches[3:]] == [id(cache) for cache in caches[1:3]]
+
+    queries_and_outputs = 2 * 64 * 4 * (3 * 16 + 2 * 32)
+    keys_and_values = 2 * 64 * 2 * (2 * 16 + 32)
+    mlps = 3 * 64 * (3 * 64 + 2 * 128)
+    weights = queries_and_outputs + keys_and_values + mlps + 5 * 3 * 64 * 64 + 320 * 64
+    assert model.weight_bytes == 4 * (weights + 5 * 320 * 64)
+    assert CostModel(model).step([(49, 50)], 1) == (
+        4 * weights + 3 * 19 * window_kv + 2 * 50 * full_kv,
+        2 * weights + 4 * 4 * (3 * 19 * 16 + 2 * 50 * 32),
+    )
+
+
+def test_a_step_pays_for_an_mlp_and_the_active_experts_beside_it(tmp_path):
+    experts = {"num_experts": 64, "moe_intermediate_size": 64, "global_head_dim": 64}
+    _, model = load(save(random_model("gemma4_text", **GEMMA4_EXPERTS | WHOLE_PANELS | experts), tmp_path))
+    bench = Bench(model)
+    bench.run(order(0, range(9), 2))
+    attention = 64 * 16 * (4 + 2 + 2 + 4) + 64 * 64 * (4 + 1 + 4)  # the full layer has no values
+    weights = attention + 2 * (64 * 64 + (1 + 3) * 3 * 64 * 64) + 320 * 64
+    assert bench.reports[-1].step.bytes_read == 4 * weights + 10 * 2 * 2 * (2 * 16 + 64)
 
 
 def test_a_window_bounds_the_pairs():

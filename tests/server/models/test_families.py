@@ -42,6 +42,7 @@ GEMMA = WINDOW | {
     },
 }
 MIXTRAL = {"num_local_experts": 5, "num_experts_per_tok": 2}
+PIXTRAL = {"model_type": "pixtral", "num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 8}
 MINISTRAL3 = {
     "head_dim": 20,
     "rope_parameters": {
@@ -194,11 +195,7 @@ def test_the_other_layout_of_experts(tmp_path, case):
             {"depth": 1, "hidden_size": 16, "num_heads": 2, "out_hidden_size": 72},
         ),
         ("gemma3", "gemma3", {"num_hidden_layers": 1, "hidden_size": 24}),
-        (
-            "mistral3",
-            "ministral3",
-            {"model_type": "pixtral", "num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 8},
-        ),
+        ("mistral3", "ministral3", PIXTRAL),
     ],
 )
 def test_the_text_part_of_a_multimodal_checkpoint(tmp_path, model_type, case, vision):

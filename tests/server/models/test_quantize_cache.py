@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support.checkpoints import HYBRID_EXPERTS, random_model, save
+from tests.support.checkpoints import GEMMA4_SHARED, HYBRID_EXPERTS, random_model, save
 from tests.support.engines import Bench, order
 from tests.support.gguf import as_gguf
 from tests.support.server import serving
@@ -64,6 +64,13 @@ def test_a_second_start_reads_exactly_what_the_first_made(tmp_path, cache, caplo
     # The embedding and the head; and in each layer, two for its mixer and two for each of eight experts.
     assert start(path, cache, quantize) == (expected, 2 + 3 * (2 + 2 * 8))
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+def test_the_embeddings_of_each_layer_are_kept_too(tmp_path, cache):
+    path = save(random_model("gemma4_text", **GEMMA4_SHARED), tmp_path / "model")
+    expected, _ = start(path, cache)
+    # The embedding; and in each layer, two for attention, two for the MLP and four for its own embedding.
+    assert start(path, cache) == (expected, 1 + 5 * (2 + 2 + 4))
 
 
 def test_each_quantisation_has_its_own_file(folder, cache):

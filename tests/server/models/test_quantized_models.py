@@ -19,6 +19,7 @@ MIXTRAL = {"num_local_experts": 4, "num_experts_per_tok": 4}
 GRANITE = MIXTRAL | {"attention_multiplier": 0.2}
 EXPERTS = {"num_experts": 5, "num_experts_per_tok": 5, "moe_intermediate_size": 64}
 HYBRID = HYBRID_EXPERTS | EXPERTS | {"shared_expert_intermediate_size": 64, "linear_value_head_dim": 24}
+NOT_OUR_ACTIVATION = {"hidden_act": "relu"}  # sends any family to the slow path
 KINDS = ["fp8-block", "int4-asymmetric-64", "mxfp4"]
 # The kernels round activations to eight bits. Scales in the wrong place give 0.1 or more.
 KERNELS_DIVERGENCE = 3e-3
@@ -86,7 +87,11 @@ def test_rows_that_are_not_whole_blocks(tmp_path):
 @pytest.mark.parametrize("case", KINDS)
 @pytest.mark.parametrize(
     ("model_type", "overrides"),
-    [("gemma2", {"head_dim": 32}), ("phi3", {}), ("olmoe", {"num_experts": 12, "num_experts_per_tok": 2})],
+    [
+        ("gemma2", {"head_dim": 32}),
+        ("phi3", NOT_OUR_ACTIVATION),
+        ("olmoe", {"num_experts": 12, "num_experts_per_tok": 2}),
+    ],
 )
 def test_the_fallback_gets_the_exact_values(tmp_path, caplog, case, model_type, overrides):
     path, twin = twins(tmp_path, METHODS[case], model_type, **overrides)
@@ -96,9 +101,10 @@ def test_the_fallback_gets_the_exact_values(tmp_path, caplog, case, model_type, 
     assert "unused" not in caplog.text
 
 
-def test_gpt_oss_as_it_is_published(tmp_path):
+def test_the_fallback_reads_gpt_oss_as_it_is_published(tmp_path):
     square = {"intermediate_size": WHOLE_BLOCKS["hidden_size"]}  # as published, so no shape shows a mistake
-    path, twin = twins(tmp_path, Mxfp4(gpt_oss=True), "gpt_oss", r"experts\.\w+_proj$", **MIXTRAL | square)
+    shape = MIXTRAL | square | NOT_OUR_ACTIVATION
+    path, twin = twins(tmp_path, Mxfp4(gpt_oss=True), "gpt_oss", r"experts\.\w+_proj$", **shape)
     assert divergence(load(path)[1], twin) < EXACT_DIVERGENCE
 
 
@@ -114,7 +120,7 @@ def test_the_fallback_names_a_damaged_tensor(tmp_path, module):
 
 
 def test_the_fallback_never_takes_levels_for_weights(tmp_path):
-    path, _ = twins(tmp_path, METHODS["fp8-tensor"], "phi3")
+    path, _ = twins(tmp_path, METHODS["fp8-tensor"], "phi3", **NOT_OUR_ACTIVATION)
     tensors = load_file(path / "model.safetensors")
     with pytest.raises(StartupError, match=r"config\.json names no such quantisation"):
         load(write(tmp_path / "twin", tensors, None))

@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 
 from tests.support.checkpoints import random_model, save
 from tests.support.engines import load
+from tokometer.errors import StartupError
 from tokometer.models.safetensors_weights import SafetensorsWeights
 
 
@@ -29,3 +30,14 @@ def test_layers_that_the_config_leaves_out_get_a_warning(tmp_path, caplog, model
     path.write_text(json.dumps(json.loads(path.read_text()) | {layers: 1}))
     load(tmp_path)
     assert re.search(r"leaves \d+ of the checkpoint's tensors unused, such as \w+\.\w+\.1\.", caplog.text)
+
+
+@pytest.mark.parametrize("prefix", ["", "model."])
+def test_an_mtp_head_is_apart_from_the_model(tmp_path, prefix):
+    tensors = {"model.norm.weight": torch.ones(3)}
+    save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(StartupError, match="holds no MTP head"):
+        SafetensorsWeights(tmp_path, mtp=True)
+    save_file(tensors | {f"{prefix}mtp.norm.weight": torch.ones(5)}, tmp_path / "model.safetensors")
+    assert list(SafetensorsWeights(tmp_path).tensors) == ["model.norm.weight"]
+    assert list(SafetensorsWeights(tmp_path, mtp=True).tensors) == ["mtp.norm.weight"]
