@@ -83,9 +83,20 @@ struct Widening {
         ahead.consumed<sizeof block / kGroup / kPanel * 2 * Vectors * kLanes>();
         TOKOMETER_UNROLL
         for (int odd = 0; odd < 2; ++odd) {
-          outer_product(
-              sums, [&](int v) { return Self::weights(block, (pair & ~1) + odd, column + v * kLanes); },
-              [&](int row) { return staged[row].x[pair + odd]; }, multiply_add);
+          const auto weights = [&](int v) {
+            return Self::weights(block, (pair & ~1) + odd, column + v * kLanes);
+          };
+          const auto x = [&](int row) { return staged[row].x[pair + odd]; };
+          if constexpr (kLanes == 8 && Rows == 2) {
+            // Holding all four vectors of weights would spill one of AVX2's sums, and cost a third more.
+            TOKOMETER_UNROLL
+            for (int v = 0; v < Vectors; ++v) {
+              const Floats loaded = weights(v);
+              for (int row = 0; row < Rows; ++row) sums[row][v] = multiply_add(sums[row][v], loaded, x(row));
+            }
+          } else {
+            outer_product(sums, weights, x, multiply_add);
+          }
         }
       }
     }

@@ -134,6 +134,14 @@ template <class T, int Rows>
 constexpr bool kFetchesByQuad = false;
 #endif
 
+// On AVX2 the same holds for the few rows that verify a draft, which fetch a line for each line of levels
+// that they read. With more tiles than this there is little to fetch, and those instructions only cost time.
+#if defined(TOKOMETER_SHORT_SUMS) && !defined(__AVX512F__)
+constexpr int kMostTilesByLine = 2;
+#else
+constexpr int kMostTilesByLine = 0;
+#endif
+
 template <class T>
 TOKOMETER_INLINE void fetch_for_quad(const T& block, int quad) {
   constexpr size_t kQuadBytes = sizeof(uint32_t) * kPanel;
@@ -147,7 +155,7 @@ TOKOMETER_INLINE void fetch_for_quad(const T& block, int quad) {
 
 // The products of one span of inputs, for `Rows` staged rows and `Vectors` vectors of outputs.
 // The float totals stay in memory, which leaves every register to the integer sums.
-template <class T, int Rows, int Vectors>
+template <class T, int Rows, int Vectors, bool ByLine>
 struct SpanProduct {
   static constexpr Levels L = T::kLevels;
   static constexpr int kQuads = L.span / 4;
@@ -157,6 +165,7 @@ struct SpanProduct {
   int span;  // of that chunk
   int column;
   const typename T::Staging::Staged* staged;
+  PacedFetch& fetch;
 
   TOKOMETER_INLINE void add_to(float (*totals)[kPanel]) const {
 #ifdef TOKOMETER_SHORT_SUMS
@@ -181,6 +190,7 @@ struct SpanProduct {
   TOKOMETER_INLINE void add_quad(Sum (&sums)[Rows][Vectors], int number, const Dot& dot) const {
     const int quad = span * kQuads + number;
     if constexpr (kFetchesByQuad<T, Rows>) fetch_for_quad(block, quad);
+    if constexpr (ByLine) fetch.next_lines<Vectors * sizeof(Bytes) / kCacheLine>();
     outer_product(
         sums, [&](int v) { return Bytes(block.levels(chunk, quad, column + v * kLanes)); },
         [&](int row) { return Bytes(Words{} + staged[row].quads[quad]); }, dot);
@@ -208,7 +218,7 @@ struct SpanProduct {
 };
 
 // Sums one tile's products with `count` blocks. `paced` expects a call for each chunk.
-template <class T, int Rows>
+template <class T, int Rows, bool ByLine>
 [[gnu::flatten]] void multiply_blocks(const T* blocks, int count, const typename T::Staging::Staged* staged,
                                       PacedFetch& paced, PanelRow* sums) {
   constexpr int kChunks = T::kWeights / T::kLevels.chunk, kSpans = T::kLevels.spans();
@@ -220,14 +230,14 @@ template <class T, int Rows>
     for (int chunk = 0; chunk < kChunks; ++chunk, staged += Rows) {
       if constexpr (!T::kPlain) {
         fetch.next<sizeof(T) / kChunks>();  // packed blocks meet only one tile
-      } else if constexpr (!kFetchesByQuad<T, Rows>) {
+      } else if constexpr (!kFetchesByQuad<T, Rows> && !ByLine) {
         fetch.next();
       }
       TOKOMETER_KEEP_LOOP
       for (int column = 0; column < kPanel; column += kVectors * kLanes) {
         TOKOMETER_UNROLL
         for (int span = 0; span < kSpans; ++span) {
-          SpanProduct<T, Rows, kVectors>{*block, chunk, span, column, staged}.add_to(sums);
+          SpanProduct<T, Rows, kVectors, ByLine>{*block, chunk, span, column, staged, fetch}.add_to(sums);
         }
       }
     }
@@ -235,11 +245,11 @@ template <class T, int Rows>
   paced = fetch;
 }
 
-template <int MostRows, class T>
+template <int MostRows, bool ByLine = false, class T>
 void multiply_integers(const SliceProduct& product, const T* blocks, int count, PacedFetch fetch) {
   using Staged = typename T::Staging::Staged;
   for_tiles<Staged, T::kLevels.chunk, MostRows>(product, [&]<int Rows>(const Staged* staged, PanelRow* sums) {
-    multiply_blocks<T, Rows>(blocks, count, staged, fetch, sums);
+    multiply_blocks<T, Rows, (ByLine && Rows > 1)>(blocks, count, staged, fetch, sums);
   });
 }
 
@@ -249,8 +259,15 @@ void multiply_integer_slice(const SliceProduct& product) {
   const Slice<T, T::kWeights> slice(product);
   const int chunk_count = slice.count * kChunks;
   const bool streams = product.tile_count == 1 && (T::kPlain || product.tiles->rows <= kStreamedRows);
-  const PacedFetch fetch(slice.blocks, kLead<T>, slice.bytes(), chunk_count * product.tile_count, streams);
+  constexpr int kChunkLines = T::kLevels.chunk * kPanel / kCacheLine;  // of levels, once they are whole bytes
+  const PacedFetch fetch(slice.blocks, kLead<T>, slice.bytes(), chunk_count * product.tile_count, kChunkLines,
+                         streams);
   if constexpr (T::kPlain) {
+    if constexpr (kMostTilesByLine > 0) {
+      if (product.tile_count <= kMostTilesByLine && product.tiles->rows > 1) {
+        return multiply_integers<kTileRows, true>(product, slice.blocks, slice.count, fetch);
+      }
+    }
     multiply_integers<kTileRows>(product, slice.blocks, slice.count, fetch);
   } else if (streams) {
     multiply_integers<kStreamedRows>(product, slice.blocks, slice.count, fetch);

@@ -58,10 +58,12 @@ class Prefetcher {
 // Fetches an equal part of a range at each of a known number of calls.
 class PacedFetch {
  public:
-  PacedFetch(const void* from, size_t lead, size_t bytes, int calls, bool streams)
+  // In the place of each call of `next`, a loop may ask `next_lines` for `call_lines` lines in all.
+  PacedFetch(const void* from, size_t lead, size_t bytes, int calls, int call_lines, bool streams)
       : address_(reinterpret_cast<uintptr_t>(from) + lead),
         lines_((bytes / calls + kCacheLine) / kCacheLine),
         step_(bytes / (calls * lines_) + 1),
+        line_step_(bytes / (calls * call_lines) + 1),
         across_pages_(streams && gains_across_pages()) {}
 
   TOKOMETER_INLINE void next() { across_pages_ ? fetch<fetch_across_pages>() : fetch<fetch_in_order>(); }
@@ -75,6 +77,12 @@ class PacedFetch {
     address_ += Bytes;
   }
 
+  template <int Lines>
+  TOKOMETER_INLINE void next_lines() {
+    TOKOMETER_UNROLL
+    for (int line = 0; line < Lines; ++line, address_ += line_step_) fetch_in_order(address_);
+  }
+
  private:
   template <void (*Fetch)(uintptr_t)>
   TOKOMETER_INLINE void fetch() {
@@ -85,6 +93,7 @@ class PacedFetch {
   uintptr_t address_;
   int lines_;
   int step_;
+  int line_step_;
   bool across_pages_;
 };
 
