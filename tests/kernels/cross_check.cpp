@@ -27,9 +27,13 @@ int main(int count, char** arguments) {
     good &= close(kFormatNames[index], products(ours, format), products(portable, format),
                   format < Format::int8 ? 1e-5 : 1e-3);
   }
-  good &= close("experts", experts(ours), experts(portable), 1e-5);
+  for (const Gate gate : {Gate::silu, Gate::clamped}) {
+    good &= close("experts", experts(ours, gate), experts(portable, gate), 1e-5);
+  }
+  good &= close("pointwise", pointwise(ours), pointwise(portable), 1e-5);
   for (const CacheFormat format : {CacheFormat::int16, CacheFormat::int8}) {
     good &= close("attention", attention(ours, format), attention(portable, format), 1e-4);
+    good &= close("shared cache", shared_cache(ours, format), shared_cache(portable, format), 1e-4);
   }
   good &= close("encoder", encoder(ours), encoder(portable), 1e-4);
   good &= close("delta rule", delta(ours), delta(portable), 1e-4);

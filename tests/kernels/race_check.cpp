@@ -35,9 +35,11 @@ int main() {
   for (const Format format : {Format::compact_bf16, Format::int8, Format::q4_k}) {
     good &= holds(kFormatNames[int(format)], products(many, format) == products(one, format));
   }
-  good &= holds("experts", experts(many) == experts(one));
+  good &= holds("experts", experts(many, Gate::clamped) == experts(one, Gate::clamped));
+  good &= holds("pointwise", pointwise(many) == pointwise(one));
   for (const CacheFormat format : {CacheFormat::int16, CacheFormat::int8}) {
     good &= holds("attention", attention(many, format) == attention(one, format));
+    good &= holds("shared cache", shared_cache(many, format) == shared_cache(one, format));
   }
   good &= holds("encoder", encoder(many) == encoder(one));
   good &= holds("delta rule", delta(many) == delta(one));

@@ -60,7 +60,7 @@ inline Vector products(Runtime& runtime, Format format) {
 }
 
 // Each expert's gates are in another format than the rest, so they are a part of their own.
-inline Vector experts(Runtime& runtime) {
+inline Vector experts(Runtime& runtime, Gate gate) {
   constexpr int kExperts = 4, kActive = 2, kWidth = 550, kInner = 40, kRows = 9;
   std::deque<std::vector<PlainBlock>> storage;
   Spill spill;
@@ -78,6 +78,8 @@ inline Vector experts(Runtime& runtime) {
     down.push_back(random_matrix(Format::f16, kWidth, kInner));
   }
   const Vector x = random_vector(kRows * kWidth, 8), logits = random_vector(kRows * kExperts, 9);
+  const Vector scales = random_vector(kExperts, 10), bias = random_vector(kWidth + kPanel, 11);
+  const float* biases[kExperts] = {bias.data(), nullptr, bias.data() + 1, bias.data() + 2};
   Vector out(kRows * kWidth);
   int32_t read_count = 0;
   runtime.experts({.x = x.data(),
@@ -91,10 +93,14 @@ inline Vector experts(Runtime& runtime) {
                    .shared = true,
                    .gate_up = gate_up.data(),
                    .down = down.data(),
-                   .gate = Gate::silu,
+                   .gate = gate,
                    .scale = 1,
                    .out = out.data(),
-                   .read_count = &read_count});
+                   .read_count = &read_count,
+                   .clamp = {7, 1.702f},
+                   .scales = scales.data(),
+                   .gate_up_biases = biases,
+                   .down_biases = biases});
   return out;
 }
 
@@ -116,6 +122,63 @@ inline Vector attention(Runtime& runtime, CacheFormat format) {
     results.insert(results.end(), out.begin(), out.end());
   }
   return results;
+}
+
+// The widest heads, with sinks and with keys that are also the values. A second layer has only queries.
+inline Vector shared_cache(Runtime& runtime, CacheFormat format) {
+  constexpr int kHeads = 2, kDim = kMaxHeadWidth, kRotaryDim = 12, kPages = 17, kPositions = kPages * kPage;
+  Vector cache(kPages * page_bytes(format, kDim) / sizeof(float)), query_scales(kPositions);
+  std::vector<int32_t> pages(kPages);
+  std::iota(pages.begin(), pages.end(), 0);
+  for (int position = 0; position < kPositions; ++position) query_scales[position] = 1 + position / 1e3f;
+  const Vector rope = random_vector(kPositions * kRotaryDim, 4), weights = random_vector(kDim, 5);
+  Vector results;
+  int32_t length = 0;
+  for (const int32_t rows : {260, 1}) {
+    const int32_t starts[] = {0, rows};
+    length += rows;
+    for (const int kv_parts : {1, 0}) {
+      Vector qkv = random_vector(rows * (kHeads + kv_parts) * kDim, rows), out(rows * kHeads * kDim);
+      const Attention op{
+          .qkv = qkv.data(),
+          .gated = false,
+          .heads = kHeads,
+          .kv_heads = 1,
+          .head_dim = kDim,
+          .width = kDim,
+          .rope = rope.data(),
+          .rotary_dim = kRotaryDim,
+          .query_norm = nullptr,
+          .key_norm = weights.data(),
+          .eps = 1e-6f,
+          .scale = 0.04f,
+          .window = 40,
+          .cache_format = format,
+          .cache = reinterpret_cast<uint8_t*>(cache.data()),
+          .out = out.data(),
+          .rope_spread = true,
+          .kv_parts = kv_parts,
+          .value_norm = weights.data(),
+          .query_scales = query_scales.data(),
+          .sinks = weights.data(),
+      };
+      runtime.attention(op, {1, starts, &length, pages.data(), kPages}, {rows, kPages, kPositions});
+      results.insert(results.end(), out.begin(), out.end());
+    }
+  }
+  return results;
+}
+
+// Each operation in turn. The last row is then cleared.
+inline Vector pointwise(Runtime& runtime) {
+  constexpr int kRows = 3, kWidth = 9001, kStride = kWidth + 5;
+  const Vector x = random_vector(kRows * kStride, 1);
+  Vector out = random_vector(kRows * kWidth, 2);
+  runtime.pointwise(Pointwise::rescale, nullptr, 0, 20, kRows, kWidth, out.data());
+  runtime.pointwise(Pointwise::multiply, x.data(), kStride, 0, kRows, kWidth, out.data());
+  runtime.pointwise(Pointwise::soft_cap, nullptr, 0, 30, kRows, kWidth, out.data());
+  runtime.pointwise(Pointwise::clear, nullptr, 0, 0, 1, kWidth, out.data() + (kRows - 1) * kWidth);
+  return out;
 }
 
 // One sequence that sees all of itself, with rotary positions on two axes, and then a layer norm.
