@@ -14,6 +14,15 @@ class ReasoningBudget(NamedTuple):
     close: int
 
 
+class ChannelBudget(NamedTuple):
+    """Forces `close` once the messages that start with `header` hold this many tokens, and allows no more."""
+
+    tokens: int
+    header: tuple[int, ...]  # the tag before every channel's name, this channel's name, and the tag after it
+    close: int  # it ends the other messages too
+    started: bool  # the prompt ends inside such a message
+
+
 @dataclass(frozen=True, slots=True)
 class SamplingParams:
     """A request's settings, laid over the checkpoint's. The defaults leave the distribution as it is."""
@@ -30,5 +39,5 @@ class SamplingParams:
     seed: int | None = None
     logit_bias: dict[int, float] = field(default_factory=dict)
     grammar: str | None = None  # in llguidance's form
-    reasoning_budget: ReasoningBudget | None = None
+    reasoning_budget: ReasoningBudget | ChannelBudget | None = None
     logprobs: int | None = None  # how many alternatives to report beside each token

@@ -11,8 +11,15 @@ from tokometer.chat.vocabulary import Vocabulary
 from tokometer.generation import Reply, Tool
 
 FORMATS = {format.name: format for format in TOOL_FORMATS}
+CHANNEL_TAGS = [
+    *("<|channel|>", "<|message|>", "<|constrain|>", "<|call|>"),
+    *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>'),
+]
 TOKENIZER = byte_tokenizer(
-    special=["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "<|tool_call|>", "<|python_tag|>", "[THINK]", "[/THINK]"]
+    special=[
+        *("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "<|tool_call|>", "<|python_tag|>", "[THINK]", "[/THINK]"),
+        *CHANNEL_TAGS,
+    ]
 )
 VOCABULARY = Vocabulary(TOKENIZER)
 
@@ -23,7 +30,8 @@ def shape_with(format, parameters, **options):
 
 
 def transcribe(shape, text, stops=(), finish="stop"):
-    transcriber = Transcriber(VOCABULARY, frozenset({END}), ReplyTables(shape, list(stops)), shape, True)
+    ends = frozenset(TOKENIZER.encode("<|call|>") if shape.channels else {END})
+    transcriber = Transcriber(VOCABULARY, ends, ReplyTables(shape, list(stops)), shape, True)
     events = []
     for token in TOKENIZER.encode(text):
         events += transcriber.feed(token)

@@ -107,6 +107,88 @@ NO_STRAY_RESULTS = (
     + OPEN_REPLY
 )
 
+# As gpt-oss's: one call a turn, the text beside it shown as reasoning, and a default that must be a string.
+CHANNELS = """
+{{- '<|start|>system<|message|>Reasoning: ' + reasoning_effort | default('medium') }}
+{%- for tool in tools or [] %}
+  {{- '
+' + tool.function | tojson }}
+  {%- for field in (tool.function.parameters.properties or {}).values() if field.enum %}
+    {{- ' default: ' + field.default | default('') }}
+  {%- endfor %}
+{%- endfor %}
+{{- '<|end|>' }}
+{%- set ns = namespace(called=none) %}
+{%- for m in messages %}
+  {%- if '<|channel|>' in m.content %}{{ raise_exception('tags in a text') }}{% endif %}
+  {%- if m.tool_calls %}
+    {%- if m.content and m.thinking %}{{ raise_exception('text and reasoning beside a call') }}{% endif %}
+    {%- if m.content or m.thinking %}
+      {{- '<|start|>assistant<|channel|>analysis<|message|>' + (m.content or m.thinking) + '<|end|>' }}
+    {%- endif %}
+    {%- set ns.called = 'functions.' + m.tool_calls[0].function.name %}
+    {{- '<|start|>assistant to=' + ns.called + '<|channel|>commentary json<|message|>' }}
+    {{- m.tool_calls[0].function.arguments | tojson + '<|call|>' }}
+  {%- elif m.role == 'tool' %}
+    {{- '<|start|>' + ns.called + ' to=assistant<|channel|>commentary<|message|>' + m.content + '<|end|>' }}
+  {%- elif m.role == 'assistant' %}
+    {%- set channel = 'analysis' if m.thinking and not loop.last else 'final' %}{# as Unsloth's #}
+    {{- '<|start|>assistant<|channel|>' + channel + '<|message|>' + m.content + '<|end|>' }}
+  {%- elif m.role == 'user' or loop.first %}
+    {{- '<|start|>' + m.role + '<|message|>' + m.content + '<|end|>' }}
+  {%- endif %}
+{%- endfor %}
+{%- if add_generation_prompt %}<|start|>assistant{% endif %}{# <|return|> #}"""
+
+# As Gemma 4's: results stand in the turn of their calls, before its text, and that turn is not closed.
+OPEN_TURNS = """
+{%- macro value(v) %}
+  {%- if v is string %}<|"|>{{ v }}<|"|>
+  {%- elif v is mapping %}{{ '{' }}
+    {%- for key, item in v | dictsort %}{{ key }}:{{ value(item) }}{{ ',' if not loop.last }}
+    {%- endfor %}{{ '}' }}
+  {%- elif v is sequence %}[{% for item in v %}{{ value(item) }}{{ ',' if not loop.last }}{% endfor %}]
+  {%- else %}{{ v | tojson }}{% endif %}
+{%- endmacro %}
+{%- if tools %}{{ '<|turn>system
+' + value(tools) + '<turn|>
+' }}{% endif %}
+{%- set ns = namespace(role=none) %}
+{%- for m in messages if m.role != 'tool' %}
+  {%- if not (m.role == ns.role == 'assistant') %}
+    {{- '<|turn>' + m.role.replace('assistant', 'model') + '
+' }}
+  {%- endif %}
+  {%- set ns.role = m.role %}
+  {%- if m.tool_calls and m.reasoning_content %}{{ '<|channel>thought
+' + m.reasoning_content + '<channel|>' }}
+  {%- endif %}
+  {%- for call in m.tool_calls %}
+    {{- '<|tool_call>call:' + call.function.name + value(call.function.arguments) + '<tool_call|>' }}
+  {%- endfor %}
+  {%- for result in m.tool_responses %}
+    {{- '<|tool_response>response:' + result.name + value({'value': result.response}) + '<tool_response|>' }}
+  {%- else %}{{ '<|tool_response>' if m.tool_calls }}
+  {%- endfor %}
+  {{- m.content.split('<channel|>')[-1] }}
+  {{- '<turn|>
+' if m.content or not m.tool_calls }}
+{%- endfor %}
+{%- if add_generation_prompt and not (messages[-1].tool_calls) %}
+  {{- '<|turn>model
+' + ('' if enable_thinking else '<|channel>thought
+<channel|>') }}
+{%- elif add_generation_prompt and enable_thinking and messages[-1].tool_responses %}{{ '<|channel>thought
+' }}
+{%- endif %}"""
+
+# As Phi-4-mini's: the tools are a text in the system message, and no call is shown.
+TOOLS_IN_SYSTEM = (
+    "{% for message in messages %}<|{{ message.role }}|>{{ message.content }}"
+    "{% if message.tools %}{{ '<|tool|>' + message.tools + '<|/tool|>' }}{% endif %}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+
 STRICT = {
     "alternating": ALTERNATING,
     "short-ids": SHORT_IDS,
@@ -115,4 +197,7 @@ STRICT = {
     "cuts-reasoning": CUTS_REASONING,
     "shows-no-calls": SHOWS_NO_CALLS,
     "no-stray-results": NO_STRAY_RESULTS,
+    "channels": CHANNELS,
+    "open-turns": OPEN_TURNS,
+    "tools-in-system": TOOLS_IN_SYSTEM,
 }

@@ -11,21 +11,24 @@ from llguidance import LLMatcher, LLTokenizer
 
 from tests.support.checkpoints import END, byte_tokenizer
 from tests.support.replies import calls_of
+from tokometer.chat import harmony
 from tokometer.chat.constraints import ConstraintWriter, demand_of
-from tokometer.chat.formats import write_calls
+from tokometer.chat.formats import HARMONY, write_calls
 from tokometer.chat.shape import reply_shape
 from tokometer.chat.tables import ReplyTables
 from tokometer.chat.template import ChatTemplate
 from tokometer.chat.transcriber import Transcriber
 from tokometer.chat.vocabulary import Vocabulary
 from tokometer.generation import Chat, Generation, Message, Reply, Tool, ToolCall
+from tokometer.models.checkpoint import with_reply_ends
 
-from .histories import PLAIN, TIDE, TOOLS, assistant, call, chats, result, system, user
+from .histories import LOOP, PLAIN, TIDE, TOOLS, assistant, call, chats, result, system, user
 
 CONTEXT = 1 << 20
 # A template comes without its tokenizer. These spellings are special tokens in the families that use them.
 BAR = "[|\uff5c]"
 SPECIAL = re.compile(rf"<{BAR}[^<>\s'\"]+{BAR}>|\[/?[A-Z_]{{4,}}\]|<(?:start|end)_of_turn>")
+GEMMA_SPECIAL = re.compile(r'<\|\w+>|<\w+\|>|<\|"\|>')
 MARK = re.compile(r"mark[0-9a-f]{4}")
 WORD = re.compile(r"w[0-9A-Z]w")
 ARGUMENTS = {
@@ -45,13 +48,17 @@ class Subject:
     """One template, as the server would hold it."""
 
     def __init__(self, source):
-        self.special = sorted(set(SPECIAL.findall(source)) - {"<|end|>", "<|start|>"})
+        found = {*SPECIAL.findall(source), *GEMMA_SPECIAL.findall(source)}
+        if harmony.CALL in found:  # the model writes these, and a template may not
+            found |= {harmony.CONSTRAIN, harmony.RETURN}
+        self.special = sorted(found - {"<|end|>", "<|start|>"})
         self.tokenizer = byte_tokenizer(source, special=self.special)
         self.tokenizer.bos_token = "<|start|>"
         self.template = ChatTemplate(self.tokenizer)
         self.vocabulary = Vocabulary(self.tokenizer)
         self.tool_format = self.template.tool_format if self.template.takes_tools else None
-        self.stop_tokens = self.template.end_tokens | {END}
+        self.stop_tokens = self.template.end_tokens | with_reply_ends(frozenset({END}), self.tokenizer)
+        self.channels = self.template.reasoning_format is HARMONY
 
     @cached_property
     def grammar_tokenizer(self):
@@ -83,6 +90,12 @@ class Subject:
         """What the model writes before its answer: the end of any reasoning that the prompt has opened."""
         return f"Hm.\n{self.template.reasoning_format.close}\n\n" if self.shape(chat).starts_reasoning else ""
 
+    def said(self, text, channel=harmony.FINAL):
+        """The text as the model writes it to the user."""
+        if not (self.channels and text):
+            return text
+        return harmony.header(channel) + text + ("" if channel == harmony.FINAL else harmony.NEXT_MESSAGE)
+
     def written(self, calls):
         """Calls as the template itself shows them, which is how the model was taught to write them."""
         shown = [
@@ -97,6 +110,8 @@ class Subject:
         with suppress(TemplateError):
             turn = self.reference(turns, tools=[]).rpartition("w1w")[2]
             start = turn.find("{" if self.tool_format.bare else self.tool_format.open)
+            if self.channels:  # the prompt holds the start, and the template shows only one call a turn
+                start = start + len(harmony.START + harmony.ROLE) if len(calls) == 1 else -1
             if start >= 0:
                 end = max(turn.rfind(self.vocabulary.text([token])) for token in self.stop_tokens)
                 return turn[start:end].rstrip()
@@ -127,7 +142,7 @@ def check_unchanged(subject, messages):
 def check_reasoning_kept(subject):
     """A template that shows the reasoning before a call is given it."""
     function = {"name": TIDE.name, "arguments": {"port": "Brest"}}
-    calling = {"role": "assistant", "content": "", "reasoning_content": "wRw"}
+    calling = {"role": "assistant", "content": "", "reasoning_content": "wRw", "thinking": "wRw"}
     calling["tool_calls"] = [{"id": "abcDEF123", "type": "function", "function": function}]
     shown = False
     with suppress(TemplateError):
@@ -178,7 +193,13 @@ def check_control_tokens(subject):
 
 
 def check_end_of_turn(subject):
-    """The first control token after a reply ends it."""
+    """The first control token after a reply ends it. In Harmony that ends only a message."""
+    if subject.channels:
+        assert {subject.vocabulary.text([token]) for token in subject.stop_tokens} == {
+            harmony.CALL,
+            harmony.RETURN,
+        }
+        return
     prompt = subject.prompt(Chat(PLAIN["two rounds"]))
     after = subject.tokenizer.encode(prompt.partition("w2w")[2].lstrip())
     assert after[0] in subject.stop_tokens, subject.vocabulary.text(after)
@@ -186,22 +207,23 @@ def check_end_of_turn(subject):
 
 def check_answer(subject, text):
     chat = Chat([user("w1w")], TOOLS if subject.tool_format else [])
-    reply = subject.read(chat, subject.opening(chat) + text)
+    reply = subject.read(chat, subject.opening(chat) + subject.said(text))
     assert (reply.text, reply.tool_calls) == (text, [])
 
 
-def check_reasoning(subject):
-    chat = Chat([user("w1w")], thinking=True)
+def check_reasoning(subject, messages):
+    chat = Chat(messages, thinking=True)
     tags = subject.template.reasoning_format
     answer = "Four.".join(tags.answer_tags) if tags.answer_tags else "Four."
-    reply = subject.read(chat, (subject.opening(chat) or f"{tags.open}Hm.{tags.close}") + answer)
+    opening = f"{tags.opening}\n" if tags.label else tags.open
+    reply = subject.read(chat, (subject.opening(chat) or f"{opening}Hm.{tags.close}") + answer)
     assert (reply.reasoning, reply.text) == ("Hm.", "Four.")
 
 
 def check_calls(subject, calls, before=""):
     chat = Chat([user("w1w")], TOOLS)
     written = subject.written([ToolCall("abcDEF123", name, json.dumps(given)) for name, given in calls])
-    reply = subject.read(chat, subject.opening(chat) + before + written)
+    reply = subject.read(chat, subject.opening(chat) + subject.said(before, harmony.COMMENTARY) + written)
     assert calls_of(reply) == calls, written
     assert reply.text == before.strip()
 
@@ -256,7 +278,8 @@ def replies(subject):
     yield "an answer", partial(check_answer, subject, "High tide is at 06:10.")
     yield "an answer in JSON", partial(check_answer, subject, '{"name": "Pat", "age": 31}')
     if subject.template.reasoning_format:
-        yield "reasoning", partial(check_reasoning, subject)
+        yield "reasoning", partial(check_reasoning, subject, [user("w1w")])
+        yield "reasoning after a result", partial(check_reasoning, subject, LOOP)
     if not subject.tool_format:
         return
     for name, made in ARGUMENTS.items():

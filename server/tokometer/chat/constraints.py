@@ -4,20 +4,22 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
 from llguidance import LLMatcher
 
 from ..errors import RequestError
 from ..generation import CUSTOM_INPUT, Chat, Generation, InputGrammar, Tool
+from .grammar.channel_grammar import ChannelGrammar
 from .grammar.custom_input import InputWriter, check_input_grammar
+from .grammar.gemma_arguments import GemmaArguments, GemmaStrings
 from .grammar.grammar_check import GrammarError, Probes, compile_error
-from .grammar.lark import Rules, json_rule, literal
+from .grammar.lark import AddedToken, Rules, json_rule, literal
 from .grammar.patterns import Untranslatable
-from .grammar.reply_grammar import AddedToken, Call, ReplyGrammar
+from .grammar.reply_grammar import Call, ReplyGrammar
 from .grammar.schema_reader import SchemaReader
 from .grammar.schema_subset import COMBINERS, Schema, Skipped, Subset
-from .grammar.xml_arguments import XmlArguments, any_parameters, opening
+from .grammar.xml_arguments import XmlArguments, XmlStrings, any_parameters, opening
 from .shape import ReplyShape
 
 MAX_SCHEMA_BYTES = 256 << 10
@@ -55,7 +57,8 @@ def demand_of(generation: Generation, shape: ReplyShape) -> Demand | None:
     schema = None if required else generation.json_schema
     free_text = not required and schema is None
     limits_calls = any(tool.strict for tool in shape.tools) or len(shape.tools) < len(shown)
-    if free_text and not (shape.tool_format and limits_calls):
+    # Harmony has no token that only a call starts with, so tool_choice none takes a grammar there.
+    if free_text and not ((shape.tool_format or shape.channels) and limits_calls):
         return None
     tools = [
         replace(tool, description=None, parameters=tool.parameters if tool.strict or not free_text else None)
@@ -112,12 +115,15 @@ class ConstraintWriter:
         self._free_text = demand.free_text
         self._shown_tools = demand.shown_tools
         self._field = demand.field
-        self._in_xml = bool(self._shape.tool_format and self._shape.tool_format.body == "xml")
+        body = self._shape.tool_format.body if self._shape.tool_format else None
+        self._in_xml = body == "xml"
+        self._in_gemma = body == "gemma"
         self._probes = Probes()
         # These belong to the latest draft.
         self._rules = Rules()
         self._skipped: list[str] = []
         self._refusals: list[RequestError] = []
+        self._any_gemma_object = ""  # its rule, once a tool has needed it
 
     def write(self) -> Constraint:
         """Raises a RequestError for a schema that cannot be followed, or is strict and not enforced whole."""
@@ -152,16 +158,20 @@ class ConstraintWriter:
             if self._probes.empty.settle():
                 continue
             error = check(lark)
-            # A raw string in XML compiles even if no text fits it, so there the questions are always put.
-            if not ((error or self._in_xml) and self._probes.errors.settle()):
+            # A raw string compiles even if no text fits it, so there the questions are always put.
+            if not ((error or self._in_xml or self._in_gemma) and self._probes.errors.settle()):
                 return lark, error
 
     def _draft(self) -> str:
         self._rules = Rules()
         self._skipped = []
         self._refusals = []
+        self._any_gemma_object = ""
         schema = None if self._schema is None else self._reply_schema(self._schema)
         calls = [self._call(tool) for tool in self._shape.tools]
+        if self._shape.channels:
+            messages = ChannelGrammar(self._shape, self._added_token, self._rules, calls)
+            return messages.with_text() if self._free_text else messages.without_text(schema)
         grammar = ReplyGrammar(self._shape, self._added_token, self._rules, calls)
         if self._free_text and self._shape.tool_format:
             return grammar.with_text(self._shape.tool_format, self._shown_tools)
@@ -179,6 +189,9 @@ class ConstraintWriter:
         if not self._is_enforced(tool):
             if self._in_xml:
                 return Call(tool.name, any_parameters(self._rules))
+            if self._in_gemma:
+                self._any_gemma_object = self._any_gemma_object or self._gemma_arguments(Subset())
+                return Call(tool.name, self._any_gemma_object)
             any_object = json_rule({"type": "object"}, json_allow_general_unicode_escapes=True)
             return Call(tool.name, self._rules.rule(any_object))
         if tool.input_grammar:
@@ -194,6 +207,8 @@ class ConstraintWriter:
         subject = f"the schema of {tool.name}"
         if self._in_xml:
             call = Call(tool.name, XmlArguments(subset, self._rules, self._probes).write())
+        elif self._in_gemma:
+            call = Call(tool.name, self._gemma_arguments(subset))
         else:
             schema = subset.standalone(subset.root)
             call = Call(tool.name, self._rules.rule(json_rule(schema)), schema)
@@ -205,10 +220,18 @@ class ConstraintWriter:
                 self._refuse("tools", subject, part)
         return call
 
+    def _gemma_arguments(self, subset: Subset) -> str:
+        strings = GemmaStrings(self._rules, self._added_token)
+        return GemmaArguments(subset, self._rules, self._probes, strings).write()
+
     def _custom_arguments(self, grammar: InputGrammar) -> str:
-        value = InputWriter(grammar, self._rules, self._probes, in_json=not self._in_xml).write()
+        writer = partial(InputWriter, grammar, self._rules, self._probes)
         if self._in_xml:
-            return f"{opening(self._rules, literal(CUSTOM_INPUT))} {value}"
+            return f"{opening(self._rules, literal(CUSTOM_INPUT))} {writer(XmlStrings(self._rules)).write()}"
+        if self._in_gemma:
+            value = writer(GemmaStrings(self._rules, self._added_token)).write()
+            return f'"{{" "{CUSTOM_INPUT}:" {value} "}}"'
+        value = writer(None).write()
         return rf'/\{{{JSON_SPACE}"{CUSTOM_INPUT}": ?/ {value} /{JSON_SPACE}\}}/'
 
     def _refuse(self, field: str, subject: str, part: Skipped) -> None:

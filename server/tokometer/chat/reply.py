@@ -8,9 +8,10 @@ from tokometer_exporter.records import Finish
 from ..generation import Event, Reasoning, Text, ToolCall
 from .formats import FUNCTION_CLOSE
 from .parsing.calls import CallScanner
+from .parsing.channels import ChannelSplitter
 from .parsing.sections import SectionSplitter
 from .parsing.stream import Ending
-from .parsing.written import Part, WrittenCall
+from .parsing.written import Part, Section, WrittenCall
 from .shape import ReplyShape
 from .stops import StopScanner
 from .tables import ReplyTables
@@ -45,7 +46,8 @@ class TrailingSpace:
 class ReplyParser:
     """Turns one reply's text into events. Feed it each piece in order, and then call `finish` once.
 
-    - Reasoning and the answer are passed on as they come. Reasoning counts only at the reply's start.
+    - Reasoning and the answer are passed on as they come. Reasoning counts only at the reply's start,
+      except in Harmony.
     - A call is held until it is whole. If it cannot be recovered, or is cut short, it becomes text.
     - Calls inside reasoning are drafts, and stay reasoning, unless the model ends the reply with them.
     - White space next to reasoning, before a call, or at either end of the text of a reply that has made
@@ -55,7 +57,7 @@ class ReplyParser:
     def __init__(self, shape: ReplyShape, tables: ReplyTables | None = None) -> None:
         tables = tables or ReplyTables(shape)
         self._shape = shape
-        self._sections = SectionSplitter(shape)
+        self._sections = ChannelSplitter(shape, tables.tools) if shape.channels else SectionSplitter(shape)
         self._stops = StopScanner(tables.stops_in_answer)
         self._reasoning_calls = CallScanner(shape, tables.tools, in_reasoning=True)
         self._answer_calls = CallScanner(shape, tables.tools)
@@ -84,11 +86,11 @@ class ReplyParser:
         self._stops.enabled = enabled
 
     def feed(self, text: str) -> list[Event]:
-        return self._route(*self._sections.feed(text))
+        return self._route(self._sections.feed(text))
 
     def finish(self, finish: Finish, stop_string: str | None = None) -> list[Event]:
         """Give up all that was held back. `stop_string` is one that ended the text before it came here."""
-        events = self._route(*self._sections.finish(self._ending(finish, stop_string)))
+        events = self._route(self._sections.finish(self._ending(finish, stop_string)))
         ending = self._ending(finish, self.stop_string or stop_string)  # the last text may have held one
         if self.in_reasoning:
             events += self._end_reasoning(make_calls=ending == "model")
@@ -107,15 +109,23 @@ class ReplyParser:
             return "model"  # it was closing its call
         return "stop_string"
 
-    def _route(self, reasoning: str, answer: str) -> list[Event]:
+    def _route(self, sections: list[Section]) -> list[Event]:
         events: list[Event] = []
-        if reasoning:
-            events += self._reasoning(self._reasoning_calls.feed(reasoning))
-            self._reasoning_is_open = True
+        for section in sections:
+            if self.stop_string or self.complete:
+                break
+            if isinstance(section, Reasoning):
+                events += self._reasoning(self._reasoning_calls.feed(section.text))
+                self._reasoning_is_open = True
+                continue
+            if self._reasoning_is_open:
+                events += self._end_reasoning(make_calls=False)
+            if isinstance(section, WrittenCall):
+                events += self._answer([self._stops.flush(), section])
+            else:
+                events += self._answer(self._answer_calls.feed(self._stops.feed(section)))
         if self._reasoning_is_open and not self.in_reasoning:
             events += self._end_reasoning(make_calls=False)
-        if answer and not self.stop_string:
-            events += self._answer(self._answer_calls.feed(self._stops.feed(answer)))
         return events
 
     def _reasoning(self, parts: list[Part]) -> list[Event]:

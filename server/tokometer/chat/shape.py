@@ -7,7 +7,7 @@ from ..generation import Chat, Message, Tool
 from .formats import ReasoningFormat, ToolFormat
 from .vocabulary import Vocabulary
 
-PROMPT_TAIL_TOKENS = 16  # enough to hold a reasoning tag and the white space after it, a byte to a token
+PROMPT_TAIL_TOKENS = 64  # enough to hold a reasoning tag and the white space after it, a byte to a token
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,13 @@ class ReplyShape:
     continues_reasoning: bool = False  # the prompt holds some of it, so white space at the start is text
     answer_tags: tuple[str, str] | None = None  # the prompt closed reasoning whose answer stands in these
     constrained: bool = False  # a grammar holds the reply, so its calls are well formed and need no repair
+    starts_answer: bool = False  # the prompt ends inside a message of Harmony's final channel
+
+    @property
+    def channels(self) -> bool:
+        """The reply is in the Harmony format."""
+        has_calls = self.tool_format is not None and self.tool_format.body == "harmony"
+        return has_calls or (self.reasoning is not None and self.reasoning.channels)
 
     @property
     def markers(self) -> frozenset[str]:
@@ -65,10 +72,14 @@ def with_reasoning(shape: ReplyShape, tags: ReasoningFormat, begun: Message, tai
     thought = comparable(begun.reasoning)
     before = comparable(tail).removesuffix(content)
     if content.startswith(tags.open) and tags.close not in content:
-        thought = content.removeprefix(tags.open)
+        thought = content.removeprefix(tags.open).removeprefix(tags.label)
     elif tags.close in content or before.endswith(tags.close):
+        if tags.channels:
+            return replace(shape, reasoning=tags, starts_answer=True)
+        if tags.label and not content:  # Gemma may open its channel again, and the label is no answer
+            return replace(shape, reasoning=tags)
         return replace(shape, answer_tags=tags.answer_tags)
-    elif before.removesuffix(thought).endswith(tags.open):
+    elif before.removesuffix(thought).endswith(tags.opening):
         thought += content
     else:
         return replace(shape, reasoning=tags)

@@ -2,13 +2,15 @@
 
 import inspect
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from ..errors import QUOTED_CHARACTERS, Incapable, RequestError
 from ..generation import Chat, Image, ImageSource, Message, Tool
-from .formats import reasoning_format_of, tool_format_of
+from . import harmony
+from .formats import HARMONY, reasoning_format_of, reply_ends, tool_format_of
 from .length import check_rough_length
 from .rendering.calls import render_with_text_beside_calls
 from .rendering.control import ControlTokens, new_mark
@@ -16,7 +18,7 @@ from .rendering.history import recast
 from .rendering.images import ImageMarks, has_images
 from .rendering.inputs import Inputs
 from .rendering.renderer import TemplateFailure, render
-from .rendering.traits import TOOL, Prober, needs_tool_list, takes_tools
+from .rendering.traits import TOOL, Prober, Traits, needs_tool_list, takes_tools
 
 
 class ChatTemplate:
@@ -44,8 +46,8 @@ class ChatTemplate:
 
         self._no_tools: list[Tool] | None = [] if needs_tool_list(tokenizer) else None
         prober = Prober(tokenizer, self._no_tools)
-        self._traits = prober.traits()
-        self._traits_with_tools = Prober(tokenizer, [TOOL]).traits()
+        self._traits = self._traits_of(prober)
+        self._traits_with_tools = self._traits_of(Prober(tokenizer, [TOOL]))
         self.end_tokens = self._end_tokens(prober.after_reply())  # those that end the assistant's turn
 
     def encode(self, chat: Chat, field: str, ctx: int) -> list[int]:
@@ -71,7 +73,15 @@ class ChatTemplate:
         check_rough_length(self._tokenizer, self._control.plain(text), ctx, field)
         return self._control.encode(text), marks.shown
 
+    def _traits_of(self, prober: Prober) -> Traits:
+        traits = prober.traits()
+        if self.reasoning_format is HARMONY:  # its template shows these, but not as the model knows them
+            return replace(traits, efforts=harmony.EFFORTS, text_beside_calls=False)
+        return traits
+
     def _reply_markup(self) -> set[str]:
+        if self.reasoning_format is HARMONY:  # its tags are those of every message, so they could forge one
+            return set()
         return {
             tag for format in (self.tool_format, self.reasoning_format) if format for tag in format.markers
         }
@@ -79,7 +89,9 @@ class ChatTemplate:
     def _end_tokens(self, after_reply: str) -> frozenset[int]:
         ids = self._control.ids
         endings = [text for text in ids.keys() - self._reply_markup() if after_reply.startswith(text)]
-        return frozenset({ids[max(endings, key=len)]} if endings else ())
+        ends, inner = reply_ends(self.source)
+        tags = ends | {max(endings, key=len)} if endings else ends
+        return frozenset(ids[tag] for tag in tags - inner if tag in ids)
 
     def _check_supported(self, chat: Chat, field: str) -> None:
         if not self.source:
@@ -123,7 +135,8 @@ class ChatTemplate:
 
         def text_of(messages: list[Message], open_reply: bool) -> str:
             run = partial(render, self._tokenizer, tools=tools, open_reply=open_reply, variables=variables)
-            messages = marks.placed(recast(messages, traits, self.tool_format), traits.parts)
+            messages = recast(messages, traits, self.tool_format, continued=not open_reply)
+            messages = marks.placed(messages, traits.parts)
             if self.tool_format and not traits.text_beside_calls:
                 return render_with_text_beside_calls(run, messages, self.tool_format)
             return run(messages)
@@ -142,8 +155,20 @@ class ChatTemplate:
     def _continued(self, start: str, content: str) -> str:
         """Content that opens its own reasoning takes the place of the empty one that a template writes."""
         tags = self.reasoning_format
+        if tags is HARMONY:
+            return self._continued_message(start, content)
         if tags and content.lstrip().startswith(tags.open):
             before, tag, after = start.rpartition(tags.open)
-            if tag and re.fullmatch(rf"\s*({re.escape(tags.close)}\s*)?", after):
+            if tag and re.fullmatch(rf"{tags.label}\s*({re.escape(tags.close)}\s*)?", after):
                 return before + content
         return start + content
+
+    def _continued_message(self, start: str, content: str) -> str:
+        """Content that starts with the header of Harmony's reasoning goes on in that channel."""
+        text = self._control.plain(content).lstrip()
+        if not text.startswith(HARMONY.open):
+            return start + content
+        thought, close, answer = text.removeprefix(HARMONY.open).partition(HARMONY.close)
+        neutralise: Callable[[str], str] = self._control.neutralise
+        start = start.removesuffix(harmony.header(harmony.FINAL))
+        return start + HARMONY.open + neutralise(thought) + close + neutralise(answer)

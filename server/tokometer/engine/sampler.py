@@ -8,9 +8,10 @@ from torch import Tensor
 
 from tokometer_kernels.interface import Sampling
 
-from ..sampling import ReasoningBudget, SamplingParams
+from ..sampling import SamplingParams
 from .messages import TokenScore
 from .penalties import Penalties
+from .reasoning_limits import reasoning_limit
 from .tensors import places, to_device
 
 if TYPE_CHECKING:  # benchmarks/gpu.py runs an engine on machines without llguidance
@@ -50,10 +51,7 @@ class Sampler:
         self._random = random.Random(params.seed)
         self._draws: list[Sampling] = []  # for the coming tokens
         self._penalties = Penalties(params, prompt)
-        budget = params.reasoning_budget
-        # None outside reasoning. A budget has no opening token if the prompt has opened the reasoning.
-        self._reasoning_left = budget.tokens if budget and budget.open is None else None
-        self._reasoning_cut = False  # the budget ran out, and the reasoning has been closed
+        self._reasoning = reasoning_limit(params.reasoning_budget)
 
     @property
     def adjusts_logits(self) -> bool:
@@ -62,8 +60,7 @@ class Sampler:
             or self.params.logit_bias
             or self._penalties.active
             or self._tokens_owed
-            or self._reasoning_left == 0
-            or self._reasoning_cut
+            or (self._reasoning and self._reasoning.active)
         )
 
     def adjust(self, logits: Tensor) -> None:
@@ -75,8 +72,8 @@ class Sampler:
         if params.logit_bias:
             tokens = to_device(params.logit_bias.keys(), device)
             logits[tokens] += to_device(params.logit_bias.values(), device)
-        if params.reasoning_budget:
-            self._enforce_budget(params.reasoning_budget, logits)
+        if self._reasoning:
+            self._reasoning.enforce(logits)
         if self._grammar:
             self._enforce_grammar(self._grammar, logits)
         if self._tokens_owed:
@@ -95,8 +92,8 @@ class Sampler:
         del self._draws[:1]
         self._penalties.add(token)
         self._tokens_owed = max(0, self._tokens_owed - 1)
-        if self.params.reasoning_budget:
-            self._spend_budget(self.params.reasoning_budget, token)
+        if self._reasoning:
+            self._reasoning.spend(token)
         if self._grammar and token not in self._stop_tokens:
             self._grammar.advance(token)
 
@@ -118,20 +115,3 @@ class Sampler:
         held = logits[stops]
         logits[stops] = -torch.inf
         logits[stops] = torch.where(logits.isneginf().all(), held, -torch.inf)
-
-    def _enforce_budget(self, budget: ReasoningBudget, logits: Tensor) -> None:
-        if self._reasoning_left == 0:
-            logits[budget.close] = torch.finfo(logits.dtype).max
-        elif self._reasoning_cut:  # the model would open or close it again, in its answer
-            logits[budget.close] = -torch.inf
-            if budget.open is not None:
-                logits[budget.open] = -torch.inf
-
-    def _spend_budget(self, budget: ReasoningBudget, token: int) -> None:
-        if token == budget.close:
-            self._reasoning_cut = self._reasoning_left == 0
-            self._reasoning_left = None
-        elif self._reasoning_left is not None:
-            self._reasoning_left = max(0, self._reasoning_left - 1)
-        elif token == budget.open:
-            self._reasoning_left = budget.tokens

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from ..chat.formats import reply_ends
 from ..errors import BadValue, StartupError
 from ..generation import Capability
 from ..sampling import SamplingParams
@@ -83,6 +84,14 @@ def stop_tokens(eos_ids: dict[Path, Any], tokenizer: Any, vocabulary: int) -> fr
     return frozenset(tokens)
 
 
+def with_reply_ends(stops: frozenset[int], tokenizer: Any) -> frozenset[int]:
+    """Some of gpt-oss's files lack the end of a call, or name that of a message, which ends no reply."""
+    ends, inner = reply_ends(tokenizer.get_chat_template(tools=[]) if tokenizer.chat_template else "")
+    ids = tokenizer.get_added_vocab()
+    known = {ids[tag] for tag in ends if tag in ids}
+    return (stops - {ids.get(tag) for tag in inner}) | known if known else stops
+
+
 def read_checkpoint(path: Path, chat_template: Path | None = None, max_image_tokens: int = 0) -> Checkpoint:
     """Raises StartupError, with what to do about it, if the path holds no model that can be served.
 
@@ -113,7 +122,8 @@ def read_gguf(path: Path, chat_template: Path | None) -> Checkpoint:
     sampling = sampling_defaults(generation_values(header))
     # llama.cpp adds the BOS to chats too, so some converters take it out of the template.
     opening = tokenizer.bos_token if tokenizer.add_bos_token else ""
-    return Checkpoint(path, config, tokenizer, end_tokens(table), sampling, opening)
+    stops = with_reply_ends(end_tokens(table), tokenizer)
+    return Checkpoint(path, config, tokenizer, stops, sampling, opening)
 
 
 @contextmanager
@@ -180,7 +190,7 @@ def read_generator(folder: Path, whole: Any, chat_template: Path | None, max_ima
         generation_path: generation.get("eos_token_id"),
         config_path: getattr(source, "eos_token_id", None),
     }
-    stops = stop_tokens(eos_ids, tokenizer, config.vocabulary)
+    stops = with_reply_ends(stop_tokens(eos_ids, tokenizer, config.vocabulary), tokenizer)
     vision = None
     if isinstance(config, DecoderConfig):
         vision = read_vision(folder, whole, tokenizer, max_image_tokens)

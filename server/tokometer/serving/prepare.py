@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from importlib.metadata import version
 from typing import Any, TypeVar
 
+from ..chat import harmony
 from ..chat.infill import InfillTemplate
 from ..chat.length import check_rough_length, too_long
 from ..chat.shape import ReplyShape, reply_shape
@@ -21,7 +22,7 @@ from ..errors import RequestError
 from ..generation import Chat, Generation, Image, Prompt
 from ..heap import trim_heap
 from ..models.checkpoint import Checkpoint
-from ..sampling import ReasoningBudget, SamplingParams
+from ..sampling import ChannelBudget, ReasoningBudget, SamplingParams
 from ..settings import Settings
 from ..workers import LARGE_COST, Worker
 from .reply_limit import within_reply_limit
@@ -190,7 +191,7 @@ class Preparer:
         stop_tokens = self._stop_tokens(generation)
         sampling = replace(
             sampling,
-            reasoning_budget=self._budget(generation, shape),
+            reasoning_budget=self._budget(thread, generation, shape),
             logit_bias=sampling.logit_bias | self._bans(generation),
         )
         return Prepared(
@@ -260,10 +261,14 @@ class Preparer:
         format = self.template.tool_format
         if not (isinstance(chat, Chat) and chat.tool_choice == "none" and format):
             return {}
+        if format.body == "harmony":  # a grammar sees to it
+            return {}
         token = self.vocabulary.added_token(format.open)
         return {} if token is None else {token: -math.inf}
 
-    def _budget(self, generation: Generation, shape: ReplyShape) -> ReasoningBudget | None:
+    def _budget(
+        self, thread: TokenizerThread, generation: Generation, shape: ReplyShape
+    ) -> ReasoningBudget | ChannelBudget | None:
         chat = generation.source
         if not isinstance(chat, Chat) or not shape.reasoning:
             return None
@@ -271,9 +276,18 @@ class Preparer:
         tokens = 0 if chat.thinking is False else chat.thinking_budget
         if tokens is None:
             return None
+
+        def tokens_of(text: str) -> list[int]:
+            return thread.encode(text, generation.source_field, MAX_PROMPT_TOKENS, add_special_tokens=False)
+
+        end = self.vocabulary.added_token(harmony.END)
+        if shape.channels and end is not None:
+            return ChannelBudget(tokens, tuple(tokens_of(shape.reasoning.open)), end, shape.starts_reasoning)
         opening = self.vocabulary.added_token(shape.reasoning.open)
         closing = self.vocabulary.added_token(shape.reasoning.close)
         if opening is not None and closing is not None:
+            if shape.reasoning.label and not shape.starts_reasoning:  # it is no part of the reasoning
+                tokens += len(tokens_of(f"{shape.reasoning.label}\n"))
             return ReasoningBudget(tokens, None if shape.starts_reasoning else opening, closing)
         # The sampler can force only a tag that is one token.
         if tokens or shape.starts_reasoning:

@@ -7,6 +7,7 @@ from functools import cache
 from llguidance import LLMatcher, LLTokenizer
 
 from tests.support.checkpoints import END, byte_tokenizer
+from tests.support.replies import CHANNEL_TAGS
 from tokometer.chat.constraints import ConstraintWriter, demand_of
 from tokometer.chat.formats import TOOL_FORMATS
 from tokometer.chat.shape import ReplyShape
@@ -22,13 +23,14 @@ SPECIAL = [
     "<|python_tag|>",
     "<response>",
     "</response>",
+    *CHANNEL_TAGS,
 ]
 
 
 @cache
-def tokenizers():
+def tokenizers(end="<|end|>"):
     tokenizer = byte_tokenizer(special=SPECIAL, words=["[THINK]", "[/THINK]"])
-    return tokenizer, LLTokenizer(tokenizer.backend_tokenizer.to_str(), eos_token=END)
+    return tokenizer, LLTokenizer(tokenizer.backend_tokenizer.to_str(), eos_token=tokenizer.encode(end))
 
 
 @cache
@@ -66,7 +68,9 @@ class Held:
             constraint = ConstraintWriter(demand, added_tokens.get).write()
             self.grammar = constraint.grammar
             self.skipped = list(constraint.skipped)
-        self._tokenizer = tokenizer_without_tags() if spelled else tokenizers()[1]
+        end = "<|call|>" if shape.channels else "<|end|>"
+        [self.end] = tokenizers()[0].encode(end)
+        self._tokenizer = tokenizer_without_tags() if spelled else tokenizers(end)[1]
         self._encode = spelling if spelled else tokenizers()[0].encode
 
     def after(self, text):
@@ -80,7 +84,7 @@ class Held:
 
     def allows(self, text):
         matcher = self.after(text)
-        return bool(matcher and matcher.compute_logit_bias()[END])
+        return bool(matcher and matcher.compute_logit_bias()[self.end])
 
     def allows_json(self, value):
         return self.allows(json.dumps(value, ensure_ascii=False))

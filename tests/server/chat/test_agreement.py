@@ -6,7 +6,6 @@ import pytest
 from jsonschema import validate
 
 from tests.server.chat.grammars import FORMATS, NAMES, Held, record, tokenizers
-from tests.support.checkpoints import END
 from tests.support.replies import calls_of, transcribe
 from tokometer.chat.shape import ReplyShape
 from tokometer.generation import Tool
@@ -22,20 +21,22 @@ TOOL = Tool("f", None, SCHEMA, strict=True)
 PIECES = [
     *("\n</parameter>\n", "</parameter>\n", "\n<parameter=b>\n", "<function=f>\n", "</function>"),
     *("<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<|tool_call|>", "<|python_tag|>"),
+    *('<|"|>', "<tool_call|>", "<|end|>", "<|channel|>", "<|message|>"),
     *("null", "1.0", '"a"', '"', "}", "]", ",", "\n", " "),
 ]
 LONGEST = 400
 
 
-def walk(matcher, generator):
+def walk(held, generator):
     """A random reply that the grammar allows, or None if it grows too long."""
     tokenizer, _ = tokenizers()
+    matcher = held.after("")
     printable = set(tokenizer.encode("".join(map(chr, range(32, 127))) + "\n"))
     pieces = [tokenizer.encode(piece) for piece in PIECES]
     tokens = []
     while len(tokens) < LONGEST:
         allowed = [token for token, bias in enumerate(matcher.compute_logit_bias()) if bias]
-        if END in allowed:
+        if held.end in allowed:
             return tokenizer.decode(tokens)
         fitting = [piece for piece in pieces if matcher.validate_tokens(piece) == len(piece)]
         single = [generator.choice([token for token in allowed if token in printable] or allowed)]
@@ -49,11 +50,11 @@ def read(name, text):
     return transcribe(ReplyShape(tool_format=FORMATS[name], tools=[TOOL], constrained=True), text)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [*NAMES, "phi-4", "gemma-4", "harmony"])
 def test_each_required_reply_is_a_call_that_fits(name):
     held = Held(name, [TOOL], "required")
     generator = random.Random(0)
-    texts = [text for _ in range(30) if (text := walk(held.after(""), generator))]
+    texts = [text for _ in range(30) if (text := walk(held, generator))]
     assert len(texts) >= 10
     for text in texts:
         reply = read(name, text)

@@ -7,10 +7,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.replies import FORMATS, calls_of, shape_with, transcribe
-from tokometer.chat.formats import REASONING_FORMATS, reasoning_format_of, tool_format_of, write_calls
+from tokometer.chat.formats import (
+    HARMONY,
+    REASONING_FORMATS,
+    reasoning_format_of,
+    tool_format_of,
+    write_calls,
+)
 from tokometer.generation import ToolCall
 
-THINK, GRANITE, MISTRAL = REASONING_FORMATS
+THINK, GRANITE, MISTRAL, GEMMA = REASONING_FORMATS
 
 
 @pytest.mark.parametrize(
@@ -21,6 +27,10 @@ THINK, GRANITE, MISTRAL = REASONING_FORMATS
         ("[TOOL_CALLS] [CALL_ID] [ARGS]", "mistral-named-id"),
         ("[TOOL_CALLS] [ARGS]", "mistral-named"),
         ("<|start_header_id|>", "llama-3"),
+        ("<|start|> <|call|>", "harmony"),
+        ('<|tool_call> <|"|>', "gemma-4"),
+        ("<|/tool|>", "phi-4"),
+        ("<|/tool|> <|tool_call|>", "phi-4"),
         ("<tool_call>name<arg_key>", None),
         ("<tool_call> <tool_calls>[", None),
         ("<seed:tool_call><function=", None),
@@ -40,6 +50,8 @@ def test_the_tool_format_of_a_template(template, name):
         ("content.split('</think>')", THINK),
         ("between <think></think> and <response></response>", GRANITE),
         ("[THINK]", MISTRAL),
+        ("<|channel>thought", GEMMA),
+        ("<|channel|>final<|message|>", HARMONY),
         ("<response></response>", None),
     ],
 )
@@ -50,7 +62,11 @@ def test_the_reasoning_format_of_a_template(template, format):
 OBJECT = '{"name": "F", "arguments": {"K": "É", "N": [1.50, true]}}'
 XML = "<function=F>\n<parameter=K>\nÉ\n</parameter>\n<parameter=N>\n[1.50, true]\n</parameter>\n</function>"
 WITH_ID = OBJECT[:-1] + ', "id": "ID"}'
+MESSAGE = '<|channel|>commentary to=functions.F <|constrain|>json<|message|>{"K": "É", "N": [1.50, true]}'
 TWO_CALLS = {
+    "harmony": f"{MESSAGE}<|end|><|start|>assistant{MESSAGE}",
+    "gemma-4": '<|tool_call>call:F{K:<|"|>É<|"|>,N:[1.50,true]}<tool_call|>' * 2,
+    "phi-4": f"<|tool_call|>[{OBJECT}, {OBJECT}]<|/tool_call|>",
     "qwen-xml": "\n".join([f"<tool_call>\n{XML}\n</tool_call>"] * 2),
     "hermes": "\n".join([f"<tool_call>\n{OBJECT}\n</tool_call>"] * 2),
     "mistral-named-id": '[TOOL_CALLS]F[CALL_ID]ID[ARGS]{"K": "É", "N": [1.50, true]}' * 2,

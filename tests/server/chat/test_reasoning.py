@@ -7,7 +7,7 @@ from tokometer.chat.formats import REASONING_FORMATS
 from tokometer.chat.shape import ReplyShape, reply_shape
 from tokometer.generation import Chat, End, Message, Tool
 
-THINK, GRANITE, MISTRAL = REASONING_FORMATS
+THINK, GRANITE, MISTRAL, _ = REASONING_FORMATS
 CALL = "<tool_call>\n<function=f>\n<parameter=text>\na\n</parameter>\n</function>\n</tool_call>"
 A = ("f", {"text": "a"})
 OPENED = shape_with("qwen-xml", None, reasoning=THINK, starts_reasoning=True)

@@ -25,7 +25,13 @@ TOOL = Tool("weather", "", {"type": "object", "properties": PROPERTIES, "require
 FIRST, SECOND = '{"city": "São\\nPaulo", "days": 2}', '{"city": "12"}'
 OBJECTS = [f'{{"name": "weather", "arguments": {arguments}}}' for arguments in (FIRST, SECOND)]
 XML = "<tool_call>\n<function=weather>\n<parameter=city>\n{}\n</parameter>\n{}</function>\n</tool_call>"
+GEMMA = '<|tool_call>call:weather{city:<|"|>%s<|"|>%s}<tool_call|>'
+HEADER = " to=functions.weather<|channel|>commentary json<|message|>"
+NEXT_MESSAGE = "<|end|><|start|>assistant"
 WRITTEN = {
+    "harmony": HEADER + FIRST + NEXT_MESSAGE + HEADER + SECOND,
+    "gemma-4": GEMMA % ("São\nPaulo", ",days:2") + GEMMA % ("12", ""),
+    "phi-4": f"<|tool_call|>[{', '.join(OBJECTS)}]<|/tool_call|>",
     "hermes": "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in OBJECTS),
     "qwen-xml": XML.format("São\nPaulo", "<parameter=days>\n2\n</parameter>\n") + "\n" + XML.format("12", ""),
     "llama-3": "\n".join(OBJECTS).replace("arguments", "parameters"),
@@ -138,7 +144,7 @@ def test_a_tagged_call_of_an_unknown_tool_is_passed_on_but_not_of_a_barred_one(n
     called = [tool for tool, _ in parse(unknown, WRITTEN[name])[2]]
     assert called == ([] if FORMATS[name].bare else ["weather", "weather"])
     barred = replace(unknown, barred_tools=frozenset({"weather"}))
-    assert parse(barred, WRITTEN[name]) == ("", WRITTEN[name], [])
+    assert parse(barred, WRITTEN[name]) == ("", WRITTEN[name].replace(NEXT_MESSAGE, "\n\n"), [])
 
 
 FRAGMENTS = [
@@ -185,6 +191,9 @@ def test_every_character_is_text_or_part_of_a_call(reply, ending):
         ("hermes", "<think>a", " " * 8),
         ("hermes", "<think>", f"<tool_call>{OBJECTS[1]}</tool_call>"),
         ("qwen-xml", "<function=weather>\n<parameter=city>\n", "a\n</parameter>\n</function>\n"),
+        ("gemma-4", "<|tool_call>call:weather{", "a:["),
+        ("harmony", "<|channel|>analysis<|message|>", "<|end|> <|channel|"),
+        ("harmony", "", HEADER + '{"'),
         ("qwen-xml", "", "<function=weather>\n<parameter=city>\n"),
     ],
 )

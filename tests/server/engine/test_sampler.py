@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokometer.engine.sampler import Sampler
-from tokometer.sampling import ReasoningBudget, SamplingParams
+from tokometer.sampling import ChannelBudget, ReasoningBudget, SamplingParams
 
 WORD, OPEN, CLOSE = range(3)
 
@@ -18,6 +18,27 @@ def test_reasoning_that_was_cut_short_leaves_no_tag_in_the_answer():
         picked.append(int(logits.argmax()))
         sampler.accept(picked[-1])
     assert picked == [OPEN, WORD, CLOSE, WORD, WORD]
+
+
+def test_the_budget_of_a_channel_covers_all_its_messages_and_spares_the_others():
+    word, tag, analysis, final, text, end = range(6)
+    budget = ChannelBudget(2, (tag, analysis, text), end, started=False)
+    sampler = Sampler(SamplingParams(reasoning_budget=budget), [], None)
+
+    def pick(*wishes):
+        picked = []
+        for wanted in wishes:
+            logits = torch.zeros(6)
+            logits[[final, wanted]] = torch.tensor([1.0, 2.0]) if wanted != final else 2.0
+            if sampler.adjusts_logits:
+                sampler.adjust(logits)
+            picked.append(int(logits.argmax()))
+            sampler.accept(picked[-1])
+        return picked
+
+    assert pick(tag, analysis, text, word, end) == [tag, analysis, text, word, end]
+    assert pick(tag, analysis, text, word, word) == [tag, analysis, text, word, end]
+    assert pick(tag, analysis, text, analysis, word, end) == [tag, final, text, analysis, word, end]
 
 
 @given(st.lists(st.integers(0, 5), min_size=1), st.lists(st.integers(0, 5)), st.integers(-1, 9))

@@ -13,12 +13,11 @@ from .grammar_check import GrammarError, Probes, compile_error
 from .lark import ANY_TEXT, Rules, containing, either, json_rule, literal, regex
 from .lark_reader import LarkGrammar, LarkReader, Node, escape
 from .patterns import Untranslatable, unanchored
+from .raw_values import RawStrings
 from .recursion import finite_parts
-from .xml_arguments import VALUE_END, raw_value
 
 MAX_PATTERN_BYTES = 128 << 10
 NEEDS_ESCAPE = r'/["\\\x00-\x1f]/'
-START_OF_VALUE_END = literal("\n<")
 START = "start"
 ESCAPE = re.compile(r"\\.", re.DOTALL)
 # In a grammar these classes are Unicode's, and in a JSON schema they would be ASCII's.
@@ -56,14 +55,15 @@ class InputWriter:
     It raises Untranslatable for a grammar that cannot be rewritten, and a GrammarError if no text fits.
     """
 
-    def __init__(self, grammar: InputGrammar, rules: Rules, probes: Probes, in_json: bool) -> None:
+    def __init__(self, grammar: InputGrammar, rules: Rules, probes: Probes, raw: RawStrings | None) -> None:
+        """Without `raw`, the input is a JSON string."""
         if grammar.syntax == "lark":
             self._grammar = LarkReader(grammar.definition).read()
         else:
             self._grammar = LarkGrammar({START: Node("regex", unanchored(grammar.definition, search=False))})
         self._rules = rules
         self._probes = probes
-        self._in_json = in_json
+        self._raw = raw
         self._patterns: dict[str, str] = {}
         self._pattern_bytes = 0
         self._rule_names: dict[str, str] = {}
@@ -78,7 +78,7 @@ class InputWriter:
         if start in finite_parts(self._needs(every_option=True)):
             return self._as_pattern(self._pattern(start, self._gap))
         expression = self._expression(Node("name", START))
-        return rf'"\"" {expression} "\""' if self._in_json else f"{expression} {literal(VALUE_END)}"
+        return self._raw.around_rule(expression) if self._raw else rf'"\"" {expression} "\""'
 
     def _needs(self, every_option: bool) -> dict[Node, list[list[Node]]]:
         """With `every_option` a node is finite only if it leads to no recursion at all."""
@@ -98,14 +98,14 @@ class InputWriter:
     def _as_pattern(self, pattern: str) -> str:
         if self._probes.empty.ask(regex(pattern)):
             raise GrammarError("no text matches it")
-        if self._in_json:
+        if not self._raw:
             pattern = ESCAPE.sub(lambda found: UNICODE_CLASSES.get(found[0], found[0]), pattern)
             body = json_rule({"type": "string", "pattern": f"^(?:{pattern})$"})
         else:
             body = regex(pattern)
         if error := self._probes.errors.ask(body):
             raise Untranslatable(error)
-        return self._rules.rule(body) if self._in_json else raw_value(self._rules, body)
+        return self._raw.around_terminal(body) if self._raw else self._rules.rule(body)
 
     def _pattern(self, node: Node, gap: str) -> str:
         """`gap` follows each lexeme."""
@@ -155,11 +155,11 @@ class InputWriter:
         return self._rule_names[name]
 
     def _lexeme(self, node: Node) -> str:
-        hazard = containing(NEEDS_ESCAPE if self._in_json else START_OF_VALUE_END)
+        hazard = containing(self._raw.hazard if self._raw else NEEDS_ESCAPE)
         if node.kind == "name":
             node = self._grammar.definitions[node.text]
         if node.kind == "literal":
-            lexeme = literal(json.dumps(node.text, ensure_ascii=False)[1:-1] if self._in_json else node.text)
+            lexeme = literal(node.text if self._raw else json.dumps(node.text, ensure_ascii=False)[1:-1])
         else:
             lexeme = regex(self._pattern(node, ""))
             self._check_harmless(lexeme, hazard)

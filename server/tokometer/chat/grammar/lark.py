@@ -5,7 +5,7 @@ are lost. So text and the tag that ends it must be one terminal, unless the tag 
 """
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from llguidance import regex_to_lark
@@ -17,9 +17,17 @@ ANY_TEXT = "/(?s:.*)/"
 # Unbounded white space lets a small model pad for ever. oneOf is taken as anyOf, which llguidance can follow.
 JSON_OPTIONS = (("whitespace_pattern", r"[ \n\t]{1,32}"), ("coerce_one_of", True))
 
+AddedToken = Callable[[str], int | None]  # the token that stands for this whole tag, if there is one
+
 
 def literal(text: str) -> str:
     return json.dumps(text)
+
+
+def tag_of(text: str, added_token: AddedToken) -> str:
+    """The tag's own token if it has one, or else its spelling."""
+    token = added_token(text)
+    return literal(text) if token is None else f"<[{token}]>"
 
 
 def regex(pattern: str, ascii_classes: str = "") -> str:

@@ -2,12 +2,13 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ..formats import ARGS_TAG, FUNCTION_CLOSE, FUNCTION_OPEN, ReasoningFormat, ToolFormat
+from ..gemma import CALL_PREFIX, QUOTE
 from ..shape import ReplyShape
-from .lark import ANY_TEXT, Rules, containing, either, json_rule, literal
+from .lark import ANY_TEXT, AddedToken, Rules, containing, either, json_rule, literal, tag_of
 from .schema_subset import Schema
 
 SPACE = r"/[ \t\r\n]{1,4}/?"  # bounded, or a small model would pad for ever
@@ -15,8 +16,6 @@ BETWEEN_BARE_CALLS = r"/[ \t\r\n;,]{1,4}/?"
 CALL_ID = "/[a-zA-Z0-9]{9}/"
 ESCAPED_NAME = r'/"[^"]*\\/'
 NAME_END = ">\n"
-
-AddedToken = Callable[[str], int | None]  # the token that stands for this whole tag, if there is one
 
 
 @dataclass(frozen=True)
@@ -26,6 +25,14 @@ class Call:
     name: str
     arguments: str  # a Lark expression
     schema: Schema | None = None  # of the arguments, where they are JSON and it says all
+
+
+def names_by_arguments(calls: list[Call]) -> dict[str, list[str]]:
+    """The names of the tools that take the same arguments."""
+    names = defaultdict(list)
+    for call in calls:
+        names[call.arguments].append(call.name)
+    return names
 
 
 def json_string(text: str) -> str:
@@ -40,9 +47,7 @@ class ReplyGrammar:
         self._added_token = added_token
         self._rules = rules
         self._calls = calls
-        self._names: dict[str, list[str]] = defaultdict(list)  # of the tools that take the same arguments
-        for call in calls:
-            self._names[call.arguments].append(call.name)
+        self._names = names_by_arguments(calls)
 
     def without_text(self, schema: Schema | None) -> str:
         """After any reasoning, the reply is the schema's JSON or calls."""
@@ -60,6 +65,8 @@ class ReplyGrammar:
         """After any reasoning, the reply is text with calls anywhere in it. Text never reads as a call."""
         text = self._free_text(format, shown_tools)
         tags = self._reasoning_tags() + ([format.close] if format.close else [])
+        if format.body == "gemma":
+            tags.append(QUOTE)
         starts = [f"{self._until(text, format.open, tags)} {self._after_open(format)}"]
         if format.body == "xml":  # models leave the opening tag out
             starts.append(f"{self._until(text, FUNCTION_OPEN, tags)} {self._xml_function()}")
@@ -70,9 +77,7 @@ class ReplyGrammar:
         return self._rules.grammar(f"{self._reasoning('')} {calls} {self._mentions(text, tags)} {text}?")
 
     def _tag(self, text: str) -> str:
-        """The tag's own token if it has one, or else its spelling."""
-        token = self._added_token(text)
-        return literal(text) if token is None else f"<[{token}]>"
+        return tag_of(text, self._added_token)
 
     def _has_token(self, tag: str) -> bool:
         return self._added_token(tag) is not None
@@ -135,11 +140,13 @@ class ReplyGrammar:
                 body = f"{SPACE} {literal(FUNCTION_OPEN)} {self._xml_function()}"
             case "named":
                 body = self._named_call(format)
+            case "gemma":
+                return f"{self._gemma_call()} {self._tag(format.close or '')}"
             case "list":
                 call = self._object_call(format, SPACE)
                 more = "" if self._shape.single_call else f'("," {call})*'
                 body = f'{SPACE} "[" {call} {more} {SPACE} "]"'
-            case "object":
+            case _:
                 body = self._object_call(format, SPACE)
         if format.bare:
             return f"{body} {self._more_bare_calls(format)}"
@@ -151,6 +158,13 @@ class ReplyGrammar:
             for arguments, names in self._names.items()
         ]
         return self._rules.rule(f"{either(calls)} {literal(FUNCTION_CLOSE)}")
+
+    def _gemma_call(self) -> str:
+        calls = []
+        for arguments, names in self._names.items():
+            head = self._rules.terminal(f"{literal(CALL_PREFIX)} {either(map(literal, names))}")
+            calls.append(f"{head} {arguments}")
+        return self._rules.rule(either(calls))
 
     def _named_call(self, format: ToolFormat) -> str:
         call_id = f"({self._tag(format.id_tag)} {CALL_ID})?" if format.id_tag else ""

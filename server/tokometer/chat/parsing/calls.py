@@ -2,6 +2,7 @@
 
 from ..formats import FUNCTION_OPEN, ToolFormat
 from ..shape import ReplyShape
+from .gemma_calls import GemmaCallReader
 from .json_calls import JsonCallReader
 from .parameters import ToolParameters
 from .stream import SPACE, Ending, Reading, TextStream
@@ -23,7 +24,8 @@ class CallScanner:
         self._in_reasoning = in_reasoning
         self._stream = TextStream()
         self._parts: list[Part] = []
-        self._reading = self._read(shape.tool_format) if shape.tool_format else None
+        # In Harmony a call is a message of its own, and never a part of a text.
+        self._reading = self._read(shape.tool_format) if shape.tool_format and not shape.channels else None
 
     def feed(self, text: str) -> list[Part]:
         if not self._reading:
@@ -65,7 +67,10 @@ class CallScanner:
             tagged = True
             yield from stream.take_while(SPACE)
         trusted = tagged and not self._in_reasoning
-        if format.body == "xml" and (yield from stream.peek(FUNCTION_OPEN)):
+        if format.body == "gemma":
+            parts = yield from GemmaCallReader(stream, self._shape, self._tools, trusted).read()
+            self._parts.extend(parts)
+        elif format.body == "xml" and (yield from stream.peek(FUNCTION_OPEN)):
             parts = yield from XmlCallReader(stream, self._shape, self._tools, format, trusted).read(tagged)
             self._parts.extend(parts)
         else:

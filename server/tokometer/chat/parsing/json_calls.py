@@ -30,6 +30,19 @@ class Body:
     has_arguments_key: bool = True
 
 
+def take_string(stream: TextStream) -> Reading[str]:
+    """Take the string whose quote comes next, or the rest of the text if it is not closed."""
+    quote = stream.take(1)
+    pieces = [quote]
+    while True:
+        pieces.append((yield from stream.take_until(quote, "\\")))
+        mark = stream.take(1)
+        pieces.append(mark)
+        if mark != "\\":
+            return "".join(pieces)
+        pieces.append((yield from stream.take_character()))
+
+
 class JsonCallReader:
     """Reads the calls that follow one opening tag, or that start a reply without one.
 
@@ -115,7 +128,7 @@ class JsonCallReader:
                 awaited.pop()
                 pieces.append(stream.take(1))
             elif mark in QUOTES and pieces[-1][-1] in "{[,:":
-                pieces.append((yield from self._string()))
+                pieces.append((yield from take_string(stream)))
             else:
                 finished = mark in (*self._tags, "]", FENCE) or stream.ends_here("model")
                 return "".join(pieces), finished and awaited == ["}"] and pieces[-1] == "}"
@@ -124,18 +137,6 @@ class JsonCallReader:
             scalars = yield from stream.take_while(SCALARS)
             if scalars.strip():
                 pieces.append(scalars.strip())
-
-    def _string(self) -> Reading[str]:
-        stream = self._stream
-        quote = stream.take(1)
-        pieces = [quote]
-        while True:
-            pieces.append((yield from stream.take_until(quote, "\\")))
-            mark = stream.take(1)
-            pieces.append(mark)
-            if mark != "\\":
-                return "".join(pieces)
-            pieces.append((yield from stream.take_character()))
 
     def _following(self) -> Reading[str | None]:
         """Take the markup after a call, and return the tag or the brace that it leads to.

@@ -1,8 +1,10 @@
 """Splits a reply into its reasoning and its answer."""
 
+from ...generation import Reasoning
 from ..formats import ReasoningFormat
 from ..shape import ReplyShape
 from .stream import SPACE, Ending, Reading, TextStream
+from .written import Section
 
 
 class SectionSplitter:
@@ -21,15 +23,19 @@ class SectionSplitter:
         self.in_reasoning = bool(shape.reasoning) and shape.starts_reasoning
         self.answer_closed = False  # by its own tag
 
-    def feed(self, text: str) -> tuple[str, str]:
+    def feed(self, text: str) -> list[Section]:
         self._stream.add(text)
         next(self._reading, None)
-        sections = "".join(self._reasoning), "".join(self._answer)
+        sections: list[Section] = []
+        if reasoning := "".join(self._reasoning):
+            sections.append(Reasoning(reasoning))
+        if answer := "".join(self._answer):
+            sections.append(answer)
         self._reasoning.clear()
         self._answer.clear()
         return sections
 
-    def finish(self, ending: Ending) -> tuple[str, str]:
+    def finish(self, ending: Ending) -> list[Section]:
         self._stream.end(ending)
         return self.feed("")
 
@@ -53,6 +59,8 @@ class SectionSplitter:
             return True
         yield from self._stream.take_while(SPACE)
         if (yield from self._stream.accept(tags.open)):  # a model may repeat the prompt's tag
+            if tags.label:
+                yield from self._stream.accept(tags.label)
             self.in_reasoning = True
         if self.in_reasoning:
             yield from self._drop_layout()

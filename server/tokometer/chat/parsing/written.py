@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ...generation import Reasoning
 from ..shape import ReplyShape
 
 
@@ -13,6 +14,7 @@ class WrittenCall:
 
 
 Part = str | WrittenCall  # of a reply; their texts, joined, are the reply's
+Section = Reasoning | Part  # a plain text is a piece of the answer
 
 
 def is_call(shape: ReplyShape, name: str, well_formed: bool) -> bool:

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from ...generation import Message, ToolCall
 from ..formats import ToolFormat
+from ..harmony import write_preamble
 from ..reply import CALL_ID_LENGTH
 from .control import new_mark
 from .traits import Traits
@@ -117,20 +118,28 @@ def render_with_text_beside_calls(
 ) -> str:
     """Some templates drop what the assistant said beside a call. Mistral's also refuse it as another turn.
 
-    So a mark on the call's name shows where to put that text back: before the tag that opens the call.
+    gpt-oss's shows it as reasoning, and Gemma 4's after the results. So a numbered mark on the call's name
+    shows where to put that text back: before the tag that opens the call.
     """
     mark = new_mark()
     marked = []
-    dropped = deque[str]()
-    for message in messages:
+    dropped = {}
+    for number, message in enumerate(messages):
         if message.tool_calls and message.content:
             first, *others = message.tool_calls
-            dropped.append(message.content + format.padding)
-            message = replace(message, tool_calls=[replace(first, name=mark + first.name), *others])
+            text = message.content
+            dropped[str(number)] = write_preamble(text) if format.body == "harmony" else text + format.padding
+            calls = [replace(first, name=f"{mark}{number}{mark}{first.name}"), *others]
+            message = replace(message, content=text if format.bare else "", tool_calls=calls)
         marked.append(message)
     *pieces, end = render(marked).split(mark)
     restored = []
-    for piece in pieces:
+    for piece, label in zip(pieces[::2], pieces[1::2], strict=True):
         before, tag, after = piece.rpartition(format.open)
-        restored += [before, dropped.popleft() if tag and dropped else "", tag, after]
+        restored += [
+            before,
+            dropped.pop(label, "") if tag else "",
+            tag,
+            after,
+        ]  # a result may repeat the name
     return "".join([*restored, end])

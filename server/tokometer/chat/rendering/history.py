@@ -14,7 +14,9 @@ from .traits import Traits
 FILLERS = {"user": Message("user"), "assistant": Message("assistant", "OK.")}
 
 
-def recast(messages: list[Message], traits: Traits, format: ToolFormat | None) -> list[Message]:
+def recast(
+    messages: list[Message], traits: Traits, format: ToolFormat | None, continued: bool = False
+) -> list[Message]:
     """Each step changes only what the template would refuse or drop, and always in the same way, so that
     the next turn finds this one in the prefix cache. For a template that knows only users and assistants:
 
@@ -28,6 +30,8 @@ def recast(messages: list[Message], traits: Traits, format: ToolFormat | None) -
     if not traits.calls:
         messages = [with_calls_as_text(message, format) for message in messages]
     messages = join_neighbours(messages, recast_roles(messages, traits), traits)
+    if not traits.reasoning_before_answer:
+        messages = without_old_reasoning(messages, continued)
     if not traits.several_calls:
         messages = one_call_a_turn(messages)
     # Where a tag opens a call, render_with_text_beside_calls keeps the text in its turn.
@@ -46,6 +50,12 @@ def recast(messages: list[Message], traits: Traits, format: ToolFormat | None) -
 
 def is_empty_reply(message: Message) -> bool:
     return message.role == "assistant" and not (message.content or message.tool_calls)
+
+
+def without_old_reasoning(messages: list[Message], continued: bool) -> list[Message]:
+    """It stays before a call, and in a last message that is to be continued."""
+    fitted = [message if message.tool_calls else replace(message, reasoning="") for message in messages]
+    return fitted[:-1] + messages[-1:] if continued else fitted
 
 
 def paragraphs(*texts: str) -> str:
@@ -93,7 +103,8 @@ def join_neighbours(originals: list[Message], recast: list[Message], traits: Tra
         changed_role = message.role != original.role
         same_role = bool(groups) and groups[-1][0].role == message.role != "tool"
         opening_system = len(groups) == 1 and message.role == "system"
-        if same_role and (changed_role or previous_changed_role or opening_system or not traits.any_order):
+        stay_apart = traits.any_order and (traits.two_replies or message.role != "assistant")
+        if same_role and (changed_role or previous_changed_role or opening_system or not stay_apart):
             groups[-1].append(message)
         else:
             groups.append([message])

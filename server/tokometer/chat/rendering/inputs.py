@@ -12,6 +12,7 @@ from ...workers import stop_if_abandoned
 from ..formats import ReasoningFormat
 from ..json_text import read_json
 from .control import ControlTokens
+from .quirks import with_defaults_as_text
 from .traits import EFFORTS, Traits
 
 BILLING_HEADER = re.compile(r"^x-anthropic-billing-header.*\n*", re.MULTILINE)
@@ -80,6 +81,8 @@ class Inputs:
         self._count(tool.parameters, "tools")
         neutralise = self._control.neutralise
         schema = tool.parameters if self._traits.type_lists else with_type_lists_as_choices(tool.parameters)
+        if schema and self._reasoning and self._reasoning.channels:
+            schema = with_defaults_as_text(schema)
         return Tool(neutralise(tool.name), neutralise(tool.description), neutralise(schema))
 
     def variables(self, chat: Chat) -> dict[str, Any]:
@@ -118,6 +121,8 @@ class Inputs:
         neutralise_reply = self._control.neutralise_reply
         reasoning = neutralise_reply(message.reasoning)
         tags = self._reasoning
+        if tags and tags.label and not message.content.lstrip().startswith(tags.open):
+            return reasoning, self._control.neutralise(message.content)  # Gemma's would cut it at either tag
         if not tags or tags.close not in message.content:
             return reasoning, neutralise_reply(message.content)
         thought, _, answer = message.content.partition(tags.close)
@@ -126,7 +131,7 @@ class Inputs:
         set_off = tags.open not in thought and (thought.endswith("\n") or answer.startswith("\n"))
         if reasoning or not (opened or set_off):  # the text only speaks of the tag, and would be cut at it
             return reasoning, self._control.neutralise(message.content)
-        thought = thought.lstrip().removeprefix(tags.open)
+        thought = thought.lstrip().removeprefix(tags.open).removeprefix(tags.label)
         if self._traits.reasoning and thought.strip():
             return neutralise_reply(thought.strip("\n")), neutralise_reply(answer.lstrip("\n"))
         return "", neutralise_reply(message.content)

@@ -4,6 +4,8 @@ import json
 from typing import Any
 
 from ...generation import Message, Tool, ToolCall
+from ..gemma import RESULT_OPEN
+from .quirks import in_own_form, with_whole_turns
 
 
 class TemplateFailure(Exception):
@@ -27,6 +29,7 @@ def call_json(call: ToolCall) -> dict[str, Any]:
 def message_json(message: Message) -> dict[str, Any]:
     optional = {
         "reasoning_content": message.reasoning,
+        "thinking": message.reasoning,  # gpt-oss's name for it
         "tool_calls": [call_json(call) for call in message.tool_calls],
         "tool_call_id": message.tool_call_id,
         "name": message.name,
@@ -47,14 +50,16 @@ def render(
     variables: dict[str, Any],
 ) -> str:
     """`open_reply` ends the text with the header of the assistant's turn."""
+    shown_tools = None if tools is None else [tool_json(tool) for tool in tools]
     try:
+        template = tokenizer.get_chat_template(variables.get("chat_template"), shown_tools)
         text: str = tokenizer.apply_chat_template(
-            [message_json(message) for message in messages],
-            tools=None if tools is None else [tool_json(tool) for tool in tools],
+            in_own_form(template, [message_json(message) for message in messages], shown_tools),
+            tools=shown_tools,
             add_generation_prompt=open_reply,
             tokenize=False,
             **variables,
         )
     except Exception as error:  # a template is a program, and can raise anything
         raise TemplateFailure(str(error) or type(error).__name__) from error
-    return text
+    return with_whole_turns(text, open_reply) if RESULT_OPEN in template else text

@@ -26,8 +26,10 @@ class Traits:
     no_user: bool  # a chat need not hold a user's message
     any_start: bool  # the first turn need not be the user's
     any_order: bool  # user and assistant need not alternate
+    two_replies: bool  # in a row, without running their texts together
     empty_reply: bool
     reasoning: bool  # from a field of its own
+    reasoning_before_answer: bool  # an earlier answer that comes with its reasoning is still an answer
     calls: bool
     several_calls: bool  # in one turn
     text_beside_calls: bool  # and ahead of them
@@ -71,8 +73,10 @@ class Prober:
             # Llama 3 takes the first turn for the user's, whoever's it is.
             any_start=self.text(reply, USER) not in ("", self.text(user, USER)),
             any_order=self.shows(USER, user) and self.shows(USER, REPLY, reply, USER),
+            two_replies=REPLY.content + PROBE not in self.text(USER, REPLY, reply, USER),
             empty_reply=self.shows(USER, Message("assistant"), user),
             reasoning=self.shows(USER, replace(REPLY, reasoning=PROBE)),
+            reasoning_before_answer=self._keeps_answer_after_reasoning(),
             calls=calls,
             several_calls=self.shows(USER, replace(CALLING, tool_calls=[CALL, second_call])),
             text_beside_calls=PROBE
@@ -94,6 +98,11 @@ class Prober:
 
     def _shows_call(self, call: ToolCall) -> bool:
         return self.shows(USER, replace(CALLING, tool_calls=[call]))
+
+    def _keeps_answer_after_reasoning(self) -> bool:
+        """Unsloth's template for gpt-oss would show the answer as the reasoning."""
+        text = self.text(USER, replace(REPLY, reasoning=PROBE), USER)
+        return PROBE in text or text == self.text(USER, REPLY, USER)
 
     def _takes_lone_system(self) -> bool:
         """Mistral's templates show the tools only beside a user's message."""
