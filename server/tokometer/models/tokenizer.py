@@ -3,11 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, TokenizersBackend
 
 from ..errors import BadValue, StartupError
 from . import rules
-from .files import read_text, read_values, unusable
+from .files import Values, read_text, read_values, unusable
+from .tekken import TEKKEN_FILE, mend_pattern, read_tekken
 from .templates import USED_TEMPLATES, Template
 
 VOCABULARY_FILES = ("tokenizer.json", "special_tokens_map.json", "added_tokens.json", "vocab.json")
@@ -16,9 +17,13 @@ BYTE_ORDER_MARK = "\ufeff"  # an editor may put one at a file's start, and it wo
 
 def read_tokenizer(folder: Path, config: Any) -> Any:
     """A fast tokenizer, whose chat template is untried. Raises StartupError."""
-    read_values(folder / "tokenizer_config.json", rules.TOKENIZER)
+    settings = read_values(folder / "tokenizer_config.json", rules.TOKENIZER)
+    if (folder / TEKKEN_FILE).exists() and not (folder / "tokenizer.json").exists():
+        tokenizer = read_tekken(folder / TEKKEN_FILE)
+        tokenizer.chat_template = saved_template(folder, settings)
+        return tokenizer
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+        tokenizer = load(folder, config, settings)
     except Exception as error:  # transformers raises many kinds, and names no file
         for name in VOCABULARY_FILES:
             read_values(folder / name, {})
@@ -30,7 +35,23 @@ def read_tokenizer(folder: Path, config: Any) -> Any:
     has_vocabulary = len(tokenizer) > len(tokenizer.added_tokens_decoder)
     if not has_vocabulary or not tokenizer.is_fast:
         raise StartupError(f"{folder} has no tokenizer.json")
+    mend_pattern(tokenizer.backend_tokenizer)
     return tokenizer
+
+
+def load(folder: Path, config: Any, settings: Values) -> Any:
+    """Never through mistral-common, if that is installed: its backend has no template and no added tokens."""
+    options = {"trust_remote_code": False, "fix_mistral_regex": False}  # mend_pattern does that
+    if settings.get("tokenizer_class") == "MistralCommonBackend":
+        return TokenizersBackend.from_pretrained(folder, **options)
+    return AutoTokenizer.from_pretrained(folder, config=config, mistral_format=False, **options)
+
+
+def saved_template(folder: Path, settings: Values) -> str | dict[str, str] | None:
+    """The chat template that transformers would have given the tokenizer."""
+    path = folder / "chat_template.jinja"
+    given = read_text(path) if path.exists() else settings.get("chat_template")
+    return {each["name"]: each["template"] for each in given} if isinstance(given, list) else given
 
 
 def folder_templates(folder: Path, tokenizer: Any) -> dict[str, Template]:
