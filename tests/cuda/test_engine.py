@@ -12,6 +12,8 @@ from tests.support.engines import Bench, order
 from tests.support.gguf import as_gguf, quantise
 from tokometer.engine import startup
 from tokometer.engine.device_runner import buckets
+from tokometer.engine.drafting.proposer import Prices
+from tokometer.engine.engine import Engine
 from tokometer.engine.grammar import Grammars
 from tokometer.models.checkpoint import read_checkpoint
 from tokometer.models.formats import open_weights
@@ -122,3 +124,12 @@ def test_start_up_warms_up_and_then_follows_penalties_and_a_grammar(kernels, fol
         engine.step()
     tokens = [token for report in reports for step in report.progress for token in step.tokens]
     assert checkpoint.tokenizer.decode(tokens) == "ok"
+
+
+def test_a_model_drafts_on_the_device(kernels, folder):
+    model = load(kernels, folder)
+    orders = [order(0, [1, 2], 4)]
+    with patch.object(Engine, "_prices", lambda *_: Prices(row=0.0, second=0.0)):
+        [steps] = Bench(model, max_batch=1, drafter=model, graphs=False).run(*orders)
+    [plain] = Bench(model, max_batch=1, graphs=False).tokens(*orders)
+    assert [step.tokens for step in steps] == [plain[:1], plain[1:]]
