@@ -6,7 +6,14 @@ import torch
 from transformers import AutoConfig
 
 from tests.cuda.checks import unpack
-from tests.support.checkpoints import HYBRID_EXPERTS, QWEN_EXPERTS, random_model, save
+from tests.support.checkpoints import (
+    GEMMA4_EXPERTS,
+    GPT_OSS,
+    HYBRID_EXPERTS,
+    QWEN_EXPERTS,
+    random_model,
+    save,
+)
 from tests.support.engines import Bench
 from tokometer.models.families import model_config
 from tokometer.models.loader import Loader, quantization_of
@@ -21,13 +28,26 @@ HYBRID = HYBRID_EXPERTS | {
     "linear_num_key_heads": 1,
     "linear_num_value_heads": 2,
 }
+# The parts of every size at once. The last layer reads the cache of the one before it.
+GEMMA4 = GEMMA4_EXPERTS | {
+    "num_hidden_layers": 2,
+    "layer_types": ["full_attention", "full_attention"],
+    "num_kv_shared_layers": 1,
+    "hidden_size_per_layer_input": 16,
+    "vocab_size_per_layer_input": 300,
+    "num_experts": 2,
+    "top_k_experts": 2,
+}
 # With random weights, bf16's rounding often picks another expert, so those models run in fp16.
 MODELS = {
     "dense": ("llama", {"attention_bias": True}, torch.bfloat16, None),
     "window-int4": ("gemma3_text", WINDOW, torch.bfloat16, "int4"),
     "experts-int8": ("qwen3_moe", QWEN_EXPERTS | {"num_hidden_layers": 1}, torch.float16, "int8"),
     "hybrid": ("qwen3_5_moe_text", HYBRID, torch.float16, None),
+    "gemma-4": ("gemma4_text", GEMMA4, torch.float16, None),
+    "gpt-oss": ("gpt_oss", GPT_OSS | {"num_hidden_layers": 1, "sliding_window": 3}, torch.float16, None),
 }
+BRIEFLY_RUN = ("gemma-4", "gpt-oss")  # their layers take the interpreter long, so they get one short prompt
 LARGEST_DIVERGENCE = 2e-3
 NEVER_QUANTISED = ("mlp.gate.weight", "shared_expert_gate.weight", "conv1d.weight")
 
@@ -55,4 +75,5 @@ def divergence(gpu, name, folder, graphs):
     if quantize:
         round_as_stored(kernels, reference, quantize)
     draw = random.Random(0)
-    return bench.divergence(reference, [draw.choices(range(300), k=length) for length in (36, 2, 3)], 3)
+    lengths, new_tokens = ((5,), 2) if name in BRIEFLY_RUN else ((36, 2, 3), 3)
+    return bench.divergence(reference, [draw.choices(range(300), k=each) for each in lengths], new_tokens)
