@@ -22,6 +22,7 @@ DRAFTING_GEMMA4 = {
 }
 QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": WINDOW} | layers(SLIDING, FULL)
 BLT_PART = {"hidden_size_global": WIDTH}
+TIGHT_CAP = {"attn_logit_softcapping": 1.0}  # small random scores would never reach the default
 
 # For default configs that transformers itself refuses.
 VALID_DEFAULTS = {
@@ -67,6 +68,7 @@ OVERRIDES = {
     "emu3": {"vocabulary_map": {"<|extra_200|>": VOCABULARY - 2, "<image>": VOCABULARY - 1}},
     "emu3_vqgan": {"base_channels": 32, "channel_multiplier": [1, 2], "codebook_size": 16},
     "falcon_h1": {"mamba_d_ssm": 2 * WIDTH},
+    "gemma2": TIGHT_CAP,
     "gemma3n_text": SHARED_KV,
     "gemma4_assistant": {"text_config": DRAFTING_GEMMA4},
     "gemma4_text": GEMMA4,
@@ -117,6 +119,7 @@ OVERRIDES = {
         "axial_pos_embds_dim": [WIDTH // 2, WIDTH // 2],
     },
     "starcoder2": {"sliding_window": WINDOW},
+    "vaultgemma": TIGHT_CAP,
     "xlm": {"causal": True},
     "xlstm": {"hidden_size": 2 * WIDTH, "embedding_dim": 2 * WIDTH},
     "xmod": {"default_language": "en_XX"},

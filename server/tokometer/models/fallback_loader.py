@@ -93,8 +93,6 @@ def load_as(auto_class: Any, config: Any, folder: Path) -> Any:
         "trust_remote_code": False,
         "output_loading_info": True,
     }
-    if getattr(config.get_text_config(), "attn_logit_softcapping", None):
-        options["attn_implementation"] = "eager"  # PyTorch's fused attention would leave the cap out
     try:
         if scheme:
             forget_quantization(config)

@@ -45,7 +45,6 @@ def test_chunks_batches_and_preemption(tmp_path, case):
     [
         ("llama", Continuation.CHUNKS),
         ("gemma4_text+experts", Continuation.CHUNKS),  # its head sizes differ by layer
-        ("gemma2", Continuation.CHUNKS),  # it caps its attention scores
         ("bamba", Continuation.CHUNKS),  # it must be told its positions
         ("roberta", Continuation.CHUNKS),  # it must not be, and has fewer than its config says
         ("phi3+longrope", Continuation.CHUNKS),
