@@ -85,7 +85,8 @@ def test_each_step_waits_once_before_its_clock_stops(kernels, folder):
         events.clear()
         # The first draft is right twice and then wrong.
         with patch(
-            "tokometer.engine.drafting.ngrams.NgramLookup.propose", side_effect=[[*plain[1:3], 299 - plain[3]], []]
+            "tokometer.engine.drafting.ngrams.NgramLookup.propose",
+            side_effect=[[*plain[1:3], 299 - plain[3]], []],
         ):
             [steps] = bench.run(order(0, range(10), 5, temperature=1, seed=3))
     assert [step.tokens for step in steps] == [[], plain[:1], plain[1:4], plain[4:]]
