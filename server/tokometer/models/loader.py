@@ -147,7 +147,7 @@ class Loader:
 
     def _scalar(self, place: Place) -> Block:
         name = place["scalar"].name
-        scalar = float(self.parts.floats(name, 1))
+        scalar = float(self._weights.read(name, 1).float())
         if not (scalar and math.isfinite(scalar)):
             raise StartupError(f"{name} is {scalar}, so the checkpoint is damaged; download it again")
         return ScalarBlock(scalar)
