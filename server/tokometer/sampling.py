@@ -12,6 +12,7 @@ class ReasoningBudget(NamedTuple):
     tokens: int
     open: int | None
     close: int
+    label: tuple[int, ...] = ()  # these follow `open`, even before no reasoning, and do not count
 
 
 class ChannelBudget(NamedTuple):

@@ -19,6 +19,7 @@ class TagLimit:
         # None outside reasoning. A budget has no opening token if the prompt has opened the reasoning.
         self._left = budget.tokens if budget.open is None else None
         self._cut = False  # the budget ran out, and the reasoning has been closed
+        self._label: tuple[int, ...] = ()  # what is still to come of it
 
     @property
     def active(self) -> bool:
@@ -27,13 +28,17 @@ class TagLimit:
     def enforce(self, logits: Tensor) -> None:
         budget = self._budget
         if self._left == 0:
-            force(budget.close, logits)
+            force(self._label[0] if self._label else budget.close, logits)
         elif self._cut:  # the model would open or close it again, in its answer
             logits[budget.close] = -torch.inf
             if budget.open is not None:
                 logits[budget.open] = -torch.inf
 
     def spend(self, token: int) -> None:
+        if self._label and token == self._label[0]:
+            self._label = self._label[1:]
+            return
+        self._label = ()
         if token == self._budget.close:
             self._cut = self._left == 0
             self._left = None
@@ -41,6 +46,7 @@ class TagLimit:
             self._left = max(0, self._left - 1)
         elif token == self._budget.open:
             self._left = self._budget.tokens
+            self._label = self._budget.label
 
 
 class ChannelLimit:

@@ -286,9 +286,8 @@ class Preparer:
         opening = self.vocabulary.added_token(shape.reasoning.open)
         closing = self.vocabulary.added_token(shape.reasoning.close)
         if opening is not None and closing is not None:
-            if shape.reasoning.label and not shape.starts_reasoning:  # it is no part of the reasoning
-                tokens += len(tokens_of(f"{shape.reasoning.label}\n"))
-            return ReasoningBudget(tokens, None if shape.starts_reasoning else opening, closing)
+            label = tuple(tokens_of(f"{shape.reasoning.label}\n")) if shape.reasoning.label else ()
+            return ReasoningBudget(tokens, None if shape.starts_reasoning else opening, closing, label)
         # The sampler can force only a tag that is one token.
         if tokens or shape.starts_reasoning:
             raise RequestError(
