@@ -189,6 +189,22 @@ TOOLS_IN_SYSTEM = (
     "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 )
 
+# As those that mistral-common writes: any system message moves up, a result may not follow a user, and a
+# call may not follow the assistant's text.
+MOVES_SYSTEM = """
+{%- if tools %}[TOOLS]{{ tools | tojson }}[/TOOLS]{% endif %}
+{%- set last_user = messages | selectattr('role', 'eq', 'user') | list | last %}
+{%- for m in messages if m.role != 'system' %}
+  {%- set before = loop.previtem.role if not loop.first else 'user' %}
+  {%- if m.role == 'tool' and before == 'user' or m.tool_calls and (m.content or before == 'assistant') %}
+    {{- raise_exception('out of place') }}
+  {%- endif %}
+  {%- if m is sameas last_user %}{{ messages | selectattr('role', 'eq', 'system') | join(' ', 'content') }}
+  {%- endif %}
+  {%- if m.tool_calls %}[TOOL_CALLS]{{ m.tool_calls | map(attribute='function') | list | tojson }}{% endif %}
+  {{- m.content + (eos_token if m.role == 'assistant' else '[/' + m.role | upper + ']') }}
+{%- endfor %}"""
+
 STRICT = {
     "alternating": ALTERNATING,
     "short-ids": SHORT_IDS,
@@ -197,6 +213,7 @@ STRICT = {
     "cuts-reasoning": CUTS_REASONING,
     "shows-no-calls": SHOWS_NO_CALLS,
     "no-stray-results": NO_STRAY_RESULTS,
+    "moves-system": MOVES_SYSTEM,
     "channels": CHANNELS,
     "open-turns": OPEN_TURNS,
     "tools-in-system": TOOLS_IN_SYSTEM,

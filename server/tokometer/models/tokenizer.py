@@ -41,7 +41,7 @@ def read_tokenizer(folder: Path, config: Any) -> Any:
 
 def load(folder: Path, config: Any, settings: Values) -> Any:
     """Never through mistral-common, if that is installed: its backend has no template and no added tokens."""
-    options = {"trust_remote_code": False, "fix_mistral_regex": False}  # mend_pattern does that
+    options: Values = {"trust_remote_code": False, "fix_mistral_regex": False}  # mend_pattern does that
     if settings.get("tokenizer_class") == "MistralCommonBackend":
         return TokenizersBackend.from_pretrained(folder, **options)
     return AutoTokenizer.from_pretrained(folder, config=config, mistral_format=False, **options)

@@ -56,14 +56,12 @@ class GemmaCallReader:
         awaited: list[str] = []
         while True:
             mark = yield from stream.peek(QUOTE, *QUOTES, *CLOSERS, *CLOSERS.values(), ",", CALL_CLOSE)
-            if mark in CLOSERS:
-                awaited.append(CLOSERS[mark])
+            if mark in (*CLOSERS, *awaited[-1:], ","):
                 pieces.append(stream.take(1))
-            elif mark == awaited[-1]:
-                awaited.pop()
-                pieces.append(stream.take(1))
-            elif mark == ",":
-                pieces.append(stream.take(1))
+                if mark in CLOSERS:
+                    awaited.append(CLOSERS[mark])
+                elif mark != ",":
+                    awaited.pop()
             elif mark == QUOTE:
                 pieces.append((yield from self._raw_string()))
             elif mark in QUOTES and pieces[-1][-1] in "{[,:":  # models fall back into JSON

@@ -26,7 +26,7 @@ class Traits:
     no_user: bool  # a chat need not hold a user's message
     any_start: bool  # the first turn need not be the user's
     any_order: bool  # user and assistant need not alternate
-    two_replies: bool  # in a row, without running their texts together
+    two_replies: bool  # in a row, without running them together
     empty_reply: bool
     reasoning: bool  # from a field of its own
     reasoning_before_answer: bool  # an earlier answer that comes with its reasoning is still an answer
@@ -63,17 +63,18 @@ class Prober:
         system = Message("system", PROBE)
         user = Message("user", PROBE)
         reply = Message("assistant", PROBE)
+        result = replace(RESULT, content=PROBE)
         calls = self._shows_call(replace(CALL, name=PROBE))
         second_call = ToolCall("987654321", PROBE, "{}")
         return Traits(
             system=self.shows(system, USER),
             system_in_tool_loop=self.shows(system, USER, REPLY),
-            late_system=PROBE in self.text(USER, REPLY, system, USER).partition(REPLY.content)[2],
+            late_system=self._keeps_late_system(system),
             no_user=self._takes_lone_system(),
             # Llama 3 takes the first turn for the user's, whoever's it is.
             any_start=self.text(reply, USER) not in ("", self.text(user, USER)),
             any_order=self.shows(USER, user) and self.shows(USER, REPLY, reply, USER),
-            two_replies=REPLY.content + PROBE not in self.text(USER, REPLY, reply, USER),
+            two_replies=self._keeps_replies_apart(calls),
             empty_reply=self.shows(USER, Message("assistant"), user),
             reasoning=self.shows(USER, replace(REPLY, reasoning=PROBE)),
             reasoning_before_answer=self._keeps_answer_after_reasoning(),
@@ -83,8 +84,8 @@ class Prober:
             in self.text(USER, replace(CALLING, content=PROBE)).rpartition(CALL.name)[0],
             any_call_id=self._shows_call(replace(CALL, name=PROBE, id="call_1")),
             text_arguments=self._shows_call(replace(CALL, arguments=f'"{PROBE}"')),
-            results=self.shows(USER, CALLING if calls else REPLY, replace(RESULT, content=PROBE)),
-            stray_results=self.shows(USER, REPLY, replace(RESULT, content=PROBE)),
+            results=self.shows(USER, CALLING if calls else REPLY, result),
+            stray_results=self.shows(USER, REPLY, result) and self.shows(USER, result),
             type_lists=self._takes_type_lists(),
             parts=self._takes_parts(),
             efforts=tuple(effort for effort in EFFORTS if self._takes_effort(effort)),
@@ -98,6 +99,17 @@ class Prober:
 
     def _shows_call(self, call: ToolCall) -> bool:
         return self.shows(USER, replace(CALLING, tool_calls=[call]))
+
+    def _keeps_late_system(self, system: Message) -> bool:
+        """Those that mistral-common writes move it ahead of the last question."""
+        is_shown = PROBE in self.text(USER, REPLY, system, USER).partition(REPLY.content)[2]
+        return is_shown and PROBE not in self.text(USER, system).partition(USER.content)[0]
+
+    def _keeps_replies_apart(self, shows_calls: bool) -> bool:
+        """One that joins a reply to the call after it may then refuse the two."""
+        if shows_calls and not self.text(USER, REPLY, CALLING):
+            return False
+        return REPLY.content + PROBE not in self.text(USER, REPLY, Message("assistant", PROBE), USER)
 
     def _keeps_answer_after_reasoning(self) -> bool:
         """Unsloth's template for gpt-oss would show the answer as the reasoning."""
