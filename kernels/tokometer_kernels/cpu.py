@@ -192,7 +192,8 @@ class CpuKernels(Kernels):
     def new_cache(self, attention: Attention, pages: int) -> Tensor:
         width = round_up(attention.head_dim, PAGE_SIZE)
         page_bytes = _native.page_bytes(cache_format_of(attention), width)
-        memory = map_bytes(pages * attention.kv_heads * page_bytes)
+        # A window uses so few pages that a huge one would be mostly waste.
+        memory = map_bytes(pages * attention.kv_heads * page_bytes, huge_pages=not attention.window)
         return memory.view(torch.float32).view(
             pages, attention.kv_heads, page_bytes // torch.float32.itemsize
         )

@@ -14,11 +14,11 @@ def round_up(size: int, multiple: int) -> int:
     return size + -size % multiple
 
 
-def map_bytes(size: int) -> Tensor:
+def map_bytes(size: int, huge_pages: bool = True) -> Tensor:
     """Zeroed bytes that take up memory only once they are touched."""
     mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with suppress(AttributeError, OSError):  # not every system has huge pages
-        mapping.madvise(mmap.MADV_HUGEPAGE)
+        mapping.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
     return torch.frombuffer(mapping, dtype=torch.uint8)
 
 

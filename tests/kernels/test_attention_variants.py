@@ -1,7 +1,9 @@
 """Sinks, scaled queries, shared keys and values, wide heads, and pages given up behind a window."""
 
+import re
 from dataclasses import replace
 from itertools import accumulate
+from pathlib import Path
 
 import pytest
 import torch
@@ -120,3 +122,16 @@ def test_a_layer_that_does_not_fit_is_refused(kernels, head_dim, fields, message
     attention = replace(make_attention(2, 1, head_dim, 0), **fields)
     with pytest.raises(ValueError, match=message):
         attend_in_steps(kernels, attention, random_qkv(attention, 1), [1])
+
+
+@pytest.mark.skipif(
+    not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="there are no huge pages"
+)
+@pytest.mark.parametrize(("window", "flag"), [(None, "hg"), (128, "nh")])
+def test_only_a_cache_with_no_window_asks_for_huge_pages(kernels, window, flag):
+    cache = kernels.new_cache(make_attention(2, 1, 16, 0, window), PAGES)
+    mappings = re.findall(
+        r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S
+    )
+    [flags] = [flags for start, end, flags in mappings if int(start, 16) <= cache.data_ptr() < int(end, 16)]
+    assert flag in flags.split()
