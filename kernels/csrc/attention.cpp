@@ -8,8 +8,6 @@ namespace {
 constexpr int kMostPartials = 1 << 15;
 constexpr size_t kMostPartialBytes = 34 << 20;  // which the engine's working memory allows for
 
-size_t partial_bytes(const Attention& op) { return kPartialHeaderBytes + op.width * sizeof(float); }
-
 // The blocks that some consecutive queries of a run see.
 AttentionTask task_of(const Attention& op, const TokenRun& run, int first, int end) {
   const int group = op.heads / op.kv_heads;

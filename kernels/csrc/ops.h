@@ -167,7 +167,10 @@ struct Partial {
 };
 
 // Those that tasks leave for a merge lie one after another, each cut off after the head's width.
-constexpr size_t kPartialHeaderBytes = offsetof(Partial, values);
+// Static, so that no instruction set's copy is linked in for another's.
+static inline size_t partial_bytes(const Attention& op) {
+  return offsetof(Partial, values) + op.width * sizeof(float);
+}
 
 // Some of a run's queries, numbered token-major over its group of heads, against some blocks of keys.
 struct AttentionTask {

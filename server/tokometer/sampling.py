@@ -39,6 +39,7 @@ class SamplingParams:
     min_tokens: int = 0  # no stop token is picked before the reply has this many
     seed: int | None = None
     logit_bias: dict[int, float] = field(default_factory=dict)
+    suppressed: tuple[int, ...] = ()  # the checkpoint forbids these tokens, whatever a request asks
     grammar: str | None = None  # in llguidance's form
     reasoning_budget: ReasoningBudget | ChannelBudget | None = None
     logprobs: int | None = None  # how many alternatives to report beside each token

@@ -34,8 +34,6 @@ inline void clear(Partial& result, int width) {
   result.total = 0;
 }
 
-inline size_t partial_bytes(const Attention& op) { return kPartialHeaderBytes + op.width * sizeof(float); }
-
 // Where a task's query lives.
 struct QueryPlace {
   int row, head, position;

@@ -58,6 +58,7 @@ class Sampler:
         return bool(
             self._grammar
             or self.params.logit_bias
+            or self.params.suppressed
             or self._penalties.active
             or self._tokens_owed
             or (self._reasoning and self._reasoning.active)
@@ -72,6 +73,8 @@ class Sampler:
         if params.logit_bias:
             tokens = to_device(params.logit_bias.keys(), device)
             logits[tokens] += to_device(params.logit_bias.values(), device)
+        if params.suppressed:
+            logits[places(params.suppressed, logits)] = -torch.inf
         if self._reasoning:
             self._reasoning.enforce(logits)
         if self._grammar:

@@ -44,6 +44,8 @@ from .sizing import Footprint, Reservation, TooLarge, fit_among_models, wanted_c
 
 log = logging.getLogger("tokometer.engine")
 
+TOO_LARGE_FOR_FP16 = ("gemma", "gpt_oss", "gpt-oss")  # how these architectures' names begin
+
 Alone = Callable[[], AbstractContextManager[None]]  # within it, no other engine steps
 
 
@@ -80,6 +82,22 @@ def ways_to_shrink(engine_config: EngineConfig, weights: Weights) -> str:
     return ", or ".join([*ways, "a smaller model"])
 
 
+def gpu_dtype(config: ModelConfig, weights: Weights) -> torch.dtype:
+    """That of the weights, unless the model's activations would overflow it."""
+    return torch.bfloat16 if config.architecture.startswith(TOO_LARGE_FOR_FP16) else weights.dtype
+
+
+def warn_of_long_rope(config: DecoderConfig) -> None:
+    rope = config.layers[0].rope
+    if rope.frequencies_for(config.positions) != rope.frequencies:
+        log.warning(
+            "With a context of %d tokens, every request gets this model's RoPE for long contexts. "
+            "For the results that it was trained to give on short ones, use --context %d",
+            config.positions,
+            rope.short_positions,
+        )
+
+
 def with_cache_format(config: ModelConfig, settings: EngineSettings, kernels: Kernels) -> ModelConfig:
     format = settings.kv_cache
     if isinstance(config, FallbackConfig):
@@ -104,6 +122,7 @@ def load_model(
         with quantize_cache(cache_folder(settings), weights.files, config, quantize, kernels) as cache:
             if isinstance(config, EncoderConfig):
                 return EncoderLoader(config, weights, kernels, quantize, cache).encoder()
+            warn_of_long_rope(config)
             return Loader(config, weights, kernels, quantize, cache).decoder()
     if quantize:
         raise StartupError(f"this model cannot be served with --quantize: {config.reason}")
@@ -172,7 +191,8 @@ def start_engine(
     weights = open_weights(engine_config.path, engine_config.config, on_progress)
     try:
         threads = settings.threads or usable_cores()
-        kernels = select_kernels(threads, settings.instruction_set, settings.device, weights.dtype)
+        dtype = gpu_dtype(engine_config.config, weights)
+        kernels = select_kernels(threads, settings.instruction_set, settings.device, dtype)
     except ValueError as error:
         raise StartupError(str(error)) from error
     try:
@@ -220,6 +240,8 @@ def build_engine(
 
     def reserve(all_weights: int) -> Reservation:
         fixed = all_weights + draft.working_bytes if draft else all_weights
+        if isinstance(config, DecoderConfig):
+            fixed += config.rope_bytes(wanted_context(config, settings))
         token_bytes = draft.token_bytes if draft else 0
         return fit_among_models(config, settings, fixed, available, engine_config.allowance, token_bytes)
 

@@ -60,7 +60,7 @@ def sampling_defaults(generation: Values) -> SamplingParams:
     given = {name: generation[name] for name in rules.SAMPLING if generation.get(name) is not None}
     if generation.get("do_sample") == 0:
         given["temperature"] = 0.0
-    return SamplingParams(**given)
+    return SamplingParams(**given, suppressed=tuple(generation.get("suppress_tokens") or ()))
 
 
 def stop_tokens(eos_ids: dict[Path, Any], tokenizer: Any, vocabulary: int) -> frozenset[int]:

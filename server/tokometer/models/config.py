@@ -7,6 +7,7 @@ from tokometer_kernels.interface import Activation, CacheFormat, ClampedGate, Ga
 
 BYTES_16_BIT = 2
 BYTES_32_BIT = 4
+MAX_HEAD_DIM = 512  # that the kernels take
 POSITION_AXES = 3  # time, height and width
 
 PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
@@ -200,6 +201,11 @@ class DecoderConfig:
     def window_bytes_per_token(self) -> int:
         """Of the layers that have a window."""
         return sum(self.kv_bytes_of(layer) for layer in self.layers if layer.owns_kv and layer.window)
+
+    def rope_bytes(self, positions: int) -> int:
+        """Of the tables of cosines and sines, for a context of this length."""
+        frequencies = sum(len(rope.frequencies) for rope in {layer.rope for layer in self.layers})
+        return positions * 2 * frequencies * BYTES_32_BIT
 
     @property
     def window(self) -> int:

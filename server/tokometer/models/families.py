@@ -10,7 +10,7 @@ from transformers.activations import ACT2FN
 from tokometer_kernels.interface import ClampedGate, Gate
 
 from ..errors import BadValue
-from .config import DecoderConfig, DeltaConfig, ExpertsConfig, FallbackConfig, QueryScaling
+from .config import MAX_HEAD_DIM, DecoderConfig, DeltaConfig, ExpertsConfig, FallbackConfig, QueryScaling
 from .config_checks import Unsupported, active_experts, check_alike, check_divides, check_layer_lists
 from .fallback_config import fallback_config
 from .layer_configs import SHAPE_BY_LAYER, gemma4_layers, read_head_dim, read_layer
@@ -18,7 +18,6 @@ from .layer_configs import SHAPE_BY_LAYER, gemma4_layers, read_head_dim, read_la
 Traits = dict[str, Any]  # fields of DecoderConfig, by name
 
 GATES: Mapping[str, Gate] = MappingProxyType({"silu": "silu", "gelu_pytorch_tanh": "gelu_tanh"})
-WIDEST_HEAD = 512  # that the kernels take
 
 
 def gemma3(source: Any) -> Traits:
@@ -189,8 +188,8 @@ def decoder_config(source: Any) -> DecoderConfig:
         "attention_scale": head_dim**-0.5,
     }
     config = DecoderConfig(**llama | traits)
-    if any(config.shape_of(layer).head_dim > WIDEST_HEAD for layer in config.layers):
-        raise Unsupported(f"it has heads wider than {WIDEST_HEAD}")
+    if any(config.shape_of(layer).head_dim > MAX_HEAD_DIM for layer in config.layers):
+        raise Unsupported(f"it has heads wider than {MAX_HEAD_DIM}")
     return config
 
 

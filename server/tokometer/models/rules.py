@@ -33,7 +33,12 @@ SAMPLING: Rules = {
     "min_p": Fraction | None,
     "repetition_penalty": Annotated[Number, Field(ge=0.01, le=100)] | None,
 }
-GENERATION: Rules = {**SAMPLING, "do_sample": Switch, "eos_token_id": TokenIds}
+GENERATION: Rules = {
+    **SAMPLING,
+    "do_sample": Switch,
+    "eos_token_id": TokenIds,
+    "suppress_tokens": list[Integer] | None,
+}
 
 # These mean the same in every architecture. transformers knows which may be null, and checks other types.
 ANY_MODEL: Rules = {

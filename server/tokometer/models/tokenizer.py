@@ -36,6 +36,8 @@ def read_tokenizer(folder: Path, config: Any) -> Any:
     if not has_vocabulary or not tokenizer.is_fast:
         raise StartupError(f"{folder} has no tokenizer.json")
     mend_pattern(tokenizer.backend_tokenizer)
+    if config.model_type.startswith("gemma4") and tokenizer.bos_token:
+        tokenizer.add_bos_token = True  # its chat models' files add none, and without one it repeats itself
     return tokenizer
 
 

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -9,14 +10,27 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from tests.server.models.test_families import CASES, MINISTRAL3, PIXTRAL, assert_matches, long_rope
-from tests.support.checkpoints import GEMMA4, GEMMA4_SHARED, GPT_OSS, random_model, randomised, save
-from tests.support.engines import Bench, load
+from tests.support.checkpoints import (
+    GEMMA4,
+    GEMMA4_SHARED,
+    GPT_OSS,
+    START,
+    byte_tokenizer,
+    random_model,
+    randomised,
+    save,
+)
+from tests.support.engines import Bench, load, order
+from tests.support.gguf import as_gguf
 from tests.support.quantized import Fp8, Mxfp4, quantize, write
+from tokometer.engine.loop import UNMEASURED
+from tokometer.engine.startup import EngineConfig, gpu_dtype, start_engine
 from tokometer.errors import StartupError
 from tokometer.models.checkpoint import read_checkpoint
 from tokometer.models.config import FallbackConfig
 from tokometer.models.formats import open_weights
 from tokometer.models.loader import Loader
+from tokometer.settings import EngineSettings
 from tokometer_kernels.cpu import CpuKernels
 
 PROMPTS = [list(range(45)), list(range(100, 111))]
@@ -226,3 +240,51 @@ def test_a_layer_scalar_that_would_erase_the_hidden_state_is_refused(tmp_path, s
     model.model.layers[1].layer_scalar.fill_(scalar)
     with pytest.raises(StartupError, match=r"layers\.1\.layer_scalar is .* damaged"):
         load(save(model, tmp_path))
+
+
+def started(path, **settings):
+    checkpoint, reports = read_checkpoint(path), []
+    settings = EngineSettings(device="cpu", kv_cache_tokens=512, **settings)
+    with patch("tokometer.engine.startup.measure_peaks", return_value=UNMEASURED):
+        return start_engine(
+            EngineConfig(path, checkpoint.config, None, settings), reports.append, lambda _: None
+        )
+
+
+def test_the_long_factors_of_longrope_come_with_a_warning(tmp_path, caplog):
+    save(random_model("phi3", **long_rope(64)), tmp_path)
+    started(tmp_path, context=64)
+    assert "--context" not in caplog.text
+    started(tmp_path)
+    assert "use --context 64" in caplog.text
+
+
+def test_the_tables_of_rope_are_budgeted(tmp_path):
+    save(random_model(), tmp_path)
+    short, long = (started(tmp_path, context=context)[1].reserved_bytes for context in (100, 500))
+    assert long - short == 400 * 12 * 4
+
+
+@pytest.mark.parametrize(("case", "dtype"), [("llama", torch.float16), ("gemma3", torch.bfloat16)])
+def test_a_gpu_keeps_fp16_only_for_models_that_fit_it(tmp_path, case, dtype):
+    config = read_checkpoint(save(random_model(CASES[case][0], **CASES[case][1]).half(), tmp_path)).config
+    assert gpu_dtype(config, open_weights(tmp_path, config)) == dtype
+
+
+def test_a_raw_prompt_of_gemma4_starts_with_its_bos(tmp_path):
+    tokenizer = byte_tokenizer()
+    tokenizer.bos_token = "<|start|>"
+    assert START not in tokenizer.encode("Hi")
+    folder = save(random_model("gemma4_text", **GEMMA4), tmp_path, tokenizer)
+    assert read_checkpoint(folder).tokenizer.encode("Hi") == [START, *tokenizer.encode("Hi")]
+
+
+def test_suppressed_tokens_are_never_picked(tmp_path):
+    model = random_model()
+    model.generation_config.suppress_tokens = [5, 9999]
+    file = as_gguf(model)
+    file.keys["tokenizer.ggml.suppress_tokens"] = [5, 9999]
+    for path in (save(model, tmp_path / "folder"), file.save(tmp_path / "model.gguf")):
+        checkpoint, loaded = load(path)
+        request = order(0, [1], 3, logit_bias={5: 100.0, 6: 50.0}, suppressed=checkpoint.sampling.suppressed)
+        assert Bench(loaded).tokens(request) == [[6, 6, 6]]

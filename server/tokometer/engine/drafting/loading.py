@@ -14,7 +14,7 @@ from ...models.quantize_cache import quantize_cache
 from ...models.safetensors_weights import SafetensorsWeights
 from ...models.weights import Weights
 from ...settings import EngineSettings
-from ..sizing import row_bytes, weight_bytes
+from ..sizing import row_bytes, wanted_context, weight_bytes
 from .drafters import KEPT_STATE_TYPE, draft_rows, draft_state_slots
 
 
@@ -35,7 +35,7 @@ class DraftWeights:
     is_mtp: bool
     quantize: Quantization | None
     weight_bytes: int
-    working_bytes: int  # its buffers and recurrent states
+    working_bytes: int  # its buffers, tables and recurrent states
     token_bytes: int  # beside each token of the served model's cache
 
     def load(self, model: Decoder, cache_folder: Path | None) -> Decoder | MtpHead:
@@ -63,6 +63,7 @@ def open_drafter(
     # Four bits would cost a small network more right guesses than they save time.
     quantize: Quantization | None = "int8" if settings.quantize and weights.quantizable else None
     states = draft_state_slots(settings.max_batch) * config.state_bytes
+    rope = config.rope_bytes(wanted_context(served, settings))
     kept_state = 0 if draft else config.width * KEPT_STATE_TYPE.itemsize
     return DraftWeights(
         config,
@@ -70,6 +71,6 @@ def open_drafter(
         is_mtp=not draft,
         quantize=quantize,
         weight_bytes=weight_bytes(weights, config, quantize, kernels),
-        working_bytes=draft_rows(settings.max_batch) * row_bytes(config) + states,
+        working_bytes=draft_rows(settings.max_batch) * row_bytes(config) + states + rope,
         token_bytes=config.kv_bytes_per_token + config.window_bytes_per_token + kept_state,
     )

@@ -54,7 +54,7 @@ class Proposer(ABC):
         """Set each chunk's `drafts`, to at most its `draft_room`."""
 
     def observe(self, chunks: list[Chunk], hidden: Tensor) -> None:  # noqa: B027 (tokens may be enough)
-        """All the chunks of a step that has been sampled, and a buffer that begins with their hidden states."""
+        """All the chunks of a sampled step, and a buffer that begins with their last hidden states."""
 
     @abstractmethod
     def forget(self, sequence: Sequence) -> None:

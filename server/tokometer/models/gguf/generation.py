@@ -19,4 +19,6 @@ STORED_DIGITS = 6  # 0.95 comes back from 32 bits as 0.949999988
 def generation_values(header: Header) -> Values:
     keys = Metadata(header, "general.sampling.")
     given = {name: keys.require(key, rules.SAMPLING[name]) for name, key in SAMPLING_KEYS if key in keys}
-    return {name: round(value, STORED_DIGITS) for name, value in given.items()}
+    sampling = {name: round(value, STORED_DIGITS) for name, value in given.items()}
+    suppressed = Metadata(header).get("tokenizer.ggml.suppress_tokens", rules.GENERATION["suppress_tokens"])
+    return sampling | {"suppress_tokens": suppressed}

@@ -5,14 +5,12 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from ..config import DecoderConfig, ExpertsConfig
+from ..config import MAX_HEAD_DIM, DecoderConfig, ExpertsConfig
 from ..rules import MAX_LAYERS, Count, Switch
 from .header import refusal
 from .metadata import Metadata
 
-# What the kernels take.
-MAX_HEAD_DIM = 512
-MAX_DELTA_DIM = 256
+MAX_DELTA_DIM = 256  # that the kernels take
 
 Flags = Annotated[list[Switch], Field(max_length=MAX_LAYERS)]
 
