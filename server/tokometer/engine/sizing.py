@@ -25,7 +25,7 @@ from .messages import Allowance
 from .runner import most_rows
 from .sequence import pages_for
 from .states import SLOTS_PER_SEQUENCE
-from .windows import pages_held
+from .windows import QUESTION_TOKENS, pages_held
 
 WORKING_BYTES = 256 << 20  # activations, and the tensor being loaded
 IMAGE_WORKING_BYTES = 1 << 30  # a decoded image, the tower's activations, and the embeddings that are kept
@@ -43,7 +43,12 @@ GPU_KV_SHARE = 0.9  # little else wants a GPU's memory
 CACHED_CONTEXTS = 8  # the prefix cache fills whatever it is given, so by default it is not given everything
 LEAST_CACHED_CONTEXT = 4096  # a shorter context counts as this long, so that it still gets a useful cache
 LEAST_KV_TOKENS = 256
-SPARE_WINDOWS = 32  # beside those of a full batch, for the places at which cached prompts can be resumed
+LEAST_PAGE_BYTES = 256  # the scheduler's records of it, which is all if every layer has a window
+
+# Sliding windows get pages for a full batch, and for the ends of cached prompts.
+CACHED_WINDOWS = 16
+LEAST_CACHED_WINDOWS = 2  # for a model that shares the memory with others
+WINDOW_SHARE = 0.5  # of the KV cache, if one whole context would leave them less
 
 
 class TooLarge(StartupError):
@@ -127,6 +132,7 @@ class CacheCosts(NamedTuple):
     state_slot: int
     window_page: int
     least_window_pages: int  # for one sequence
+    few_window_pages: int  # also for its next turn
     most_window_pages: int
 
     def of(self, sizes: CacheSizes) -> int:
@@ -136,48 +142,51 @@ class CacheCosts(NamedTuple):
     def pages_within(self, nbytes: float, window_pages: int) -> int:
         """How many fit, if the windows get as many too, up to `window_pages`."""
         if nbytes < window_pages * (self.page + self.window_page):
-            return int(nbytes // max(1, self.page + self.window_page))
-        return int((nbytes - window_pages * self.window_page) // max(1, self.page))
+            return int(nbytes // (self.page + self.window_page))
+        return int((nbytes - window_pages * self.window_page) // self.page)
+
+    def window_pages_within(self, nbytes: float) -> int:
+        """But enough for one sequence, and no more than are of use."""
+        affordable = int(nbytes) // max(1, self.window_page)
+        return min(max(affordable, self.least_window_pages), self.most_window_pages)
+
+    def with_windows(self, pages: int, nbytes: float) -> tuple[int, int]:
+        """These pages, and those of windows that they leave room for."""
+        return pages, min(pages, self.window_pages_within(nbytes - pages * self.page))
 
 
 def cache_costs(config: ModelConfig, settings: EngineSettings, draft_token_bytes: int) -> CacheCosts:
-    least = most = 0
+    least = cached = decoding = 0
     if config.window:
         least = pages_held(config.window, step_tokens(config, settings.prefill_chunk))
-        most = least + (settings.max_batch + SPARE_WINDOWS) * pages_held(config.window, 1)
+        cached = pages_held(config.window, QUESTION_TOKENS)
+        decoding = pages_held(config.window, 1)
     return CacheCosts(
-        page=PAGE_SIZE * (config.kv_bytes_per_token + draft_token_bytes),
+        page=max(PAGE_SIZE * (config.kv_bytes_per_token + draft_token_bytes), LEAST_PAGE_BYTES),
         state_slot=config.state_bytes,
         window_page=PAGE_SIZE * config.window_bytes_per_token,
         least_window_pages=least,
-        most_window_pages=most,
+        few_window_pages=least + LEAST_CACHED_WINDOWS * cached,
+        most_window_pages=least + CACHED_WINDOWS * cached + settings.max_batch * decoding,
     )
 
 
-def default_kv_pages(config: ModelConfig, settings: EngineSettings, costs: CacheCosts, spare: int) -> int:
-    """The size of the KV cache without --kv-cache-tokens, if it could have `spare` bytes at the most."""
+def kv_pages(config: ModelConfig, settings: EngineSettings, costs: CacheCosts, spare: int) -> tuple[int, int]:
+    """The pages of the KV cache and of its windows, if they could have `spare` bytes at the most."""
+    if settings.kv_cache_tokens:
+        return costs.with_windows(pages_for(settings.kv_cache_tokens), spare)
     context = wanted_context(config, settings)
     on_gpu = settings.device == "cuda"
-    contexts = CACHED_CONTEXTS + settings.max_batch if on_gpu else CACHED_CONTEXTS
-    most_useful = pages_for(contexts * max(context, LEAST_CACHED_CONTEXT))
-    usual_share, largest_share = kv_shares(settings)
-    usual = costs.pages_within(spare * usual_share, costs.most_window_pages)
-    largest = costs.pages_within(spare * largest_share, costs.least_window_pages)
-    for_one_context = min(pages_for(context), largest)
-    return min(max(usual, for_one_context), most_useful)
+    usual_bytes = spare * (GPU_KV_SHARE if on_gpu else CPU_KV_SHARE)
+    usual = costs.pages_within(usual_bytes, costs.most_window_pages)
+    if usual >= pages_for(context):
+        contexts = CACHED_CONTEXTS + settings.max_batch if on_gpu else CACHED_CONTEXTS
+        most_useful = pages_for(contexts * max(context, LEAST_CACHED_CONTEXT))
+        return costs.with_windows(min(usual, most_useful), usual_bytes)
 
-
-def kv_shares(settings: EngineSettings) -> tuple[float, float]:
-    """The usual one, and the largest."""
-    if settings.kv_cache_tokens:
-        return 1.0, 1.0
-    return (GPU_KV_SHARE, GPU_KV_SHARE) if settings.device == "cuda" else (CPU_KV_SHARE, CPU_KV_LARGEST_SHARE)
-
-
-def window_pages_beside(pages: int, costs: CacheCosts, nbytes: float) -> int:
-    """What the other pages leave of these bytes, but enough for one sequence."""
-    affordable = int(nbytes - pages * costs.page) // max(1, costs.window_page)
-    return min(max(affordable, costs.least_window_pages), costs.most_window_pages, pages)
+    largest_bytes = spare * (GPU_KV_SHARE if on_gpu else CPU_KV_LARGEST_SHARE)
+    largest = costs.pages_within(largest_bytes, costs.window_pages_within(largest_bytes * WINDOW_SHARE))
+    return costs.with_windows(min(pages_for(context), largest), largest_bytes)
 
 
 def fit(
@@ -202,9 +211,8 @@ def fit(
         raise StartupError(
             f"--kv-cache-tokens {settings.kv_cache_tokens} does not fit in memory; {fitting} would"
         )
-    pages = pages_for(settings.kv_cache_tokens or 0) or default_kv_pages(config, settings, costs, spare)
-    usual_share, _ = kv_shares(settings)
-    sizes = CacheSizes(pages, slots, window_pages_beside(pages, costs, spare * usual_share))
+    pages, window_pages = kv_pages(config, settings, costs, spare)
+    sizes = CacheSizes(pages, slots, window_pages)
     return Footprint(*sizes, nbytes=fixed + costs.of(sizes))
 
 
@@ -230,7 +238,9 @@ def fit_among_models(
     least_tokens = settings.kv_cache_tokens or wanted_context(config, settings)
     least_pages = min(alone.pages, pages_for(least_tokens))
     least = CacheSizes(
-        least_pages, min(alone.state_slots, LEAST_STATE_SLOTS), min(least_pages, costs.least_window_pages)
+        least_pages,
+        min(alone.state_slots, LEAST_STATE_SLOTS),
+        min(least_pages, alone.window_pages, costs.few_window_pages),
     )
     least_bytes = fixed + costs.of(least)
     if allowance.models == 1:

@@ -5,6 +5,8 @@ from tokometer_kernels.interface import PAGE_SIZE
 from .pages import PagePool, PrefixIndex
 from .sequence import OPENING_TOKENS, Sequence, pages_for, settled
 
+QUESTION_TOKENS = 256  # another question about the same text may replace so many at the end of a prompt
+
 
 def pages_held(window: int, step_tokens: int) -> int:
     """The most that a sequence holds, in a step that computes this many of its tokens."""
@@ -19,7 +21,7 @@ class WindowPages:
     context. A prefix can be resumed only where the whole window before that place is cached. So a page that
     falls behind the window is blanked, unless a later prompt is likely to need it:
 
-    - before the end of the prompt, in case the next turn sends the reply back changed;
+    - near the end of the prompt, in case the next turn sends the reply back changed, or asks something else;
     - before the place where the prompt parts from a cached one, as after a shared system prompt;
     - if it came from the cache.
 
@@ -59,9 +61,9 @@ class WindowPages:
         sequence.window_start = skipped - len(sequence.window_pages)
         for page in sequence.window_pages:
             self.pool.share(page)
-        before_reply = self._seen_from(settled(sequence.prompt_length))
+        before_question = self._seen_from(settled(sequence.prompt_length - QUESTION_TOKENS))
         sequence.kept_pages = (
-            range(before_reply.start, sequence.prompt_length // PAGE_SIZE),
+            range(before_question.start, sequence.prompt_length // PAGE_SIZE),
             self._seen_from(sequence.branch),
             range(skipped),
         )

@@ -13,7 +13,7 @@ from tests.support.server import serving, wait_for
 from tokometer.engine.messages import Allowance
 from tokometer.engine.sequence import LONGEST_DRAFT
 from tokometer.engine.sizing import fit, fit_among_models
-from tokometer.engine.windows import pages_held
+from tokometer.engine.windows import QUESTION_TOKENS, pages_held
 from tokometer.errors import StartupError
 from tokometer.settings import EngineSettings
 
@@ -53,8 +53,8 @@ def test_a_long_context_holds_only_its_window_and_reuses_the_rest(model, referen
     assert bench.divergence(reference, [text(0, 900)], 100) < 1e-5
     assert max(report.used_pages for report in bench.reports) == 63
     assert max(report.used_window_pages for report in bench.reports) <= pages_held(WINDOW, 32) == 7
-    # The windows before the reply and at its end, of which the last page is not full.
-    assert bench.engine._cache.windows.pool.cached == 4 + 4
+    # The prompt's last tokens with the window before them, and the full pages of that at the reply's end.
+    assert bench.engine._cache.windows.pool.cached == QUESTION_TOKENS // 16 + 4 + 4
 
 
 @pytest.mark.parametrize("reply_length", [92, 93, 97, 101])
@@ -67,23 +67,30 @@ def test_the_next_turn_resumes_at_the_end_of_the_reply(model, reference, reply_l
 
 
 def test_a_turn_that_rewrites_the_reply_resumes_near_the_end_of_the_prompt(model, reference):
-    bench, prompt = Bench(model, window_pages=12, prefill_chunk=32), text(0, 194)
+    bench, prompt = Bench(model, window_pages=20, prefill_chunk=32), text(0, 194)
     bench.tokens(order(0, prompt, 300))
     assert bench.divergence(reference, [prompt[:-4] + [7] * 30], 4) < 1e-5
     assert bench.cached_tokens == 176
 
 
+def test_another_question_about_the_same_text_hits(model, reference):
+    bench = Bench(model, prefill_chunk=32)
+    bench.tokens(order(0, text(0, 800) + [7] * 200, 100))
+    assert bench.divergence(reference, [text(0, 800) + [8] * 60], 4) < 1e-5
+    assert bench.cached_tokens == 800
+
+
 def test_a_shared_beginning_is_kept_once_it_has_come_twice(model, reference):
     bench, hits = Bench(model), []
     for user in range(4):
-        assert bench.divergence(reference, [[*text(0, 100), *[100 + user] * 150]], 2) < 1e-5
+        assert bench.divergence(reference, [[*text(0, 100), *[100 + user] * 400]], 2) < 1e-5
         hits.append(bench.cached_tokens)
     assert hits == [0, 0, 96, 96]
 
 
 def test_prompts_that_come_together_compute_their_shared_beginning_at_most_twice(model, reference):
     bench = Bench(model, prefill_chunk=256)
-    assert bench.divergence(reference, [[*text(0, 520), *[100 + user] * 300] for user in range(5)], 2) < 1e-5
+    assert bench.divergence(reference, [[*text(0, 520), *[100 + user] * 400] for user in range(5)], 2) < 1e-5
     assert bench.cached_tokens == 3 * 512
 
 
@@ -130,20 +137,26 @@ def shape(kv_bytes, window_bytes, window):
 @pytest.mark.parametrize("kv_bytes", [0, 1 << 15])
 def test_windows_leave_room_for_a_context_that_would_not_fit_otherwise(kv_bytes):
     config = shape(kv_bytes, window_bytes=1 << 19, window=1024)  # 32 GB for one context, with no window
-    footprint = fit(config, EngineSettings(), GB, 6 * GB)
+    footprint = fit(config, EngineSettings(), GB, 7 * GB)
     assert 16 * footprint.pages == config.positions
-    assert footprint.window_pages >= pages_held(1024, 512)
-    assert footprint.nbytes < 6 * GB
+    assert footprint.window_pages * 16 * config.window_bytes_per_token > 2.2 * GB
+    assert footprint.nbytes < 7 * GB
+
+
+def test_a_context_that_does_not_fit_leaves_the_windows_half():
+    config = shape(1 << 17, window_bytes=1 << 17, window=1024)
+    footprint = fit(config, EngineSettings(), 3 * GB // 4, 6 * GB)
+    assert (16 * footprint.pages, 16 * footprint.window_pages) == (16384, 16384)
 
 
 def test_windows_get_no_more_pages_than_are_of_use():
     config = shape(1 << 12, window_bytes=1 << 12, window=128)
-    assert fit(config, EngineSettings(), GB, 64 * GB).window_pages == 43 + 64 * 11
+    assert fit(config, EngineSettings(), GB, 64 * GB).window_pages == 43 + 16 * 27 + 32 * 11
     assert fit(config, EngineSettings(kv_cache_tokens=320), GB, 64 * GB).window_pages == 20
     with pytest.raises(StartupError, match="--kv-cache-tokens 999999 does not fit"):
         fit(config, EngineSettings(kv_cache_tokens=999999), GB, 2 * GB)
     shared = fit_among_models(config, EngineSettings(), GB, 64 * GB, Allowance(8 * GB, GB, models=2))
-    assert shared.least_bytes == GB + (256 << 20) + (4096 + 43) * 16 * (1 << 12)
+    assert shared.least_bytes == GB + (256 << 20) + (4096 + 43 + 2 * 27) * 16 * (1 << 12)
 
 
 def test_the_views_show_the_window_pages(folder):
@@ -155,4 +168,4 @@ def test_the_views_show_the_window_pages(folder):
             assert 0 < stats["swa"]["used_pages"] <= pages_held(WINDOW, 1) < stats["kv"]["used_pages"]
             share = server.metrics()["tokometer_window_cache_usage_ratio",]
             assert 0 < share * stats["swa"]["total_pages"] < pages_held(WINDOW, 1) + 1
-        assert server.idle()["swa"] == {"used_pages": 0, "total_pages": 9 + 33 * 6, "page_size": 16}
+        assert server.idle()["swa"] == {"used_pages": 0, "total_pages": 9 + 16 * 21 + 6, "page_size": 16}
