@@ -164,7 +164,7 @@ class Engine(StepLoop):
     def _prices(self, sequences: int) -> Prices:
         """A draft delays every sequence in the batch, and can gain a token for only one."""
         return Prices(
-            row=sequences * self._pacer.row_cost(), second=sequences * self._pacer.steps_per_second()
+            row=sequences * self._pacer.row_cost(), second=sequences * self._pacer.steps_per_second(sequences)
         )
 
     def _draft(self, chunks: list[Chunk]) -> Effort:

@@ -22,6 +22,9 @@ LEAST_QUIET_STEP_FACTOR = 4
 
 FIRST_SHARE_OF_PEAK = 0.7  # of the compute peak, until a prefill has been timed
 SLOWNESS_STEPS = 3  # the best of these counts, so that one interrupted step does not
+PLAIN_STEPS = 3  # likewise, of the steps that drafts are priced against
+LEAST_PLAIN_STEPS = 2
+PLAIN_STEP_LIFE = 48  # after so many steps with drafts, the time of one without is measured again
 DRAFT_COST_SMOOTHING = 0.1  # the weight of the newest step in the cost of a draft's row
 DRAFT_COST_DECAY = 0.99  # at each step without drafts, so that one slow step does not end drafting for good
 
@@ -45,7 +48,10 @@ class Pacer:
         self._slowness = deque([1.0], maxlen=SLOWNESS_STEPS)  # of decode steps, against the peaks
         self._last_step = Step(0.0)
         self._best_token_seconds = math.inf
-        self._plain_step = Step(0.0)  # the last one that only decoded, without drafts
+        # The last steps that only decoded, without drafts. All had the same number of sequences.
+        self._plain_seconds: deque[float] = deque(maxlen=PLAIN_STEPS)
+        self._plain_sequences = 0
+        self._steps_since_plain = 0
         self._draft_row_seconds = 0.0
 
     def observe(self, step: Step, depth: int = 0) -> None:
@@ -79,11 +85,15 @@ class Pacer:
 
     def row_cost(self) -> float:
         """What one more row adds to a decode step, as a fraction of the step."""
-        return ratio(max(self._best_token_seconds, self._draft_row_seconds), self._plain_step.seconds)
+        row_seconds = max(self._best_token_seconds, self._draft_row_seconds)
+        return ratio(row_seconds, min(self._plain_seconds, default=0.0))
 
-    def steps_per_second(self) -> float:
-        """Of those that only decode, without drafts. Infinite until there has been one."""
-        return 1 / self._plain_step.seconds if self._plain_step.seconds else math.inf
+    def steps_per_second(self, sequences: int) -> float:
+        """Of those that decode this many, without drafts. Infinite unless that has lately been measured."""
+        measured = sequences == self._plain_sequences and len(self._plain_seconds) >= LEAST_PLAIN_STEPS
+        if not measured or self._steps_since_plain >= PLAIN_STEP_LIFE:
+            return math.inf
+        return ratio(1, min(self._plain_seconds))
 
     def _streaming_seconds(self) -> float:
         decoding = min(self._slowness) * self._decode_seconds_at_peak()
@@ -104,9 +114,17 @@ class Pacer:
     def _observe_decode(self, step: Step) -> None:
         """A draft's row can cost far more than a prompt's, as when it reads experts of its own."""
         if not step.drafted_tokens:
-            self._plain_step = step
-            self._draft_row_seconds *= DRAFT_COST_DECAY
-        elif step.sequences == self._plain_step.sequences:
-            row_seconds = (step.seconds - self._plain_step.seconds) / step.drafted_tokens
-            row_seconds = min(row_seconds, self._plain_step.seconds)
+            self._observe_plain(step)
+        elif step.sequences == self._plain_sequences:
+            self._steps_since_plain += 1
+            plain = min(self._plain_seconds)
+            row_seconds = min((step.seconds - plain) / step.drafted_tokens, plain)
             self._draft_row_seconds += DRAFT_COST_SMOOTHING * (row_seconds - self._draft_row_seconds)
+
+    def _observe_plain(self, step: Step) -> None:
+        if step.sequences != self._plain_sequences:
+            self._plain_seconds.clear()
+        self._plain_seconds.append(step.seconds)
+        self._plain_sequences = step.sequences
+        self._steps_since_plain = 0
+        self._draft_row_seconds *= DRAFT_COST_DECAY

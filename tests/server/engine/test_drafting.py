@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5RMSNorm
 
+from tests.server.engine.test_engine import SlowGrammar
 from tests.support.checkpoints import HYBRID, HYBRID_EXPERTS, random_model, randomised, save
 from tests.support.engines import Bench, load, order
 from tokometer.engine.drafting.loading import open_drafter
@@ -146,6 +147,25 @@ def test_an_mtp_head_drafts_from_the_models_states_and_changes_no_output(tmp_pat
     weights = open_drafter(tmp_path, model.config, None, EngineSettings(), model.kernels)
     assert_drafts_well(model, weights.load(model, None), check_draft)
     assert not weights.weights.unread
+    assert weights.token_bytes == 2 * (
+        2 * 2 * 24 + 72
+    )  # in 16 bits: one layer's keys and values, and a state
+
+
+def test_a_step_may_end_on_a_right_guess_because_a_mask_is_late(tiny_folder):
+    _, model = load(tiny_folder)
+    grammar = SlowGrammar()
+    bench = Bench(model, grammars=grammar, drafter=model)
+    bench.engine.submit(order(0, range(20), 30, grammar="any"))
+    with patch.object(Engine, "_prices", lambda *_: Prices(row=0.0, second=0.0)):
+        while bench.engine.busy:
+            grammar.has_mask = True
+            bench.engine.step()
+    steps = [step for report in bench.reports for step in report.progress]
+    assert all(step.drafted_tokens for step in steps[1:-1])
+    assert [[token for step in steps for token in step.tokens]] == Bench(model).tokens(
+        order(0, range(20), 30)
+    )
 
 
 @pytest.mark.parametrize("sizes", [(300, 290), (290, 300)])

@@ -1,6 +1,8 @@
+import math
+
 import pytest
 
-from tokometer.engine.pacer import SMALLEST_CHUNK, Pacer
+from tokometer.engine.pacer import PLAIN_STEP_LIFE, SMALLEST_CHUNK, Pacer
 from tokometer.engine.peaks import Peaks
 from tokometer_exporter.books import Step
 
@@ -76,3 +78,16 @@ def test_drafts_are_priced_by_what_their_rows_cost():
     for _ in range(300):
         pacer.observe(plain)
     assert pacer.row_cost() == pytest.approx(0.05)
+
+
+def test_a_drafters_time_is_priced_only_against_recent_plain_steps_of_its_batch():
+    pacer, plain = pacer_for(1e6), Step(0.1, decode_tokens=1, sequences=1)
+    pacer.observe(Step(5, decode_tokens=1, sequences=1))  # interrupted
+    assert pacer.steps_per_second(1) == math.inf
+    pacer.observe(plain)
+    assert (pacer.steps_per_second(1), pacer.steps_per_second(2)) == (10, math.inf)
+    for _ in range(PLAIN_STEP_LIFE):
+        pacer.observe(Step(0.2, decode_tokens=5, sequences=1, drafted_tokens=4))
+    assert pacer.steps_per_second(1) == math.inf
+    pacer.observe(plain)
+    assert pacer.steps_per_second(1) == 10

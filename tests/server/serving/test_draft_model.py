@@ -9,6 +9,7 @@ from tokometer.engine.startup import start_engine
 from tokometer.errors import StartupError
 from tokometer.serving.model import ModelReader
 from tokometer.settings import EngineSettings, ModelSettings, Settings
+from tokometer_kernels.cpu import CpuKernels
 
 TOKENS = 1024
 
@@ -16,7 +17,7 @@ TOKENS = 1024
 def read(folder, draft=None, **engine):
     name = str(folder)
     own = ModelSettings(draft=draft and str(draft))
-    engine = EngineSettings(device="cpu", kv_cache_tokens=TOKENS, **engine)
+    engine = EngineSettings(device="cpu", context=TOKENS, **{"kv_cache_tokens": TOKENS} | engine)
     reader = ModelReader(Settings(models=(name,), per_model={name: own}, engine=engine))
     return reader.read(name, *reader.download(name, lambda _: None))
 
@@ -31,8 +32,10 @@ def test_a_drafters_weights_and_cache_are_budgeted(tiny_folder, tmp_path):
     drafting = facts_of(read(tiny_folder, save(draft, tmp_path)))
     weights = drafting.weight_bytes - plain.weight_bytes
     assert weights >= 4 * sum(each.numel() for each in draft.parameters() if each.ndim == 2)
-    keys_and_values = TOKENS * 2 * 2 * 12 * 2
-    assert drafting.reserved_bytes - plain.reserved_bytes > weights + keys_and_values
+    assert drafting.reserved_bytes - plain.reserved_bytes > weights
+    larger = facts_of(read(tiny_folder, tmp_path, kv_cache_tokens=2 * TOKENS))
+    layer_bytes = 2 * 2 * (12 * 2 + CpuKernels.cache_step_bytes)  # a key and a value, of two heads
+    assert larger.reserved_bytes - drafting.reserved_bytes == TOKENS * (2 + 1) * layer_bytes
     assert (plain.speculate, drafting.speculate) == ("ngram", "draft")
 
 

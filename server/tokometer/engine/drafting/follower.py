@@ -79,7 +79,9 @@ class Follower:
     def settle(self, trail: Trail, right: int) -> None:
         """So many of its guesses were right."""
         if self._drafter.keeps_guesses:
-            self._advance(trail, min(right, len(trail.guesses) - 1))  # the last one was not computed
+            computed = len(trail.guesses) - 1  # all but the last
+            # The row of the sequence's last token gives the next guess, even if that token was a guess too.
+            self._advance(trail, min(right, computed, self.behind(trail) - 1))
         trail.guesses = []
 
     def _chunk(self, trail: Trail, start: int, tokens: list[int], load_slot: int, save_slot: int) -> Chunk:

@@ -13,7 +13,7 @@ class Prices(NamedTuple):
     """What drafting costs in the coming step, in the tokens that the batch would decode in the same time."""
 
     row: float  # verifying one draft token
-    second: float  # a second of a proposer's own work; infinite until a step has been timed
+    second: float  # a second of a proposer's own work; infinite while a plain step needs timing
 
 
 class Offer(NamedTuple):
