@@ -4,6 +4,7 @@ import json
 
 from tests.support.checkpoints import END, byte_tokenizer
 from tokometer.chat.formats import TOOL_FORMATS
+from tokometer.chat.reply import ReplyParser
 from tokometer.chat.shape import ReplyShape
 from tokometer.chat.tables import ReplyTables
 from tokometer.chat.transcriber import Transcriber
@@ -47,3 +48,13 @@ def transcribe(shape, text, stops=(), finish="stop"):
 
 def calls_of(reply):
     return [(call.name, json.loads(call.arguments)) for call in reply.tool_calls]
+
+
+def parsed(shape, text, size):
+    """The reasoning, the text and the calls, if the parser gets pieces of this size."""
+    parser = ReplyParser(shape)
+    pieces = [text[start : start + size] for start in range(0, len(text), size)]
+    reply = Reply()
+    for event in [event for piece in pieces for event in parser.feed(piece)] + parser.finish("stop"):
+        reply.add(event)
+    return reply.reasoning, reply.text, calls_of(reply)

@@ -205,6 +205,17 @@ MOVES_SYSTEM = """
   {{- m.content + (eos_token if m.role == 'assistant' else '[/' + m.role | upper + ']') }}
 {%- endfor %}"""
 
+# As Ministral 3 Reasoning's: reasoning is shown only from a part of the content.
+THINKING_PARTS = """
+{%- if tools %}[TOOLS]{{ tools | tojson }}[/TOOLS]{% endif %}
+{%- for m in messages %}
+  {%- for part in ([{'type': 'text', 'text': m.content}] if m.content is string else m.content) %}
+    {{- '[THINK]' + part.thinking + '[/THINK]' if part.type == 'thinking' else part.text }}
+  {%- endfor %}
+  {%- if m.tool_calls %}[TOOL_CALLS]{{ m.tool_calls | map(attribute='function') | list | tojson }}{% endif %}
+  {{- eos_token if m.role == 'assistant' else '[/' + m.role | upper + ']' }}
+{%- endfor %}"""
+
 STRICT = {
     "alternating": ALTERNATING,
     "short-ids": SHORT_IDS,
@@ -217,4 +228,5 @@ STRICT = {
     "channels": CHANNELS,
     "open-turns": OPEN_TURNS,
     "tools-in-system": TOOLS_IN_SYSTEM,
+    "thinking-parts": THINKING_PARTS,
 }

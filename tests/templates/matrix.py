@@ -145,8 +145,11 @@ def check_reasoning_kept(subject):
     calling = {"role": "assistant", "content": "", "reasoning_content": "wRw", "thinking": "wRw"}
     calling["tool_calls"] = [{"id": "abcDEF123", "type": "function", "function": function}]
     shown = False
-    with suppress(TemplateError):
-        shown = "wRw" in subject.reference([{"role": "user", "content": "a"}, calling], tools=[])
+    for content in ("", [{"type": "thinking", "thinking": "wRw"}]):
+        with suppress(TemplateError, TypeError):
+            turns = [{"role": "user", "content": "a"}, calling | {"content": content}]
+            text = subject.reference(turns, tools=[])
+            shown |= bool(re.search(r"""(?<!['"])wRw""", text))  # and not as Python or JSON writes the list
     history = [user("a"), assistant("", call("Brest"), reasoning="wRw"), result("b")]
     assert ("wRw" in subject.prompt(Chat(history, TOOLS))) == shown
 

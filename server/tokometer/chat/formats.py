@@ -41,11 +41,12 @@ class ReasoningFormat:
 HARMONY = ReasoningFormat(
     harmony.header(harmony.ANALYSIS), harmony.NEXT_MESSAGE + harmony.header(harmony.FINAL), channels=True
 )
+GEMMA = ReasoningFormat("<|channel>", "<channel|>", label="thought")
 REASONING_FORMATS = (
     ReasoningFormat("<think>", "</think>"),
     ReasoningFormat("<think>", "</think>", ("<response>", "</response>")),  # Granite 3.3
     ReasoningFormat("[THINK]", "[/THINK]"),  # Mistral
-    ReasoningFormat("<|channel>", "<channel|>", label="thought"),  # Gemma 4
+    GEMMA,
 )
 
 
@@ -79,6 +80,7 @@ class ToolFormat:
     id_tag: str | None = None  # in a named call, this tag and an id may follow the name
     id_key: str | None = None  # in a call's object, this key holds an id
     unshown: bool = False  # the template shows only the tools, and the model knows how to call them
+    list_word: str | None = None  # the model may also write its list with no tags: after this word, or first
 
     @property
     def markers(self) -> frozenset[str]:
@@ -105,7 +107,15 @@ TOOL_FORMATS = (
     ToolFormat("mistral-named-id", CALL_ID_TAG, "[TOOL_CALLS]", body="named", id_tag=CALL_ID_TAG),
     ToolFormat("mistral-named", ARGS_TAG, "[TOOL_CALLS]", body="named"),
     ToolFormat("mistral", "[TOOL_CALLS]", "[TOOL_CALLS]", body="list", id_key="id"),
-    ToolFormat("phi-4", "<|/tool|>", "<|tool_call|>", "<|/tool_call|>", body="list", unshown=True),
+    ToolFormat(
+        "phi-4",
+        "<|/tool|>",
+        "<|tool_call|>",
+        "<|/tool_call|>",
+        body="list",
+        unshown=True,
+        list_word="functools",
+    ),
     ToolFormat("granite-3", "<|tool_call|>", "<|tool_call|>", body="list"),
     ToolFormat("llama-3", "<|start_header_id|>", "<|python_tag|>", arguments_key="parameters", bare=True),
 )

@@ -18,6 +18,7 @@ RETURN = "<|return|>"
 MARKERS = frozenset({START, CHANNEL, CONSTRAIN, MESSAGE, END})
 
 ROLE = "assistant"
+OTHER_ROLES = ("user", "system", "developer", "tool")
 ANALYSIS = "analysis"
 COMMENTARY = "commentary"
 FINAL = "final"

@@ -6,11 +6,14 @@ import string
 from tokometer_exporter.records import Finish
 
 from ..generation import Event, Reasoning, Text, ToolCall
-from .formats import FUNCTION_CLOSE
+from .formats import FUNCTION_CLOSE, GEMMA
 from .parsing.calls import CallScanner
 from .parsing.channels import ChannelSplitter
+from .parsing.parameters import ToolParameters
 from .parsing.sections import SectionSplitter
+from .parsing.splitter import Splitter
 from .parsing.stream import Ending
+from .parsing.thoughts import ThoughtSplitter
 from .parsing.written import Part, Section, WrittenCall
 from .shape import ReplyShape
 from .stops import StopScanner
@@ -23,6 +26,12 @@ CALL_ID_ALPHABET = string.ascii_letters + string.digits
 
 def new_call_id() -> str:
     return "".join(secrets.choice(CALL_ID_ALPHABET) for _ in range(CALL_ID_LENGTH))
+
+
+def splitter_of(shape: ReplyShape, tools: ToolParameters) -> Splitter:
+    if shape.channels:
+        return ChannelSplitter(shape, tools)
+    return ThoughtSplitter(shape) if shape.reasoning == GEMMA else SectionSplitter(shape)
 
 
 class TrailingSpace:
@@ -47,7 +56,7 @@ class ReplyParser:
     """Turns one reply's text into events. Feed it each piece in order, and then call `finish` once.
 
     - Reasoning and the answer are passed on as they come. Reasoning counts only at the reply's start,
-      except in Harmony.
+      except in Harmony and Gemma 4.
     - A call is held until it is whole. If it cannot be recovered, or is cut short, it becomes text.
     - Calls inside reasoning are drafts, and stay reasoning, unless the model ends the reply with them.
     - White space next to reasoning, before a call, or at either end of the text of a reply that has made
@@ -57,7 +66,8 @@ class ReplyParser:
     def __init__(self, shape: ReplyShape, tables: ReplyTables | None = None) -> None:
         tables = tables or ReplyTables(shape)
         self._shape = shape
-        self._sections = ChannelSplitter(shape, tables.tools) if shape.channels else SectionSplitter(shape)
+        self._tools = tables.tools
+        self._sections = splitter_of(shape, tables.tools)
         self._stops = StopScanner(tables.stops_in_answer)
         self._reasoning_calls = CallScanner(shape, tables.tools, in_reasoning=True)
         self._answer_calls = CallScanner(shape, tables.tools)
@@ -79,7 +89,11 @@ class ReplyParser:
 
     @property
     def complete(self) -> bool:
-        """The reply has made the one call that it may. Further text is ignored."""
+        """The reply has made the one call that it may, or turned to another author. The rest is ignored."""
+        return self._has_its_call or self._sections.reply_ended
+
+    @property
+    def _has_its_call(self) -> bool:
         return self._shape.single_call and self.call_count > 0
 
     def enable_stops(self, enabled: bool) -> None:
@@ -112,7 +126,7 @@ class ReplyParser:
     def _route(self, sections: list[Section]) -> list[Event]:
         events: list[Event] = []
         for section in sections:
-            if self.stop_string or self.complete:
+            if self.stop_string or self._has_its_call:
                 break
             if isinstance(section, Reasoning):
                 events += self._reasoning(self._reasoning_calls.feed(section.text))
@@ -147,6 +161,7 @@ class ReplyParser:
         """The calls that end the reasoning are made, or else kept as reasoning."""
         self._reasoning_is_open = False
         events = self._reasoning(self._reasoning_calls.finish("model"))
+        self._reasoning_calls = CallScanner(self._shape, self._tools, in_reasoning=True)  # more may come
         if make_calls:
             return events + self._answer(self._drafts)
         return events + self._reasoning([self._release_drafts()])
@@ -154,7 +169,7 @@ class ReplyParser:
     def _answer(self, parts: list[Part]) -> list[Event]:
         events: list[Event] = []
         for part in parts:
-            if self.complete:
+            if self._has_its_call:
                 break
             if isinstance(part, WrittenCall):
                 self._answer_space.release()

@@ -76,7 +76,7 @@ def with_reasoning(shape: ReplyShape, tags: ReasoningFormat, begun: Message, tai
     elif tags.close in content or before.endswith(tags.close):
         if tags.channels:
             return replace(shape, reasoning=tags, starts_answer=True)
-        if tags.label and not content:  # Gemma may open its channel again, and the label is no answer
+        if tags.label:  # Gemma may open its channel again, and the label is no answer
             return replace(shape, reasoning=tags)
         return replace(shape, answer_tags=tags.answer_tags)
     elif before.removesuffix(thought).endswith(tags.opening):

@@ -14,6 +14,7 @@ from .formats import HARMONY, reasoning_format_of, reply_ends, tool_format_of
 from .length import check_rough_length
 from .rendering.calls import render_with_text_beside_calls
 from .rendering.control import ControlTokens, new_mark
+from .rendering.deadline import Overdue
 from .rendering.history import recast
 from .rendering.images import ImageMarks, has_images
 from .rendering.inputs import Inputs
@@ -67,6 +68,9 @@ class ChatTemplate:
         except TemplateFailure as failure:
             cause = self._control.plain(str(failure))[:QUOTED_CHARACTERS]
             message = f"{field}: the model's chat template fails on this request: {cause}"
+            if isinstance(failure.__cause__, Overdue):
+                advice = "Send fewer messages or tools"
+                raise RequestError(f"{message}. {advice}", field, "limit_exceeded") from failure
             raise RequestError(message, field) from failure
         if not text.lstrip().startswith(self._opening):
             text = self._opening + text
@@ -129,7 +133,7 @@ class ChatTemplate:
     def _render(self, chat: Chat, marks: ImageMarks) -> str:
         shown_tools = self._shown_tools(chat)
         traits = self._traits_with_tools if shown_tools else self._traits
-        inputs = Inputs(self._control, self.reasoning_format, traits)
+        inputs = Inputs(self._control, self.reasoning_format, self.tool_format, traits)
         tools = [inputs.tool(tool) for tool in shown_tools] or self._no_tools
         variables = inputs.variables(chat)
 

@@ -1,10 +1,12 @@
 """Gemma 4's thought channel and its notation for calls: its replies, its grammar and its prompts."""
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
 from tests.server.chat.grammars import Held, record
-from tests.support.replies import calls_of, shape_with, transcribe
+from tests.support.replies import calls_of, parsed, shape_with, transcribe
 from tests.support.templates import OPEN_TURNS
 from tests.templates.histories import TOOLS, assistant, call, result, user
 from tests.templates.matrix import Subject
@@ -79,6 +81,45 @@ def test_what_is_no_call_is_text_as_it_was_written(text, finish):
 
 def test_a_stop_string_spares_the_thought():
     assert read(f"{THOUGHT}At 5 p.m. or so", stops=["m.", "thought"]) == ("Hm.", "At 5 p.", [])
+
+
+F = called("{}")
+
+
+@pytest.mark.parametrize(
+    ("text", "reasoning", "answer", "calls"),
+    [
+        (f"{THOUGHT}So.<channel|>{F}", "Hm.", "So.", 1),
+        ("<channel|>\nA<channel|> B<|channel> C", "", "A B C", 0),
+        (f"{F}<|channel> \n", "", "", 1),
+        (f"<|channel>{THOUGHT}Hi", "Hm.", "Hi", 0),
+        (f"<|channel>thought\n{THOUGHT}Hi", "Hm.", "Hi", 0),
+        ("<|channel>Hm.<channel|>Hi", "Hm.", "Hi", 0),
+        ("thought\n<channel|>Hi", "", "Hi", 0),
+        ("thought\nHm.<channel|>Hi", "Hm.", "Hi", 0),
+        ("thought\ntaught", "", "thought\ntaught", 0),
+        (f"{THOUGHT}{THOUGHT}Hi", "Hm.\n\nHm.", "Hi", 0),
+        (f"So.{THOUGHT} Hi", "Hm.", "So. Hi", 0),
+        (f"{THOUGHT}{F}{THOUGHT}{F}", "Hm.\n\nHm.", "", 2),
+        (f"{THOUGHT}So.<|channel>thought\n{F}", "Hm.", "So.", 1),
+    ],
+    ids=range(13),
+)
+def test_a_thought_is_reasoning_anywhere_and_stray_tags_are_dropped(text, reasoning, answer, calls):
+    assert read(text) == parsed(SHAPE, text, len(text)) == (reasoning, answer, [("f", {})] * calls)
+
+
+def test_a_calls_string_may_hold_the_tags_of_a_thought():
+    value = f"<tool_call|>{THOUGHT}"
+    assert read(called(f"{{a:`{value}`}}")) == ("", "", [("f", {"a": value})])
+
+
+PIECES = ["<|channel>", "<channel|>", "thought\n", F, "<|tool_call>", quoted("`"), "a ", "<"]
+
+
+@given(st.lists(st.sampled_from(PIECES), max_size=8).map("".join))
+def test_the_cuts_between_pieces_change_nothing(text):
+    assert parsed(SHAPE, text, 1) == parsed(SHAPE, text, len(text) + 1)
 
 
 TREE = {"type": "object", "properties": {"kids": {"type": "array", "items": {"$ref": "#/$defs/tree"}}}}
@@ -202,3 +243,8 @@ def test_a_message_is_continued_inside_its_thought(subject):
     reply = subject.read(chat, " see.<channel|>Four.")
     assert subject.prompt(chat).endswith("<|turn>model\n<|channel>thought\nLet me")
     assert (reply.reasoning, reply.text) == (" see.", "Four.")
+
+
+def test_a_continued_answer_may_be_followed_by_a_thought(subject):
+    reply = subject.read(Chat([user("Q"), assistant("It is")], continue_last=True), f" four.{THOUGHT}")
+    assert (reply.reasoning, reply.text) == ("Hm.", " four.")

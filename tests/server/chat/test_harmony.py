@@ -5,14 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.server.chat.grammars import Held, record
-from tests.support.replies import calls_of, shape_with, transcribe
+from tests.support.replies import calls_of, parsed, shape_with, transcribe
 from tests.support.templates import CHANNELS
 from tests.templates.histories import TOOLS, assistant, call, result, user
 from tests.templates.matrix import Subject
 from tokometer.chat.formats import HARMONY
-from tokometer.chat.reply import ReplyParser
 from tokometer.chat.shape import ReplyShape
-from tokometer.generation import Chat, Reply, Tool
+from tokometer.generation import Chat, Tool
 
 NEXT = "<|end|><|start|>assistant"
 ANALYSIS = "<|channel|>analysis<|message|>"
@@ -108,7 +107,65 @@ def test_a_stop_string_applies_to_the_answer_alone():
     assert read(f"{PREAMBLE}Hm.{NEXT}{CALL}{{}}", stops=stops) == ("", "H", [])
 
 
+@pytest.mark.parametrize(
+    "header",
+    [
+        "<|end|>commentary to=functions.f",
+        "<|end|>assistant to=f",
+        f"{NEXT}<|channel|>commentary? to=functions.f",
+        f"{NEXT}<|channel|>commentary json to=functions.f",
+        f"{NEXT}<|channel|>commentary<|constrain|>to=functions.f",
+        f"{NEXT}<|channel|>commentary <|constrain|>functions.f",
+        f"{NEXT}<|channel|>commentary to=assistant<|channel|>commentary to=functions.f",
+    ],
+)
+def test_a_garbled_header_still_makes_its_call(header):
+    assert read(f'{ANALYSIS}Hm.{header}<|message|>{{"a": 1}}') == ("Hm.", "", [("f", {"a": 1})])
+
+
+@pytest.mark.parametrize(
+    ("rest", "expected"),
+    [
+        ("<|end|>Hi there", ("Hm.", "Hi there")),
+        ("<|end|>final answer: 4", ("Hm.", "final answer: 4")),
+        (f"<|end|>assistant{FINAL}Hi", ("Hm.", "Hi")),
+        (f"{NEXT}<|channel|>commentary to=assistant{FINAL}Hi", ("Hm.", "Hi")),
+        ("<|end|><|start|>analysis<|message|>So.<|end|>", ("Hm.\n\nSo.", "")),
+        (f"{NEXT}<|channel|>We need it{NEXT}{FINAL}Hi", ("Hm.", "We need it\n\nHi")),
+        (f"{NEXT}<|channel|>commentary?{NEXT}{FINAL}Hi", ("Hm.", "Hi")),
+        (f"{NEXT}<|channel|>final {'a' * 300}<|message|>", ("Hm.", f"{'a' * 300}<|message|>")),
+    ],
+    ids=range(8),
+)
+def test_a_garbled_header_loses_no_text_and_shows_none_of_itself(rest, expected):
+    assert read(f"{ANALYSIS}Hm.{rest}") == (*expected, [])
+
+
+@pytest.mark.parametrize("begun", ["<|start|>assis", "<|channel|>comment", "<|channel|>commentary to"])
+def test_a_header_that_runs_out_of_tokens_is_no_text(begun):
+    assert read(f"{ANALYSIS}Hm.<|end|>{begun}", finish="length") == ("Hm.", "", [])
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        *(f"<|end|><|start|>{role}<|message|>" for role in ("user", "system", "developer")),
+        f"<|end|><|start|>functions.f to=assistant{PREAMBLE}",
+        f"<|end|><|start|>python to=assistant{PREAMBLE}",
+        "<|start|>user<|message|>",
+    ],
+)
+def test_another_authors_message_ends_the_reply(header):
+    invented = f"{header}{{}}{NEXT}{FINAL}Done."
+    assert read(f"{CALL}{{}}{invented}") == ("", "", [("f", {})])
+    reply = transcribe(SHAPE, f"{FINAL}Hi{invented}", finish="length")
+    assert (reply.text, reply.end.finish) == ("Hi", "stop")
+
+
 PIECES = [
+    "commentary",
+    "<|start|>user",
+    "<|message|>",
     NEXT,
     ANALYSIS,
     PREAMBLE,
@@ -125,17 +182,7 @@ PIECES = [
 
 @given(st.lists(st.sampled_from(PIECES), max_size=8).map("".join), st.integers(2, 40))
 def test_the_cuts_between_pieces_change_nothing(text, size):
-    def parse(size):
-        parser = ReplyParser(SHAPE)
-        reply = Reply()
-        for start in range(0, len(text), size):
-            for event in parser.feed(text[start : start + size]):
-                reply.add(event)
-        for event in parser.finish("stop"):
-            reply.add(event)
-        return reply.reasoning, reply.text, calls_of(reply)
-
-    assert parse(1) == parse(size) == parse(len(text) + 1)
+    assert parsed(SHAPE, text, 1) == parsed(SHAPE, text, size) == parsed(SHAPE, text, len(text) + 1)
 
 
 def test_a_required_call_may_follow_reasoning_and_have_any_header():

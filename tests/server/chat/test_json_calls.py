@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.replies import calls_of, shape_with, transcribe
+from tests.support.replies import calls_of, parsed, shape_with, transcribe
 
 SCHEMA = {"properties": {"text": {"type": "string"}, "n": {}, "id": {}}, "required": ["text"]}
 CALL = '{"name": "f", "arguments": {"text": "a"}}'
@@ -145,3 +145,13 @@ def test_nothing_is_recovered_when_the_tokens_run_out(text):
 )
 def test_a_stop_string_leaves_a_call_only_if_it_is_whole(stop, expected):
     assert read("hermes", f"Hi.\n{tagged(CALL)}{tagged(CALL)}", stops=[stop]) == expected
+
+
+@pytest.mark.parametrize(("before", "said"), [("", ""), ("functools", ""), ("So. functools", "So.")])
+def test_phis_list_needs_no_tags_if_it_names_a_known_tool(before, said):
+    text = before + '[{"name": "f", "arguments": {"a": 1}}, {"name": "f", "arguments": {}}]'
+    shape = shape_with("phi-4", None)
+    assert parsed(shape, text, 1) == ("", said, [("f", {"a": 1}), ("f", {})])
+    for other in (text.replace('"f"', '"g"'), f"{before}[1, 2]"):
+        assert parsed(shape, other, 1) == ("", other, [])
+    assert parsed(shape_with("phi-4", None, constrained=True), text, 1) == ("", text, [])

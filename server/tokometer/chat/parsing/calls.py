@@ -43,19 +43,24 @@ class CallScanner:
 
     def _read(self, format: ToolFormat) -> Reading[None]:
         stream = self._stream
-        if format.bare and not self._in_reasoning:
+        # A grammar does not hold an untagged list to any tool's schema.
+        list_word = None if self._in_reasoning or self._shape.constrained else format.list_word
+        if list_word or (format.bare and not self._in_reasoning):
             yield from stream.take_while(SPACE)
-            if (yield from stream.peek("{")):
-                yield from JsonCallReader(stream, self._shape, self._tools, format, trusted=False).read(
-                    self._parts
-                )
-        openers = (format.open, FUNCTION_OPEN) if format.body == "xml" else (format.open,)
+            if (yield from stream.peek("[" if list_word else "{")):
+                yield from self._json_calls(format, trusted=False)
+        openers = [format.open, FUNCTION_OPEN] if format.body == "xml" else [format.open]
+        if list_word:
+            openers.append(f"{list_word}[")
         while True:
             stream.take_ready(*openers)
             self._parts.append(stream.cut())
             if stream.exhausted:
                 return
-            if stream.at(*openers):
+            if list_word and stream.at(f"{list_word}["):
+                stream.take(len(list_word))
+                yield from self._json_calls(format, trusted=False)
+            elif stream.at(*openers):
                 yield from self._calls(format)
             else:
                 yield
@@ -74,4 +79,7 @@ class CallScanner:
             parts = yield from XmlCallReader(stream, self._shape, self._tools, format, trusted).read(tagged)
             self._parts.extend(parts)
         else:
-            yield from JsonCallReader(stream, self._shape, self._tools, format, trusted).read(self._parts)
+            yield from self._json_calls(format, trusted)
+
+    def _json_calls(self, format: ToolFormat, trusted: bool) -> Reading[None]:
+        return JsonCallReader(self._stream, self._shape, self._tools, format, trusted).read(self._parts)

@@ -1,146 +1,74 @@
 """Reads a reply in the Harmony format, whose messages are its reasoning, its answer and its calls."""
 
-import re
-from dataclasses import dataclass
-
-from ...generation import Reasoning
-from ..harmony import (
-    ANALYSIS,
-    CHANNEL,
-    CHANNELS,
-    CONSTRAIN,
-    END,
-    FINAL,
-    JSON,
-    MESSAGE,
-    NAMESPACE,
-    RECIPIENT,
-    ROLE,
-    START,
-)
+from ..harmony import ANALYSIS, CHANNEL, CHANNELS, END, FINAL, MESSAGE, NAMESPACE, OTHER_ROLES, ROLE, START
 from ..json_text import read_json, write_json
 from ..shape import ReplyShape
+from .headers import Header, HeaderReader
 from .json_calls import take_string
 from .parameters import ToolParameters
-from .stream import SPACE, Ending, Reading, TextStream
-from .written import Section, WrittenCall, is_call
+from .splitter import Splitter
+from .stream import Reading
+from .written import WrittenCall, is_call
 
-WORD = re.compile(r"[\w.-]*")
-NAME = re.compile(r"[^\s<{]*")
-HEADER_STARTS = (START, CHANNEL, MESSAGE, RECIPIENT + NAMESPACE)
-UNANNOUNCED_HEADERS = (START + ROLE, *(CHANNEL + name for name in CHANNELS))  # with no END before them
+# These start a message even with no END before them.
+FOREIGN_HEADERS = (START + NAMESPACE, *(START + role + MESSAGE for role in OTHER_ROLES))
+UNANNOUNCED_HEADERS = (START + ROLE, *(CHANNEL + name for name in CHANNELS), *FOREIGN_HEADERS)
 BETWEEN_MESSAGES = "\n\n"
 
 
-@dataclass
-class Header:
-    channel: str = ""
-    recipient: str | None = None  # a message that has one is a call
-    complete: bool = False  # it ended with its tag
+class ChannelSplitter(Splitter):
+    """The analysis channel is reasoning, and any other is the answer. Another author ends the reply.
 
-
-class ChannelSplitter:
-    """Feed it each piece, and then call `finish` once. Both return the new sections, in order.
-
-    The analysis channel is reasoning, and any other is the answer. Headers are dropped, except that a call
-    that cannot be read becomes answer as it was written. A tag that leads to no header is text.
+    Headers are dropped, except that a call that cannot be read becomes answer as it was written. On the final
+    channel, a tag that leads to no header is text.
     """
 
-    answer_closed = False  # white space before a message's end is text
-
     def __init__(self, shape: ReplyShape, tools: ToolParameters) -> None:
-        self._shape = shape
+        super().__init__(shape)
         self._tools = tools
-        self._stream = TextStream()
-        self._sections: list[Section] = []
-        self._separators = {True: "", False: ""}  # owed before more reasoning, and before more answer
-        self._reading = self._read()
-        self.in_reasoning = shape.starts_reasoning
-
-    def feed(self, text: str) -> list[Section]:
-        self._stream.add(text)
-        next(self._reading, None)
-        sections = self._sections
-        self._sections = []
-        return sections
-
-    def finish(self, ending: Ending) -> list[Section]:
-        self._stream.end(ending)
-        return self.feed("")
+        self._headers = HeaderReader(self._stream, shape)
 
     def _read(self) -> Reading[None]:
         stream = self._stream
         if self._shape.starts_reasoning:
-            yield from self._text(ANALYSIS)
-        elif self._shape.starts_answer or not (yield from self._starts_with_header()):
-            yield from self._text(FINAL)
+            yield from self._text(is_reasoning=True)
+        elif self._shape.starts_answer or not (yield from self._headers.is_next()):
+            yield from self._text(is_final=True)
         while not stream.exhausted:
-            header = yield from self._header()
+            header = (yield from self._headers.read()) if (yield from self._headers.is_next()) else Header()
+            if header.foreign:
+                self.reply_ended = True
+                return
             if header.recipient is not None:
                 yield from self._call(header.recipient, header.complete)
                 continue
             stream.cut()
-            # A grammar lets nothing follow the answer, so whatever its strings spell is no tag.
-            yield from self._text(header.channel, is_last=header.channel == FINAL and self._shape.constrained)
+            is_final = header.channel == FINAL and header.complete
+            if (
+                is_final and self._shape.constrained
+            ):  # nothing may follow, so what its strings spell is no tag
+                yield from self._pass_up_to()
+            else:
+                yield from self._text(header.channel == ANALYSIS, is_final)
 
-    def _starts_with_header(self) -> Reading[bool]:
-        yield from self._stream.take_while(SPACE)
-        return bool((yield from self._stream.peek(*HEADER_STARTS)))
-
-    def _header(self) -> Reading[Header]:
-        """Its fields come in any order. It ends at the first thing that is none, if its tag is missing."""
-        stream = self._stream
-        header = Header()
-        while True:
-            yield from stream.take_while(SPACE)
-            field = yield from stream.accept(MESSAGE, START, CHANNEL, CONSTRAIN, RECIPIENT, JSON + MESSAGE)
-            if field in (MESSAGE, JSON + MESSAGE):
-                header.complete = True
-                return header
-            if field == CHANNEL:
-                known = yield from stream.accept(*CHANNELS)
-                header.channel = known or (yield from stream.take_while(WORD))
-            elif field == RECIPIENT:
-                header.recipient = yield from stream.take_while(NAME)
-            elif field:
-                yield from stream.take_while(SPACE)
-                yield from stream.take_while(WORD)  # the role, or the content's type
-            elif header.recipient is None or not (yield from stream.take_while(WORD)):
-                return header
-
-    def _text(self, channel: str, is_last: bool = False) -> Reading[None]:
+    def _text(self, is_reasoning: bool = False, is_final: bool = False) -> Reading[None]:
         """Pass a message's text on as it comes, and take its end."""
-        stream = self._stream
-        is_reasoning = channel == ANALYSIS
-        unannounced = () if channel == FINAL else UNANNOUNCED_HEADERS
-        tags = () if is_last else (END, START, CHANNEL)
-        has_text = False
         while True:
             self.in_reasoning = is_reasoning
-            stream.take_ready(*tags)
-            if text := stream.cut():
-                text = self._separators[is_reasoning] + text
-                self._separators[is_reasoning] = ""
-                self._sections.append(Reasoning(text) if is_reasoning else text)
-                has_text = True
-            if stream.at(*tags):
-                self.in_reasoning = False
-                if (yield from self._message_ends(unannounced)):
-                    break
-            elif stream.ended:
+            if not (yield from self._pass_up_to(END, START, CHANNEL)):
                 return
-            else:
-                yield
-        stream.cut()
-        if has_text:
-            self._separators[is_reasoning] = BETWEEN_MESSAGES
+            self.in_reasoning = False
+            if (yield from self._message_ends(is_final)):
+                break
+        self._stream.cut()
+        self._separate(is_reasoning, BETWEEN_MESSAGES)
 
-    def _message_ends(self, unannounced: tuple[str, ...]) -> Reading[bool]:
+    def _message_ends(self, is_final: bool = False) -> Reading[bool]:
         """At a tag. It is taken, unless it starts the next header."""
         stream = self._stream
         if (yield from stream.accept(END)):
-            return (yield from self._starts_with_header()) or stream.exhausted
-        if (yield from stream.peek(*unannounced)):
+            return (yield from self._headers.is_next()) or stream.exhausted or not is_final
+        if (yield from stream.peek(*(FOREIGN_HEADERS if is_final else UNANNOUNCED_HEADERS))):
             return True
         yield from stream.accept(START, CHANNEL)
         return False
@@ -161,8 +89,8 @@ class ChannelSplitter:
         if is_read and is_call(self._shape, name, has_tag and not repaired):
             self._sections.append(WrittenCall(name, write_json(arguments), header + body))
         else:
-            self._sections.append(self._separators[False] + header + body)
-            self._separators[False] = BETWEEN_MESSAGES
+            self._pass(header + body)
+            self._separate(False, BETWEEN_MESSAGES)
 
     def _arguments(self) -> Reading[str]:
         """The text up to the message's end, which is taken too. A string may hold any tag."""
@@ -173,6 +101,6 @@ class ChannelSplitter:
             pieces.append(stream.cut())
             if stream.at('"'):
                 yield from take_string(stream)
-            elif stream.exhausted or (yield from self._message_ends(UNANNOUNCED_HEADERS)):
+            elif stream.exhausted or (yield from self._message_ends()):
                 stream.cut()
                 return "".join(pieces)

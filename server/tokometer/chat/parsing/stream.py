@@ -23,7 +23,7 @@ class TextStream:
 
     A parser is a generator that calls the waiting methods with `yield from`, and is resumed after each
     `add` and after `end`. They return only once more text could not change their result, so a parser cannot
-    depend on where the pieces were cut. Nothing is read twice, so it takes time linear in the text's length.
+    depend on where the pieces were cut. Only a bounded look-ahead is read twice, so it takes linear time.
     All that is taken is kept until `cut` hands it over, so a parser that gives up loses nothing.
     """
 
@@ -115,6 +115,17 @@ class TextStream:
         if tag:
             self.take(len(tag))
         return tag
+
+    def look_ahead(self, length: int, *tags: str) -> Reading[tuple[str, str | None]]:
+        """In the next `length` characters, the text before the first tag, and that tag. Takes nothing."""
+        any_tag = re.compile("|".join(map(re.escape, tags)))
+        while True:
+            text = self._text[self._at : self._at + length]
+            if found := any_tag.search(text):
+                return text[: found.start()], found[0]
+            if self.ended or len(text) == length:
+                return text, None
+            yield
 
     def _may_become(self, tags: Sequence[str]) -> bool:
         unread = len(self._text) - self._at

@@ -136,10 +136,6 @@ def render_with_text_beside_calls(
     restored = []
     for piece, label in zip(pieces[::2], pieces[1::2], strict=True):
         before, tag, after = piece.rpartition(format.open)
-        restored += [
-            before,
-            dropped.pop(label, "") if tag else "",
-            tag,
-            after,
-        ]  # a result may repeat the name
+        text = dropped.pop(label, "") if tag else ""  # only once, since a result may repeat the name
+        restored += [before, text, tag, after]
     return "".join([*restored, end])

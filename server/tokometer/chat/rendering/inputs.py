@@ -9,10 +9,11 @@ from ...errors import RequestError
 from ...generation import Chat, Message, Tool, ToolCall
 from ...json_size import JsonCounter
 from ...workers import stop_if_abandoned
-from ..formats import ReasoningFormat
+from ..formats import ReasoningFormat, ToolFormat
 from ..json_text import read_json
 from .control import ControlTokens
 from .quirks import with_defaults_as_text
+from .schemas import SchemaInliner
 from .traits import EFFORTS, Traits
 
 BILLING_HEADER = re.compile(r"^x-anthropic-billing-header.*\n*", re.MULTILINE)
@@ -65,10 +66,18 @@ class Inputs:
     Each call's arguments come out as valid JSON: an object, or else a string with the text that was sent.
     """
 
-    def __init__(self, control: ControlTokens, reasoning: ReasoningFormat | None, traits: Traits) -> None:
+    def __init__(
+        self,
+        control: ControlTokens,
+        reasoning: ReasoningFormat | None,
+        tool_format: ToolFormat | None,
+        traits: Traits,
+    ) -> None:
         self._control = control
         self._reasoning = reasoning
         self._traits = traits
+        self._call_body = tool_format.body if tool_format else None
+        self._inliner = SchemaInliner()
         self._template_values = 0
         self._argument_tokens = 0
         # A body holds them as strings, so they have not been counted yet.
@@ -80,8 +89,12 @@ class Inputs:
     def tool(self, tool: Tool) -> Tool:
         self._count(tool.parameters, "tools")
         neutralise = self._control.neutralise
-        schema = tool.parameters if self._traits.type_lists else with_type_lists_as_choices(tool.parameters)
-        if schema and self._reasoning and self._reasoning.channels:
+        schema = tool.parameters
+        if schema and self._call_body in ("gemma", "harmony"):
+            schema = self._inliner.spelled_out(schema)
+        if not self._traits.type_lists:
+            schema = with_type_lists_as_choices(schema)
+        if schema and self._call_body == "harmony":
             schema = with_defaults_as_text(schema)
         return Tool(neutralise(tool.name), neutralise(tool.description), neutralise(schema))
 

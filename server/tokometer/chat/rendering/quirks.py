@@ -8,18 +8,41 @@ from ..gemma import RESULT_CLOSE, RESULT_OPEN, TURN_CLOSE, TURN_OPEN
 
 Json = dict[str, Any]
 TOOLS_IN_MESSAGE = re.compile(r"""message(\[['"]tools['"]\]|\.tools)""")
+THINKING_PART = re.compile(r"""==\s*['"]thinking['"]""")
+# Gemma 4's templates scan the whole history for each message, and go on when they have found what they seek.
+SCAN_ENDS = re.compile(r"\{%- set (prev_nt\.found|next_nt\.found|ns_tool_scan\.stopped) = true -%\}")
+KEYWORD_FILTER = "{%- if key not in standard_keys -%}"  # its first also hide a parameter named like a keyword
 MODEL_TURN = f"{TURN_OPEN}model\n"
 TURN_END = f"{TURN_CLOSE}\n"
 UNOPENED_TURN = re.compile(rf"{re.escape(TURN_END)}(?!\s*({re.escape(TURN_OPEN)}|\Z))")
 
 
+def mended(template: str) -> str:
+    """The template that is run in this one's place."""
+    if RESULT_OPEN not in template:
+        return template
+    template = template.replace(KEYWORD_FILTER, "{%- if key not in standard_keys or value is mapping -%}")
+    return SCAN_ENDS.sub(r"\g<0>{%- break -%}", template)
+
+
 def in_own_form(template: str, messages: list[Json], tools: list[Json] | None) -> list[Json]:
-    """The messages, with the tools or the results where this template looks for them."""
+    """The messages, with the tools, the results or the reasoning where this template looks for them."""
     if tools and TOOLS_IN_MESSAGE.search(template) and "<|/tool|>" in template:
         return with_tools_in_system_message(messages, tools)
     if RESULT_OPEN in template and "tool_responses" in template and "tool_call_id" not in template:
         return with_results_beside_calls(messages)
+    if "[THINK]" in template and THINKING_PART.search(template) and "reasoning_content" not in template:
+        return [with_reasoning_as_part(message) for message in messages]
     return messages
+
+
+def with_reasoning_as_part(message: Json) -> Json:
+    """Mistral's templates show it only as a part of the content."""
+    if "thinking" not in message:
+        return message
+    content = message["content"]
+    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    return message | {"content": [{"type": "thinking", "thinking": message["thinking"]}, *parts]}
 
 
 def with_tools_in_system_message(messages: list[Json], tools: list[Json]) -> list[Json]:

@@ -4,12 +4,14 @@ import json
 from typing import Any
 
 from ...generation import Message, Tool, ToolCall
+from ...workers import Abandoned
 from ..gemma import RESULT_OPEN
-from .quirks import in_own_form, with_whole_turns
+from .deadline import deadline_for
+from .quirks import in_own_form, mended, with_whole_turns
 
 
 class TemplateFailure(Exception):
-    """The template refused its input, or broke on it."""
+    """The template refused its input, broke on it, or ran out of time."""
 
 
 def tool_json(tool: Tool) -> dict[str, Any]:
@@ -52,14 +54,17 @@ def render(
     """`open_reply` ends the text with the header of the assistant's turn."""
     shown_tools = None if tools is None else [tool_json(tool) for tool in tools]
     try:
-        template = tokenizer.get_chat_template(variables.get("chat_template"), shown_tools)
-        text: str = tokenizer.apply_chat_template(
-            in_own_form(template, [message_json(message) for message in messages], shown_tools),
-            tools=shown_tools,
-            add_generation_prompt=open_reply,
-            tokenize=False,
-            **variables,
-        )
+        template = mended(tokenizer.get_chat_template(variables.get("chat_template"), shown_tools))
+        with deadline_for(template):
+            text: str = tokenizer.apply_chat_template(
+                in_own_form(template, [message_json(message) for message in messages], shown_tools),
+                tools=shown_tools,
+                add_generation_prompt=open_reply,
+                tokenize=False,
+                **variables | {"chat_template": template},
+            )
+    except Abandoned:
+        raise
     except Exception as error:  # a template is a program, and can raise anything
         raise TemplateFailure(str(error) or type(error).__name__) from error
     return with_whole_turns(text, open_reply) if RESULT_OPEN in template else text

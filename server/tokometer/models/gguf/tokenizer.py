@@ -29,7 +29,6 @@ END_MARKS = (
     *("<turn|>", "<|tool_response>"),  # Gemma 4 opens the response to its own call
     *("<|end|>", "<|return|>", "<|call|>"),
 )
-HARMONY_MARKS = frozenset(("<|end|>", "<|return|>", "<|call|>"))
 PHI3_MARKS = frozenset(("<|end|>", "<|user|>", "<|assistant|>"))
 PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")
 
@@ -86,10 +85,7 @@ def build_tokenizer(header: Header, table: TokenTable) -> Any:
 def end_tokens(table: TokenTable) -> frozenset[int]:
     named = {table.roles[role] for role in END_ROLES if role in table.roles}
     marks = set(table.of_type(TokenType.CONTROL)).intersection(END_MARKS)
-    ends = named | {table.ids[mark] for mark in marks}
-    if marks >= HARMONY_MARKS:  # there it ends one of a reply's messages
-        ends.remove(table.ids["<|end|>"])
-    return frozenset(ends)
+    return frozenset(named | {table.ids[mark] for mark in marks})
 
 
 def embedded_templates(header: Header) -> dict[str, Template]:

@@ -15,6 +15,8 @@ from tests.support.checkpoints import GRANITE, SMOL, byte_tokenizer
 from tests.support.gguf import Gguf
 from tests.support.gguf_keys import byte_level_keys, vocabulary_keys
 from tests.support.sentencepiece import sentencepiece_keys, trained
+from tests.support.templates import CHANNELS, TOOLS_IN_SYSTEM
+from tokometer.models.checkpoint import with_reply_ends
 from tokometer.models.gguf.header import read_header
 from tokometer.models.gguf.token_table import read_token_table
 from tokometer.models.gguf.tokenizer import build_tokenizer, end_tokens
@@ -218,5 +220,6 @@ def test_the_end_mark_ends_a_reply_in_phi_but_not_in_harmony(tmp_path, marks, eo
     original = byte_tokenizer(special=["<|endoftext|>", *marks])
     keys = byte_level_keys(original, "gpt-4o", 300)
     ours, ends = from_file(keys | {"tokenizer.ggml.eos_token_id": original.get_vocab()[eos]}, tmp_path)
-    assert ends == set(original.convert_tokens_to_ids(["<|endoftext|>", *expected]))
+    ours.chat_template = CHANNELS if "<|call|>" in marks else TOOLS_IN_SYSTEM
+    assert with_reply_ends(ends, ours) == set(original.convert_tokens_to_ids(["<|endoftext|>", *expected]))
     assert ours.encode("<|end|>\n") == original.encode("<|end|>\n")
