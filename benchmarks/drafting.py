@@ -51,7 +51,7 @@ class Case(NamedTuple):
 CASES = {
     "chat": Case(QUESTIONS),
     "sampled": Case(QUESTIONS[:8], temperature=0.7),
-    "hot": Case(QUESTIONS[:6], temperature=2.0),
+    "hot": Case(QUESTIONS[:12], temperature=2.0),
     "short": Case(SHORT_ANSWERS),
     "streams2": Case(QUESTIONS[:8], streams=2),
     "streams4": Case(QUESTIONS, streams=4),

@@ -224,14 +224,14 @@ def family(tmp_path_factory):
     return [loaded(each, tmp_path_factory.mktemp("model")) for each in (model, first_layer, stranger)]
 
 
+def decode_seconds(bench):
+    return sum(step.seconds_of(step.decode_tokens, decoding=True) for step in steps_of(bench))
+
+
 def speed_up(machine, model, drafter, orders):
     plain, drafting = machine.bench(model), machine.bench(model, drafter)
     assert drafting.tokens(*orders) == plain.tokens(*orders)
-    without, drafted = (
-        sum(step.seconds_of(step.decode_tokens, decoding=True) for step in steps_of(bench))
-        for bench in (plain, drafting)
-    )
-    return without / drafted
+    return decode_seconds(plain) / decode_seconds(drafting)
 
 
 def test_a_good_drafter_is_used(machine, family):
@@ -242,6 +242,16 @@ def test_a_good_drafter_is_used(machine, family):
 def test_a_poor_drafter_is_left_alone(machine, family):
     model, _, poor = family
     assert 0.97 < speed_up(machine, model, poor, [order(0, prompts(1)[0], 1500)]) < 1
+
+
+def test_a_good_record_does_not_carry_over_to_a_sequence_that_cannot_be_guessed(machine, family):
+    model, good, _ = family
+    plain, drafting = machine.bench(model), machine.bench(model, good)
+    drafting.tokens(order(0, prompts(1)[0], 200, temperature=0.1, seed=1))
+    wild = order(0, prompts(2)[1], 200, temperature=50, seed=1)
+    assert drafting.tokens(wild) == plain.tokens(wild)
+    assert decode_seconds(plain) / decode_seconds(drafting) > 0.95
+    assert len([step for step in steps_of(drafting) if step.draft_seconds]) < 12
 
 
 def test_a_batch_that_leaves_no_time_gets_no_drafts(machine, family):

@@ -1,9 +1,12 @@
-"""Measures how often a drafter's guesses are right, by how sure it was of them."""
+"""Measures how often a drafter's guesses are right, by how sure it was of them and by sequence."""
 
 BANDS = 10  # of the probability that the drafter gave its guess
 PRIOR_WEIGHT = 1.0  # each band begins with so many guesses, which were as good as the drafter claimed
 GUESS_DECAY = 0.995  # at each guess, so that the counts follow the traffic
 IDLE_DECAY = 0.999  # at each step with no guess, so that drafting is tried again now and then
+
+TOLERATED_MISSES = 4  # drafts in a row whose first guess was wrong
+RESTS = (16, 64, 256)  # the tokens that a sequence then goes without, after each further miss
 
 
 def band_of(confidence: float) -> int:
@@ -52,3 +55,21 @@ class Acceptance:
     def _decay(self, factor: float) -> None:
         self._guesses = [count * factor for count in self._guesses]
         self._hits = [count * factor for count in self._hits]
+
+
+class Streak:
+    """One sequence's run of useless drafts. It shows at once what the counts take many guesses to learn."""
+
+    def __init__(self) -> None:
+        self._misses = 0
+        self._rests_until = 0
+
+    def record(self, hit: bool, length: int) -> None:
+        """`length` is the sequence's."""
+        self._misses = 0 if hit else self._misses + 1
+        if self._misses > TOLERATED_MISSES:
+            rest = RESTS[min(self._misses - TOLERATED_MISSES, len(RESTS)) - 1]
+            self._rests_until = length + rest
+
+    def rests_at(self, length: int) -> bool:
+        return length < self._rests_until

@@ -1,5 +1,6 @@
 """Drafts with a network, as far as that is expected to pay."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -8,7 +9,7 @@ from torch import Tensor
 from ..peaks import Peaks
 from ..sequence import LONGEST_DRAFT, Chunk, Sequence
 from ..task import Task
-from .acceptance import Acceptance
+from .acceptance import Acceptance, Streak
 from .drafters import CATCH_UP_ROWS, Drafter
 from .follower import Follower, Guess, Trail
 from .pass_timer import PassTimer
@@ -53,6 +54,7 @@ class LearnedProposer(Proposer):
         self._greedy = Acceptance()
         self._sampled = Acceptance()  # a sampler often passes over the likeliest token
         self._acceptances: dict[Sequence, Acceptance] = {}  # of the sequences in the last offers
+        self._streaks: defaultdict[Sequence, Streak] = defaultdict(Streak)
         self._drafts: list[Draft] = []  # of this step
         self._usual_reply = float(FIRST_REPLY_TOKENS)
 
@@ -96,6 +98,7 @@ class LearnedProposer(Proposer):
 
     def forget(self, sequence: Sequence) -> None:
         self._follower.forget(sequence)
+        self._streaks.pop(sequence, None)
         if self._acceptances.pop(sequence, None):
             reply = len(sequence.tokens) - sequence.prompt_length
             self._usual_reply += REPLY_SMOOTHING * (reply - self._usual_reply)
@@ -104,10 +107,12 @@ class LearnedProposer(Proposer):
         self._drafter.runner.warm_up()
 
     def _offer(self, task: Task, usual: Offer, prices: Prices) -> Offer:
-        """The usual offer, unless the drafter is so far behind that this reply would not repay it."""
-        if not (usual.length and task.longest_draft):
-            return Offer()
+        """The usual offer, unless the sequence rests, or its reply would not repay the catching up."""
         sequence = task.sequence
+        if not (usual.length and task.longest_draft) or self._streaks[sequence].rests_at(
+            len(sequence.tokens)
+        ):
+            return Offer()
         trail = self._follower.trail(sequence)
         if not self._follower.can_read(trail):
             return Offer()
@@ -169,13 +174,15 @@ class LearnedProposer(Proposer):
 
     def _score(self, draft: Draft) -> None:
         """The step's last token also tests the guess after the verified ones."""
-        sampled = draft.chunk.sequence.tokens[draft.chunk.end :]
+        sequence = draft.chunk.sequence
+        sampled = sequence.tokens[draft.chunk.end :]
         right = 0
         for guess, token in zip(draft.trail.guesses, sampled, strict=False):
             draft.acceptance.record(guess.confidence, hit=guess.token == token)
             if guess.token != token:
                 break
             right += 1
+        self._streaks[sequence].record(right > 0, len(sequence.tokens))
         self._follower.settle(draft.trail, right)
 
     def _pass_price(self, sequences: list[Sequence], prices: Prices) -> float:
