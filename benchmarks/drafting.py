@@ -54,7 +54,7 @@ CASES = {
     "hot": Case(QUESTIONS[:12], temperature=2.0),
     "short": Case(SHORT_ANSWERS),
     "streams2": Case(QUESTIONS[:8], streams=2),
-    "streams4": Case(QUESTIONS, streams=4),
+    "streams4": Case(QUESTIONS * 2, streams=4),
     "streams8": Case(QUESTIONS * 3, streams=8),
 }
 

@@ -15,9 +15,8 @@ from .follower import Follower, Guess, Trail
 from .pass_timer import PassTimer
 from .proposer import Effort, Offer, Prices, Proposer
 
-# Prices count for this much more. A token saves less than a plain step once drafting works, and near the
-# break-even the estimates are too rough to risk a loss.
-MARGIN = 1.25
+MARGIN = 1.25  # prices count for this much more, since drafts make a token worth less than a plain step
+LEAST_GAIN = 0.1  # in tokens a step; the estimates are too rough to tell less from a loss
 ROOM_FACTOR = 2  # a draft may grow to this many times its expected length, while the drafter stays sure
 CATCH_UP_MARGIN = 2  # the rest of a reply must be expected to repay the reading of its context so many times
 CATCH_UP_STEPS = 2  # reading a context delays a step by at most the time of so many plain ones
@@ -207,4 +206,4 @@ def outlook(acceptance: Acceptance, row_price: float, pass_price: float) -> Offe
             break
         length += 1
         gain += worth - pass_price
-    return Offer(length, gain)
+    return Offer(length, gain) if gain >= LEAST_GAIN else Offer()
