@@ -66,10 +66,8 @@ NAMES: Mapping[str, tuple[str, ...]] = MappingProxyType(
         # In a mixture of experts.
         "router": ("gate", "router.layer", "router.proj", "router"),
         "experts": ("experts",),  # holds one MLP under each number
-        "stacked_gate_up": (
-            "experts.gate_up_proj",
-            "input_linear.weight",
-        ),  # of all experts, in place of that
+        # Of all experts together, in place of that.
+        "stacked_gate_up": ("experts.gate_up_proj", "input_linear.weight"),
         "stacked_down": ("experts.down_proj", "output_linear.weight"),
         "shared_expert": ("shared_expert",),
         "shared_expert_gate": ("shared_expert_gate",),

@@ -108,9 +108,8 @@ class LearnedProposer(Proposer):
     def _offer(self, task: Task, usual: Offer, prices: Prices) -> Offer:
         """The usual offer, unless the sequence rests, or its reply would not repay the catching up."""
         sequence = task.sequence
-        if not (usual.length and task.longest_draft) or self._streaks[sequence].rests_at(
-            len(sequence.tokens)
-        ):
+        rests = self._streaks[sequence].rests_at(len(sequence.tokens))
+        if rests or not (usual.length and task.longest_draft):
             return Offer()
         trail = self._follower.trail(sequence)
         if not self._follower.can_read(trail):
