@@ -108,8 +108,7 @@ class Pacer:
         return self._seconds_at_peak(self._last_step.bytes_read, self._last_step.decode_tokens)
 
     def _seconds_at_peak(self, bytes_read: int, rows: int) -> float:
-        reading = bytes_read / self._peaks.bytes_per_second
-        return reading + rows * self._row_operations / self._peaks.operations_per_second
+        return self._peaks.seconds_for(bytes_read, rows * self._row_operations)
 
     def _observe_decode(self, step: Step) -> None:
         """A draft's row can cost far more than a prompt's, as when it reads experts of its own."""

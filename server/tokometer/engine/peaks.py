@@ -49,6 +49,9 @@ class Peaks(NamedTuple):
     bytes_per_second: float
     operations_per_second: float
 
+    def seconds_for(self, bytes_read: int, operations: int) -> float:
+        return bytes_read / self.bytes_per_second + operations / self.operations_per_second
+
 
 class Product(NamedTuple):
     """A matrix product that is ready to run again and again."""

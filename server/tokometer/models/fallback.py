@@ -118,9 +118,8 @@ class FallbackModel:
         if self._cache_argument:
             options[self._cache_argument] = cache
         if self._takes_positions and start:  # Bamba would count from 0 again
-            options["position_ids"] = torch.arange(start, start + len(tokens), device=self.kernels.device)[
-                None
-            ]
+            positions = torch.arange(start, start + len(tokens), device=self.kernels.device)
+            options["position_ids"] = positions[None]
         return self._pass(tokens, wanted, **options)
 
     @torch.inference_mode()

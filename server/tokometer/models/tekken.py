@@ -5,12 +5,12 @@ import json
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
+from tokenizers import Tokenizer, decoders, models, processors
 from transformers import TokenizersBackend
 
 from ..chat.vocabulary import byte_level_alphabet
 from .files import read_values, unusable
-from .gguf.byte_level import TEKKEN
+from .gguf.byte_level import TEKKEN, splitter
 
 TEKKEN_FILE = "tekken.json"
 UNKNOWN, BOS, EOS = "<unk>", "<s>", "</s>"
@@ -25,11 +25,6 @@ LANDMARKS = ((BOS, 1), (EOS, 2), ("\u0100", 1000), ("a", 1097))
 CAPITALS = r"\p{Lu}"
 
 
-def splitter(pattern: str) -> pre_tokenizers.Sequence:
-    words = pre_tokenizers.Split(Regex(pattern), "isolated")
-    return pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
-
-
 def mend_pattern(backend: Tokenizer) -> None:
     """Many a tokenizer.json was converted with another family's pattern, which splits words elsewhere.
 
@@ -41,8 +36,7 @@ def mend_pattern(backend: Tokenizer) -> None:
     saved = json.loads(backend.pre_tokenizer.__getstate__())
     patterns = [step.get("pattern", {}).get("Regex", "") for step in saved.get("pretokenizers", [saved])]
     if not any(CAPITALS in pattern for pattern in patterns):
-        [pattern] = TEKKEN.patterns
-        backend.pre_tokenizer = splitter(pattern)
+        backend.pre_tokenizer = splitter(*TEKKEN.patterns)
 
 
 def special_tokens(file: dict[str, Any]) -> list[str]:

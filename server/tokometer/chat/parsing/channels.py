@@ -44,9 +44,7 @@ class ChannelSplitter(Splitter):
                 continue
             stream.cut()
             is_final = header.channel == FINAL and header.complete
-            if (
-                is_final and self._shape.constrained
-            ):  # nothing may follow, so what its strings spell is no tag
+            if is_final and self._shape.constrained:  # nothing may follow, so no string in it spells a tag
                 yield from self._pass_up_to()
             else:
                 yield from self._text(header.channel == ANALYSIS, is_final)

@@ -102,6 +102,13 @@ def check_alphabet(header: Header, table: TokenTable) -> None:
         raise damage(header.path, f"token {table.ids[text]}, {shown(text)}, is not a byte-level token")
 
 
+def splitter(*patterns: str) -> pre_tokenizers.Sequence:
+    """Cuts a text into words by each pattern in turn, and then spells those in bytes."""
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    return pre_tokenizers.Sequence([*splits, to_bytes])
+
+
 def byte_level_tokenizer(header: Header, table: TokenTable, dialect: Dialect) -> Tokenizer:
     """It has no added tokens yet. Raises StartupError."""
     check_alphabet(header, table)
@@ -109,8 +116,6 @@ def byte_level_tokenizer(header: Header, table: TokenTable, dialect: Dialect) ->
     tokenizer = Tokenizer(models.BPE(table.ids, merges, ignore_merges=dialect.ignore_merges))
     if Metadata(header, PREFIX).get("normalizer.nfc", StrictBool, dialect.nfc):
         tokenizer.normalizer = normalizers.NFC()
-    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in dialect.patterns]
-    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+    tokenizer.pre_tokenizer = splitter(*dialect.patterns)
     tokenizer.decoder = decoders.ByteLevel()
     return tokenizer
