@@ -5,7 +5,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from tests.support.checkpoints import SMOL, random_model, save
-from tests.support.server import serving
+from tests.support.server import on_cpu, serving
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -30,6 +30,13 @@ def smol():
     """A server on a real model. Tests share it, so they look at differences in its counters."""
     with serving(SMOL, "--heartbeat", 0.05) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def cpu_smol(smol):
+    """For tests that need the CPU's precision, its pace, or the same rounding in every batch."""
+    with on_cpu(smol) as twin:
+        yield twin
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,7 @@
 from tests.release import items
 from tests.release.servers import NO_KEY, OPTIONS, SCRIPT, Visit
 from tests.support.checkpoints import save_scripted
+from tests.support.devices import ON_CPU
 from tests.support.server import Server
 
 
@@ -24,7 +25,7 @@ def monitoring_routes(visit):
 def survey(folder):
     found = {"routes": set(), "fields": set()}
     model = str(save_scripted(folder, SCRIPT))
-    with Server(model, "--replicas", 1, *OPTIONS) as server:
+    with Server(model, "--replicas", 1, *OPTIONS, env=ON_CPU) as server:
         try:
             monitoring_routes(Visit(server.ready(), found))
             log = [line.replace(model, "scripted") for line in server.log]

@@ -9,6 +9,7 @@ from transformers import AutoModelForSequenceClassification
 from tests.release import items, metrics, request_fields
 from tests.support.apis import PATHS, request_body
 from tests.support.checkpoints import HYBRID, byte_tokenizer, random_model, save, save_scripted
+from tests.support.devices import ON_CPU
 from tests.support.embedders import framing_tokenizer, random_network, save_embedder
 from tests.support.server import Server, engine_paused
 from tokometer_exporter.books import ModelFacts
@@ -188,8 +189,9 @@ def while_full_and_stopping(visit):
 
 
 def visit_scripted(folder, found):
+    """On the CPU, which the released log names."""
     save_scripted(folder / "scripted", SCRIPT)
-    with Server("scripted", *OPTIONS, cwd=folder) as server:
+    with Server("scripted", *OPTIONS, cwd=folder, env=ON_CPU) as server:
         visit = Visit(server, found)
         while_loading(visit)
         replies(visit)

@@ -13,6 +13,7 @@ from transformers import AutoConfig
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 from tests.support.checkpoints import byte_tokenizer, random_model, save
+from tests.support.devices import ON_CPU
 from tests.support.history import entries_of, select
 from tests.support.multimodal import FIRST_IMAGE_TOKEN, TINY_TOWER, Multimodal, data_url, picture, template
 from tests.support.server import engine_paused, serving, wait_for
@@ -82,7 +83,7 @@ def config(tmp_path_factory, tiny_folder):
 
 @pytest.fixture(scope="module")
 def server(config):
-    with serving("--config", config) as server:
+    with serving("--config", config, env=ON_CPU) as server:
         server.numbers = count()
         yield server
 
@@ -275,7 +276,7 @@ def test_the_history_holds_all_that_was_counted_after_a_kill_and_a_restart(serve
     stored = b"".join(file.read_bytes() for file in path.parent.iterdir())
     assert [secret for secret in SECRETS if secret.encode() in stored] == []
 
-    with serving("--config", config, "--max-batch", 2) as second:
+    with serving("--config", config, "--max-batch", 2, env=ON_CPU) as second:
         second.numbers = count()
         assert read(second, "/v1/requests")["entries"] == []
         assert read(second, f"/v1/requests/{SECRETS[2]}")["code"] == "model_not_found"

@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from tests.support.checkpoints import SMOL
+from tests.support.devices import ON_CPU
 from tests.support.engines import load
 from tests.support.server import Server, wait_for
 from tokometer.cli import main
@@ -67,7 +68,8 @@ def test_health_reports_progress_then_a_cached_model_serves_offline(no_network):
             99,
         )
         loaded = json.loads(server.line("Loaded"))["message"]
-        assert all(fact in loaded for fact in ("device cpu", "instruction set", "threads", "KV capacity"))
+        facts = (f"device {server.device}", "instruction set", "threads", "KV capacity")
+        assert all(fact in loaded for fact in facts)
         assert all(map(json.loads, server.log))
 
 
@@ -107,7 +109,7 @@ def test_a_model_too_large_for_memory(folder):
     with (folder / "model.safetensors").open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
         file.truncate(file.tell() + size)  # sparse, so it takes no disk
-    assert refusal(folder).startswith("the model needs 275.1 GB of memory")
+    assert refusal(folder, env=ON_CPU).startswith("the model needs 275.1 GB of memory")
 
 
 def test_a_pickle_is_never_loaded(folder):

@@ -16,6 +16,10 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.devices import ON_CPU, with_device
+
+PATIENCE_SECONDS = 120
+GPU_PATIENCE_SECONDS = 600  # a load may have to compile every kernel
 DONE = re.compile(
     r"Request done: prompt (?P<prompt>\d+) tokens "
     r"\(prefill (?P<prefill>[\d.]+) s, (?P<prefill_tps>[\d.]+) tok/s\), "
@@ -25,7 +29,7 @@ DONE = re.compile(
 )
 
 
-def wait_for(condition, seconds=120):
+def wait_for(condition, seconds=PATIENCE_SECONDS):
     """The condition's first true value. The limit only keeps a broken test from hanging."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
@@ -73,10 +77,16 @@ class Server:
         ours = {name: value for name, value in os.environ.items() if not name.startswith("TOKOMETER_")}
         self._state = tempfile.TemporaryDirectory()
         self.history_path = Path(self._state.name, "tokometer", "history.db")
-        usual = {"TOKOMETER_PORT": "0", "TOKOMETER_DEVICE": "cpu", "XDG_STATE_HOME": self._state.name}
+        usual = {"TOKOMETER_PORT": "0", "XDG_STATE_HOME": self._state.name}
+        self.arguments = arguments
+        self.cwd = cwd
+        self.given_env = env or {}
+        chosen = with_device(self.given_env)
+        self.device = chosen["TOKOMETER_DEVICE"]
+        self._patience = PATIENCE_SECONDS if self.device == "cpu" else GPU_PATIENCE_SECONDS
         self.process = subprocess.Popen(
             [*command, self.subcommand, *map(str, arguments)],
-            env=ours | usual | (env or {}),
+            env=ours | usual | chosen,
             stdin=stdin,
             stderr=subprocess.PIPE,
             text=True,
@@ -96,14 +106,14 @@ class Server:
 
     def line(self, text):
         """The first log line that holds this text, once there is one."""
-        wait_for(lambda: self.lines(text) or not self._reader.is_alive())
+        wait_for(lambda: self.lines(text) or not self._reader.is_alive(), self._patience)
         assert self.lines(text), "\n".join(self.log)
         return self.lines(text)[0]
 
     def listening(self):
         self.port = int(re.search(r"Listening on http://\S+:(\d+)", self.line("Listening on"))[1])
         self.url = f"http://127.0.0.1:{self.port}"
-        self.http = self.http or httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+        self.http = self.http or httpx.Client(base_url=self.url, timeout=self._patience, trust_env=False)
         return self
 
     def ready(self):
@@ -198,6 +208,16 @@ class Server:
 def serving(*arguments, **options):
     with Server(*arguments, **options) as server:
         yield server.ready()
+
+
+@contextmanager
+def on_cpu(server):
+    """This server if it runs on the CPU, or else a twin that does."""
+    if server.device == "cpu":
+        yield server
+    else:
+        with serving(*server.arguments, env=server.given_env | ON_CPU, cwd=server.cwd) as twin:
+            yield twin
 
 
 @contextmanager

@@ -55,18 +55,19 @@ def test_a_hang_up_aborts_and_frees_everything(smol, path, stream):
     assert 1 < line["generated"] == after["completion_tokens_total"] - before["completion_tokens_total"]
 
 
-def test_a_poll_inside_a_long_prefill_gives_its_speed(smol):
-    before, prompt = smol.idle()["requests"], random.Random(1).choices(range(1000, 9000), k=8000)
-    with smol.connection("/v1/completions", {"prompt": prompt}):
+def test_a_poll_inside_a_long_prefill_gives_its_speed(cpu_smol):
+    before, prompt = cpu_smol.idle()["requests"], random.Random(1).choices(range(1000, 9000), k=8000)
+    with cpu_smol.connection("/v1/completions", {"prompt": prompt}):
         during = wait_for(
             lambda: (
-                (r := smol.stats()["requests"])["prompt_tokens_total"] > before["prompt_tokens_total"] and r
+                (r := cpu_smol.stats()["requests"])["prompt_tokens_total"] > before["prompt_tokens_total"]
+                and r
             )
         )
     assert 0 < during["prompt_tokens_total"] - before["prompt_tokens_total"] < 8000
     assert during["prefill_seconds_total"] > before["prefill_seconds_total"]
     assert (during["running"], during["completion_tokens_total"]) == (1, before["completion_tokens_total"])
-    assert smol.idle()["requests"]["prompt_tokens_total"] - before["prompt_tokens_total"] < 8000
+    assert cpu_smol.idle()["requests"]["prompt_tokens_total"] - before["prompt_tokens_total"] < 8000
 
 
 def test_choices_share_one_request_and_one_prompt(smol):

@@ -12,7 +12,7 @@ import torch
 from tests.support.apis import error_message
 from tests.support.checkpoints import random_model, save
 from tests.support.embedders import MINILM, MS_MARCO, framing_tokenizer, random_network, save_embedder
-from tests.support.server import engine_paused, serving, wait_for
+from tests.support.server import engine_paused, on_cpu, serving, wait_for
 from tokometer.client.stream import first_model
 
 TEXTS = ["A cat sleeps on the sofa.", "A kitten naps on the couch.", "The bank raised its rates again."]
@@ -32,6 +32,13 @@ def server(chat_model):
         yield server
 
 
+@pytest.fixture(scope="module")
+def cpu_server(server):
+    """On a GPU, a vector's rounding depends on its batch."""
+    with on_cpu(server) as twin:
+        yield twin
+
+
 def vectors(server, given, **more):
     response = server.post(EMBEDDINGS, input=given, **more)
     assert response.status_code == 200, response.text
@@ -44,14 +51,14 @@ def scores(server, documents, query="Where does the cat sleep?", **more):
     return {result["index"]: result["relevance_score"] for result in response.json()["results"]}
 
 
-def test_the_clients_get_the_same_vectors(server):
-    ours = vectors(server, TEXTS)
+def test_the_clients_get_the_same_vectors(cpu_server):
+    ours = vectors(cpu_server, TEXTS)
     assert ours[0] @ ours[1] > 0.6 > 0.2 > ours[0] @ ours[2]
-    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none") as client:
+    with openai.OpenAI(base_url=f"{cpu_server.url}/v1", api_key="none") as client:
         response = client.embeddings.create(model=MINILM, input=TEXTS)
     assert [entry.embedding for entry in response.data] == ours.tolist()
     assert [entry.index for entry in response.data] == [0, 1, 2]
-    with ollama.Client(server.url) as client:
+    with ollama.Client(cpu_server.url) as client:
         embedded = client.embed(MINILM, TEXTS)
         np.testing.assert_allclose(embedded.embeddings, ours, atol=1e-6)
         np.testing.assert_allclose(client.embeddings(MINILM, TEXTS[0]).embedding, ours[0], atol=1e-4)
@@ -170,23 +177,23 @@ def test_a_server_without_an_embedder_says_how_to_get_one(scripted):
     assert f"such as {MINILM}" in scripted.post(EMBEDDINGS, input="a").json()["error"]["message"]
 
 
-def test_a_request_of_many_inputs_is_prefill_with_one_outcome_and_one_line(server):
-    vectors(server, "warm")
+def test_a_request_of_many_inputs_is_prefill_with_one_outcome_and_one_line(cpu_server):
+    vectors(cpu_server, "warm")
     names = ("prompt_tokens_total", "requests_total", "completion_tokens_total")
-    before = [server.by_model(name)[MINILM] for name in names]
+    before = [cpu_server.by_model(name)[MINILM] for name in names]
     texts = [TEXTS[number % 3] for number in range(402)]
-    response = server.post(EMBEDDINGS, input=texts)
+    response = cpu_server.post(EMBEDDINGS, input=texts)
     ours = np.array([entry["embedding"] for entry in response.json()["data"]])
     tokens = 134 * (9 + 10 + 9)
-    after = [server.by_model(name)[MINILM] for name in names]
+    after = [cpu_server.by_model(name)[MINILM] for name in names]
     assert [new - old for new, old in zip(after, before, strict=True)] == [tokens, 1, 0]
-    np.testing.assert_allclose(ours, np.tile(vectors(server, TEXTS), (134, 1)), atol=1e-4)
+    np.testing.assert_allclose(ours, np.tile(vectors(cpu_server, TEXTS), (134, 1)), atol=1e-4)
 
     request_id = response.headers["x-request-id"]
-    done = server.done(request_id)
-    assert len(server.lines(request_id)) == 1
+    done = cpu_server.done(request_id)
+    assert len(cpu_server.lines(request_id)) == 1
     assert (done["prompt"], done["generated"], done["decode"], done["finish"]) == (tokens, 0, 0, "stop")
-    assert server.http.get(f"/v1/requests/{request_id}").json()["expects_output"] is False
+    assert cpu_server.http.get(f"/v1/requests/{request_id}").json()["expects_output"] is False
     assert math.isclose(done["prefill"], response.json()["timings"]["prompt_ms"] / 1000, abs_tol=1e-3)
 
 

@@ -9,7 +9,7 @@ from PIL import ExifTags, Image
 from tests.support.apis import ask, error_message, request_body
 from tests.support.checkpoints import random_model, save
 from tests.support.multimodal import Qwen, data_url, encoded, file_of, picture
-from tests.support.server import serving
+from tests.support.server import on_cpu, serving
 
 QUESTION = "What does this picture show?"
 PATHS = ["/v1/chat/completions", "/v1/responses", "/v1/messages", "/api/chat"]
@@ -30,6 +30,13 @@ def server(qwen, tmp_path_factory):
     )
     with serving("--config", config) as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def cpu_server(server):
+    """A random model's words change with the least rounding, and a GPU's depends on the batch."""
+    with on_cpu(server) as twin:
+        yield twin
 
 
 def user(path, *sources, text=QUESTION):
@@ -55,29 +62,29 @@ def encoded_images(server):
     return sum(server.by_model("encoded_images_total").values())
 
 
-def test_every_api_and_its_client_gives_transformers_answer(server, qwen):
+def test_every_api_and_its_client_gives_transformers_answer(cpu_server, qwen):
     image = picture(70, 41)
     inputs = qwen.inputs([image, QUESTION])
     length = inputs["input_ids"].shape[1]
     tokens = qwen.model.generate(**inputs, max_new_tokens=12, do_sample=False)[0, length:]
     theirs = qwen.tokenizer.decode(tokens, skip_special_tokens=True)
-    assert reply_to(server, data_url(picture(70, 41, seed=9))) != theirs
+    assert reply_to(cpu_server, data_url(picture(70, 41, seed=9))) != theirs
 
-    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none") as client:
+    with openai.OpenAI(base_url=f"{cpu_server.url}/v1", api_key="none") as client:
         messages = [user(PATHS[0], data_url(image))]
         chat = client.chat.completions.create(model="any", messages=messages, max_tokens=12, temperature=0)
         assert (chat.choices[0].message.content, chat.usage.prompt_tokens) == (theirs, length)
         messages = [user(PATHS[1], data_url(image))]
         response = client.responses.create(model="any", input=messages, max_output_tokens=12, temperature=0)
         assert response.output_text == theirs
-    with anthropic.Anthropic(base_url=server.url, api_key="none") as client:
+    with anthropic.Anthropic(base_url=cpu_server.url, api_key="none") as client:
         messages = [user(PATHS[2], encoded(image))]
         message = client.messages.create(
             model="any", messages=messages, max_tokens=12, extra_body={"temperature": 0}
         )
         assert message.content[0].text == theirs
         assert client.messages.count_tokens(model="any", messages=messages).input_tokens == length
-    with ollama.Client(server.url) as client:
+    with ollama.Client(cpu_server.url) as client:
         options = {"temperature": 0, "num_predict": 12}
         assert client.chat("any", [user(PATHS[3], file_of(image))], options=options).message.content == theirs
         assert client.generate("any", QUESTION, images=[file_of(image)], options=options).response == theirs
@@ -143,20 +150,20 @@ def test_an_image_with_no_prompt_is_answered(server):
     assert server.post("/api/generate", **body).json()["eval_count"] == 1
 
 
-def test_a_photo_on_its_side_is_read_upright(server):
+def test_a_photo_on_its_side_is_read_upright(cpu_server):
     upright = picture(70, 41, seed=6)
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
     turned = file_of(upright.transpose(Image.Transpose.ROTATE_90), exif=exif)
-    assert reply_to(server, data_url(turned)) == reply_to(server, data_url(upright))
+    assert reply_to(cpu_server, data_url(turned)) == reply_to(cpu_server, data_url(upright))
 
 
-def test_base64_is_taken_as_tools_write_it(server):
+def test_base64_is_taken_as_tools_write_it(cpu_server):
     plain = encoded(picture(33, 35, seed=7))
     wrapped = "\r\n".join(plain[start : start + 76] for start in range(0, len(plain), 76)) + "\n"
     url_safe = plain.replace("+", "-").replace("/", "_").rstrip("=")
     spellings = [plain, wrapped, url_safe, f"data:image/jpeg;charset=utf-8;base64,{plain}"]
-    assert len({reply_to(server, each) for each in spellings}) == 1
+    assert len({reply_to(cpu_server, each) for each in spellings}) == 1
 
 
 def test_image_tokens_in_a_text_stay_text(server):

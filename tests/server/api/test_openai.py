@@ -25,15 +25,21 @@ def client(smol):
         yield client
 
 
+@pytest.fixture
+def cpu_client(cpu_smol):
+    with openai.OpenAI(base_url=f"{cpu_smol.url}/v1", api_key="none") as client:
+        yield client
+
+
 def test_any_model_name_is_served(client):
     assert [model.id for model in client.models.list()] == [client.models.retrieve("a/b").id] == [SMOL]
     reply = client.chat.completions.create(model="gpt-4o", messages=USER, max_tokens=2)
     assert openai.types.chat.ChatCompletion.model_validate(reply.to_dict()).model == SMOL
 
 
-def test_sampling_options(smol):
+def test_sampling_options(cpu_smol):
     def text(**options):
-        return smol.complete(
+        return cpu_smol.complete(
             **{"prompt": "A list of animals:", "temperature": 2, "seed": 1} | options
         ).json()["choices"][0]["text"]
 
@@ -52,12 +58,12 @@ def test_sampling_options(smol):
         ("/v1/responses", {"text": {"verbosity": "low"}}, "Answer briefly."),
     ],
 )
-def test_verbosity_is_a_line_in_the_system_prompt(smol, path, option, wish):
+def test_verbosity_is_a_line_in_the_system_prompt(cpu_smol, path, option, wish):
     def outcome(system, **more):
-        reply = smol.post(
+        reply = cpu_smol.post(
             path, **request_body(path, [{"role": "system", "content": system}, *USER], 4, False, **more)
         ).json()
-        return text_in(path, reply, False), smol.done(reply["id"])["prompt"]
+        return text_in(path, reply, False), cpu_smol.done(reply["id"])["prompt"]
 
     assert outcome("Be kind.", **option) == outcome(f"Be kind.\n\n{wish}")
 
@@ -91,7 +97,7 @@ def test_a_list_of_prompts_with_several_choices(client, smol):
     )
 
 
-def test_chat_logprobs(client):
+def test_chat_logprobs(cpu_client):
     options = {
         "model": "any",
         "messages": USER,
@@ -100,28 +106,28 @@ def test_chat_logprobs(client):
         "logprobs": True,
         "top_logprobs": 3,
     }
-    [choice] = client.chat.completions.create(**options).choices
+    [choice] = cpu_client.chat.completions.create(**options).choices
     assert (
         b"".join(bytes(entry.bytes) for entry in choice.logprobs.content).decode() == choice.message.content
     )
     for entry in choice.logprobs.content:
         assert (entry.top_logprobs[0].token, entry.top_logprobs[0].logprob) == (entry.token, entry.logprob)
         assert 0 < sum(math.exp(other.logprob) for other in entry.top_logprobs) <= 1
-    with client.chat.completions.stream(**options) as stream:
+    with cpu_client.chat.completions.stream(**options) as stream:
         streamed = stream.until_done().current_completion_snapshot.choices[0].logprobs.content
     assert [entry.token for entry in streamed] == [entry.token for entry in choice.logprobs.content]
 
 
-def test_echo_scores_a_prompt_like_transformers_even_when_it_is_cached(client, smol):
+def test_echo_scores_a_prompt_like_transformers_even_when_it_is_cached(cpu_client, cpu_smol):
     text = "The quick brown fox jumps over the lazy dog, and the café is shut. " * 3
-    tokens = smol.post("/tokenize", prompt=text).json()["tokens"]
+    tokens = cpu_smol.post("/tokenize", prompt=text).json()["tokens"]
     with torch.no_grad():
         logits = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)(
             torch.tensor([tokens])
         ).logits[0]
     expected = logits.log_softmax(-1)[range(len(tokens) - 1), tokens[1:]].tolist()
     for _ in range(2):
-        reply = client.completions.create(model="any", prompt=text, echo=True, logprobs=1, max_tokens=0)
+        reply = cpu_client.completions.create(model="any", prompt=text, echo=True, logprobs=1, max_tokens=0)
         [choice] = reply.choices
         assert (choice.text, choice.finish_reason, reply.usage.completion_tokens) == (text, "length", 0)
         assert choice.logprobs.token_logprobs[0] is None

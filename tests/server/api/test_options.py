@@ -257,7 +257,8 @@ def test_ollamas_version_is_one_that_codex_accepts(coder):
 
 def test_ollama_ps_finds_a_model_wholly_on_one_device(coder):
     [running] = coder.http.get("/api/ps").json()["models"]
-    assert running["size"] > running["size_vram"] == 0
+    assert running["size"] > 0
+    assert running["size_vram"] == (0 if coder.device == "cpu" else running["size"])
     assert ollama_memory(ModelFacts(weight_bytes=5, vram_bytes=8)) == {"size": 8, "size_vram": 8}
 
 

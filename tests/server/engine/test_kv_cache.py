@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.checkpoints import random_model, save
+from tests.support.devices import ON_CPU
 from tests.support.server import Server, serving
 
 TOKENS = 4096
@@ -17,7 +18,7 @@ def folder(tmp_path_factory):
 
 def served(folder, *options):
     """The memory that is set aside, the bytes that a short request reads, and its first token's score."""
-    with serving(folder, "--kv-cache-tokens", TOKENS, "--speculate", "off", *options) as server:
+    with serving(folder, "--kv-cache-tokens", TOKENS, "--speculate", "off", *options, env=ON_CPU) as server:
         reply = server.post(
             "/v1/completions", prompt=list(range(40)), max_tokens=1, temperature=0, logprobs=1
         )
@@ -42,17 +43,17 @@ def test_int8_saves_a_byte_of_each_number_and_hardly_changes_the_result(folder):
 def test_a_model_may_have_its_own_format_and_biased_keys_are_a_warning(tmp_path):
     save(random_model(attention_bias=True), tmp_path / "biased")
     (tmp_path / "config.toml").write_text('[[models]]\nname = "./biased"\nkv-cache = "int8"\n')
-    with serving("--config", tmp_path / "config.toml") as server:
+    with serving("--config", tmp_path / "config.toml", env=ON_CPU) as server:
         assert server.lines("This model's keys have a bias")
 
 
 def test_the_slow_path_refuses_it(tmp_path):
-    with Server(save(random_model("gpt_neox"), tmp_path), "--kv-cache", "int8") as server:
+    with Server(save(random_model("gpt_neox"), tmp_path), "--kv-cache", "int8", env=ON_CPU) as server:
         assert server.wait() == 1
         assert server.lines("this model cannot be served with --kv-cache int8")
 
 
 def test_kernels_that_cannot_keep_int8_refuse_it(folder):
-    with Server(folder, "--kv-cache", "int8", "--instruction-set", "reference") as server:
+    with Server(folder, "--kv-cache", "int8", "--instruction-set", "reference", env=ON_CPU) as server:
         assert server.wait() == 1
         assert server.lines("--kv-cache int8 needs the CPU's compiled kernels")

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from tests.support.devices import ON_CPU
 from tests.support.server import Server, serving
 
 
@@ -14,7 +15,7 @@ def folder(tiny_folder, tmp_path):
 
 def test_a_top_k_that_is_written_as_a_float_samples_as_the_integer_does(folder):
     (folder / "generation_config.json").write_text('{"do_sample": true, "top_k": 50.0}')
-    with serving(folder) as server:
+    with serving(folder, env=ON_CPU) as server:
         engine = server.engine
 
         def sample(**options):

@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from tests.support.checkpoints import random_model, save
+from tests.support.devices import ON_CPU
 from tests.support.server import gone, serving, stream_payloads, wait_for
 
 NAMES = ["ant", "bee", "cat", "dog"]
@@ -37,7 +38,7 @@ def patient(folder):
 @pytest.fixture(scope="module")
 def strict(folder):
     timeouts = ("--step-timeout", SHORT_TIMEOUT, "--client-timeout", SHORT_TIMEOUT)
-    with serving(*NAMES, *timeouts, cwd=folder) as server:
+    with serving(*NAMES, *timeouts, cwd=folder, env=ON_CPU) as server:
         yield server
 
 

@@ -6,7 +6,8 @@ from contextlib import ExitStack
 import pytest
 
 from tests.support.checkpoints import SMOL
-from tests.support.server import engine_paused, serving, wait_for
+from tests.support.devices import ON_CPU
+from tests.support.server import engine_paused, on_cpu, serving, wait_for
 
 MAX_BATCH = 4
 KEYS = {name: {"Authorization": f"Bearer {name}-secret"} for name in ("ann", "bob")}
@@ -28,6 +29,13 @@ def server(tiny_folder, tmp_path_factory):
     keys.write_text("ann = ann-secret\nbob = bob-secret\n")
     with serving(tiny_folder, "--max-batch", MAX_BATCH, "--api-key-file", keys) as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def cpu_server(server):
+    """On a GPU, a seeded reply may change with its batch."""
+    with on_cpu(server) as twin:
+        yield twin
 
 
 def order_of_ending(server, *requests):
@@ -71,13 +79,13 @@ def test_a_key_does_not_wait_for_the_queue_of_another(server):
     assert {12, 13} < set(order[:MAX_BATCH])
 
 
-def test_a_sequence_that_gave_up_its_slot_goes_on_with_the_same_reply(server):
+def test_a_sequence_that_gave_up_its_slot_goes_on_with_the_same_reply(cpu_server):
     body = ENDLESS | {"max_tokens": 3000, "n": MAX_BATCH, "temperature": 1, "seed": 7}
-    alone = server.post("/v1/completions", KEYS["ann"], **body).json()["choices"]
+    alone = cpu_server.post("/v1/completions", KEYS["ann"], **body).json()["choices"]
     with ThreadPoolExecutor(1) as pool:
-        crowded = pool.submit(server.post, "/v1/completions", KEYS["ann"], **body)
+        crowded = pool.submit(cpu_server.post, "/v1/completions", KEYS["ann"], **body)
         while not crowded.done():
-            server.post("/v1/completions", KEYS["bob"], prompt="Hi", max_tokens=1).raise_for_status()
+            cpu_server.post("/v1/completions", KEYS["bob"], prompt="Hi", max_tokens=1).raise_for_status()
     assert crowded.result().json()["choices"] == alone
 
 
@@ -86,7 +94,7 @@ def test_a_small_model_keeps_its_own_pace_beside_a_large_one(tiny_folder):
         return server.stats()["models"][name]["requests"]["decode_tokens_total"]
 
     small = str(tiny_folder)
-    with serving(SMOL, small, "--speculate", "off") as server, ExitStack() as clients:
+    with serving(SMOL, small, "--speculate", "off", env=ON_CPU) as server, ExitStack() as clients:
         for name in (small, SMOL):
             body = ENDLESS | {"model": name, "max_tokens": 60000}
             clients.enter_context(server.connection("/v1/completions", body))
@@ -100,7 +108,7 @@ def test_a_small_model_keeps_its_own_pace_beside_a_large_one(tiny_folder):
 def test_a_slow_model_still_prefills_in_large_chunks_beside_a_stream(tiny_folder, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(SLOW_STEPS)
     with (
-        serving(tiny_folder, "--speculate", "off", env={"PYTHONPATH": str(tmp_path)}) as server,
+        serving(tiny_folder, "--speculate", "off", env=ON_CPU | {"PYTHONPATH": str(tmp_path)}) as server,
         ExitStack() as clients,
     ):
         with engine_paused(server):  # so that the engine never sees a step that only decodes

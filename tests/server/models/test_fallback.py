@@ -6,6 +6,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.support.checkpoints import random_model, save
+from tests.support.devices import ON_CPU
 from tests.support.engines import Bench, load, order
 from tests.support.quantized import Mxfp4, quantize
 from tests.support.server import serving
@@ -123,7 +124,7 @@ def test_other_kinds_of_model_are_refused(tmp_path, model_type):
 
 
 def test_gpt2_is_served_and_booked_with_a_warning():
-    with serving(GPT2) as server:
+    with serving(GPT2, env=ON_CPU) as server:
         assert "WARNING" in server.line("slow path")
         tokens = server.post("/tokenize", prompt="The capital of France is").json()["tokens"]
         reply = server.complete(tokens, max_tokens=8).json()

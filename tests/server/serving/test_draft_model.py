@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.checkpoints import HYBRID, SMOL, byte_tokenizer, random_model, save
+from tests.support.devices import ON_CPU
 from tests.support.gguf import as_gguf
 from tests.support.server import serving
 from tokometer.engine.startup import start_engine
@@ -78,7 +79,7 @@ def test_a_server_takes_its_draft_model_from_a_config_file(tmp_path):
     large = save(random_model(num_hidden_layers=4), tmp_path / "large")
     small = save(random_model(num_hidden_layers=1), tmp_path / "small")
     (tmp_path / "config.toml").write_text('[[models]]\nname = "./large"\ndraft = "./small"\n')
-    with serving("--config", tmp_path / "config.toml") as server:
+    with serving("--config", tmp_path / "config.toml", env=ON_CPU) as server:
         assert server.complete(max_tokens=40, ignore_eos=True).json()["usage"]["completion_tokens"] == 40
         both = sum(facts_of(read(each)).weight_bytes for each in (large, small))
         assert server.metrics()["tokometer_model_weight_bytes",] == both

@@ -10,6 +10,7 @@ from click.testing import CliRunner
 
 from tests.support.apis import CHAT_PATHS, PATHS, ask, error_message, request_body
 from tests.support.checkpoints import HYBRID, random_model, save, save_scripted
+from tests.support.devices import ON_CPU
 from tests.support.server import Server, serving, wait_for
 from tokometer.cli import main
 
@@ -30,7 +31,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(folder):
-    with serving(*NAMES, "--memory", "700MB", cwd=folder) as server:
+    with serving(*NAMES, "--memory", "700MB", cwd=folder, env=ON_CPU) as server:
         server.at_start = SimpleNamespace(loaded=loaded(server), listed=server.http.get("/v1/models").json())
         yield server
 

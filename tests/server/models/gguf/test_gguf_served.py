@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 from tests.server.models.gguf.test_gguf_families import WHOLE_BLOCKS, tiny
 from tests.server.test_startup import refusal
 from tests.support.checkpoints import SMOL
+from tests.support.devices import ON_CPU
 from tests.support.engines import load
 from tests.support.gguf import as_gguf, quantise, smol_q8_0
 from tests.support.sentencepiece import sentencepiece_keys, trained
@@ -33,7 +34,7 @@ def smol_file(tmp_path_factory):
 def test_a_real_model_answers_from_the_file_alone(smol_file):
     chat = [{"role": "user", "content": QUESTION}]
     prompt = AutoTokenizer.from_pretrained(SMOL).apply_chat_template(chat, add_generation_prompt=True)
-    with serving(smol_file.name, "--quantize", "int4", cwd=smol_file.parent) as server:
+    with serving(smol_file.name, "--quantize", "int4", cwd=smol_file.parent, env=ON_CPU) as server:
         reply = server.chat(QUESTION, max_tokens=200).json()
         assert reply["choices"][0]["message"]["content"] == "The capital of France is Paris."
         assert reply["choices"][0]["finish_reason"] == "stop"
@@ -100,7 +101,9 @@ def test_bf16_is_budgeted_by_what_it_takes_once_it_is_packed(tmp_path):
 
 
 def test_a_refusal_for_memory_suggests_only_what_would_help(tmp_path, smol_file):
-    said = refusal(smol_file, "--memory", "300MB")
+    said = refusal(smol_file, "--memory", "300MB", env=ON_CPU)
     assert re.fullmatch(r"the model needs 0\.4 GB .*; try a file of fewer bits, or a smaller model", said)
     floats = as_gguf(tiny("llama")).save(tmp_path / "model.gguf")
-    assert refusal(floats, "--memory", "200MB").endswith("try --quantize int8 or int4, or a smaller model")
+    assert refusal(floats, "--memory", "200MB", env=ON_CPU).endswith(
+        "try --quantize int8 or int4, or a smaller model"
+    )
