@@ -1,8 +1,10 @@
-"""Hands freed memory back to the system."""
+"""Hands freed memory back to the system, and keeps the garbage collector from needless work."""
 
 import asyncio
 import ctypes
 import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 WORTH_TRIMMING_BYTES = 32 << 20
 TRIM_DELAY_SECONDS = 2
@@ -22,6 +24,17 @@ def map_large_blocks() -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(M_MMAP_THRESHOLD, LARGE_BLOCK_BYTES)
         mallopt(M_TRIM_THRESHOLD, 2 * LARGE_BLOCK_BYTES)
+
+
+@contextmanager
+def long_lived_objects() -> Iterator[None]:
+    """For a large import. The collector would walk its objects again and again, and find few to free."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def trim_heap() -> None:

@@ -15,6 +15,7 @@ from tokometer_exporter.summary import Summary
 
 from ..errors import not_ready, shutting_down
 from ..generation import Capability, Chat, Generation
+from ..heap import long_lived_objects
 from ..pooling import PoolingRequest
 from ..settings import Settings
 from ..waiting import wait_until
@@ -56,7 +57,8 @@ class RequestInfo:
 
 
 def create_reader(settings: Settings) -> "ModelReader":
-    from .model import ModelReader  # puts off PyTorch, so that /health answers while it is imported
+    with long_lived_objects():
+        from .model import ModelReader  # puts off PyTorch, so that /health answers while it is imported
 
     return ModelReader(settings)
 
