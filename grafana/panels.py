@@ -1,5 +1,6 @@
 """The kinds of panel. None can be made without a description and a unit."""
 
+import re
 from collections.abc import Mapping, Sequence
 from string import ascii_uppercase
 from typing import TypeVar
@@ -129,12 +130,18 @@ def stacked(
     return lines(title, description, unit, queries, width).stacking(stacking).line_width(1).fill_opacity(50)
 
 
+def display_name(legend: str) -> str:
+    """The legend, in the syntax of a field's display name."""
+    return re.sub(r"\{\{(\w+)\}\}", r"${__field.labels.\1}", legend)
+
+
 def bars(
     title: str, description: str, unit: str, legend: str, expression: str, width: int = 8
 ) -> bargauge.Panel:
     return (
         framed(bargauge.Panel(), title, description, unit, width, 8)
         .with_target(query(expression, legend).instant())
+        .display_name(display_name(legend))  # without one, Grafana hides the name of a sole bar
         .reduce_options(last_value())
         .orientation(kinds.VizOrientation.HORIZONTAL)
         .display_mode(kinds.BarGaugeDisplayMode.BASIC)

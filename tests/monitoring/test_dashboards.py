@@ -45,6 +45,16 @@ def test_each_panel_has_a_unit_and_a_description_and_follows_the_variables():
             assert ":tokometer_" not in expression, f"{name} needs a recording rule"
 
 
+def test_a_bar_gauge_with_one_series_keeps_its_label():
+    """Grafana shows a sole bar's name only if the field has a display name."""
+    gauges = {name: panel for name, panel in PANELS.items() if panel["type"] == "bargauge"}
+    shown = {name: panel["fieldConfig"]["defaults"]["displayName"] for name, panel in gauges.items()}
+    assert shown["capacity: KV cache capacity"] == "${__field.labels.instance} ${__field.labels.model}"
+    for name, panel in gauges.items():
+        [target] = panel["targets"]
+        assert shown[name].replace("}", "}}").replace("${__field.labels.", "{{") == target["legendFormat"]
+
+
 def test_the_data_source_knows_the_scrape_interval_and_links_exemplars():
     provisioned = yaml.safe_load((ROOT / "grafana/provisioning/datasources/prometheus.yml").read_text())
     [settings] = [source["jsonData"] for source in provisioned["datasources"]]
