@@ -19,6 +19,17 @@ LEAST_HISTORY_MB = 5
 SIZE = re.compile(r"(?P<number>\d{1,9}(?:\.\d+)?) ?(?P<prefix>[MGT])(?P<binary>I?)B?")
 SWITCH_WORDS = ("on", "off", "true", "false", "yes", "no", "none", "0", "1")
 PREFIX_POWERS = {"M": 2, "G": 3, "T": 4}
+SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://\S+:\d+")
+
+
+class Option(click.Option):
+    """Kubernetes sets NAME_PORT to the address of each Service. Such a variable counts as unset."""
+
+    def resolve_envvar_value(self, ctx: click.Context) -> str | None:
+        value = super().resolve_envvar_value(ctx)
+        if value and str(self.envvar).endswith("_PORT") and SERVICE_LINK.fullmatch(value):
+            return None
+        return value
 
 
 class Names(click.types.StringParamType):
@@ -86,7 +97,7 @@ def variable(flag: str) -> str:
 
 def option(flag: str, help: str, **more: Any) -> click.Option:
     name = flag.partition("/")[0]
-    return click.Option([flag], envvar=variable(name), show_default=True, show_envvar=True, help=help, **more)
+    return Option([flag], envvar=variable(name), show_default=True, show_envvar=True, help=help, **more)
 
 
 def setting(owner: type, flag: str, help: str, **more: Any) -> click.Option:
