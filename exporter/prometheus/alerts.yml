@@ -71,6 +71,13 @@ groups:
           summary: "{{ $labels.instance }} has not been able to write its history for 5 minutes."
           runbook: docs/runbook.md#tokometerhistoryunwritable
 
+      - alert: TokometerGpuFallback
+        expr: tokometer_gpu_fallback == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model }} on {{ $labels.instance }} fell back to {{ $labels.to }} as it loaded."
+          runbook: docs/runbook.md#tokometergpufallback
+
   - name: tokometer-load
     rules:
       - alert: TokometerQueueGrowing

@@ -12,7 +12,7 @@ from .gpus import GpuMeter
 from .histogram import Histogram
 from .host import EnergyMeter, ProcessMeter
 from .ledger import NO_MODEL, Ledger
-from .records import Outcome, ratio
+from .records import Fallback, Outcome, ratio
 from .refusals import REASONS
 from .starvation import EngineMeter, ThrottleMeter, stolen_seconds
 
@@ -38,6 +38,11 @@ class Sources:
     throttling: ThrottleMeter = field(default_factory=ThrottleMeter)
     dropped_log_lines: Callable[[], int] | None = None
     history: HistoryHealth | None = None
+
+    @property
+    def gpu_uuids(self) -> list[str]:
+        """Of the GPUs that any model has loaded on."""
+        return sorted({books.facts.gpu_uuid for books in self.ledger.books.values()} - {""})
 
 
 Value = float | Histogram
@@ -139,7 +144,7 @@ def of_history(kind: Kind, name: str, source: str, help: str) -> Metric:
 
 def per_gpu(kind: Kind, name: str, sensor: Callable[[GpuMeter, str], float | None], help: str) -> Metric:
     def read(sources: Sources) -> Samples:
-        for uuid in sorted({books.facts.gpu_uuid for books in sources.ledger.books.values()} - {""}):
+        for uuid in sources.gpu_uuids:
             if (value := sensor(sources.gpus, uuid)) is not None:
                 yield (uuid,), value
 
@@ -198,6 +203,12 @@ def setup_info(sources: Sources) -> Samples:
                 (books.model, books.setup, facts.version, facts.weights, facts.device, str(facts.threads)),
                 1,
             )
+
+
+def fallbacks(sources: Sources) -> Samples:
+    for books in sources.ledger.books.values():
+        for fallback in get_args(Fallback):
+            yield (books.model, fallback), int(books.facts.fallback == fallback)
 
 
 def joules(sources: Sources) -> Samples:
@@ -476,6 +487,13 @@ SERVER = (
 )
 
 GPU = (
+    Metric(
+        "gauge",
+        "gpu_fallback",
+        "1 if the model's last load failed on the GPU, and went on with `to`: cpu or no_graphs.",
+        ("model", "to"),
+        fallbacks,
+    ),
     per_gpu("gauge", "memory_used_bytes", GpuMeter.used_bytes, "Memory that all programs hold on the GPU."),
     per_gpu("gauge", "memory_capacity_bytes", GpuMeter.total_bytes, "Memory that the GPU has."),
     per_gpu(

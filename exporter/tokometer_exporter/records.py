@@ -13,6 +13,8 @@ from .figures import Watched
 Finish = Literal["stop", "length", "tool_calls", "aborted", "failed"]
 Outcome = Literal["completed", "aborted", "failed", "refused"]
 Phase = Literal["prefill", "decode"]
+Memory = Literal["host", "gpu"]  # a GPU with unified memory has the host's
+Fallback = Literal["cpu", "no_graphs"]  # what a model goes on with, when its start on a GPU has failed
 
 CUT_OFF: tuple[Finish, ...] = ("aborted", "failed")  # the finishes of a request that did not complete
 TRACEPARENT = re.compile(
@@ -61,6 +63,8 @@ class ModelFacts:
     max_batch: int = 0
     prefill_chunk: int = 0
     total_window_pages: int = 0  # of the layers that have a sliding window
+    memory: Memory = "host"  # which `reserved_bytes` and `budget_bytes` are of
+    fallback: Fallback | None = None
 
 
 @dataclass(frozen=True)

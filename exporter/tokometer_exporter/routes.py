@@ -79,6 +79,7 @@ def metrics_route(sources: Sources, metrics: Sequence[Metric] = METRICS) -> Rout
     collector = LedgerCollector(sources, metrics)
 
     async def endpoint(request: Request) -> Response:
+        await sources.gpus.sample(sources.gpu_uuids)
         page, content_type = collector.render(request.headers.get("accept", ""))
         return Response(page, headers={"Content-Type": content_type})
 

@@ -1,6 +1,6 @@
 """Weights that a file holds already quantised, in GGML's blocks.
 
-The gguf package is imported where it is used, so that the back ends run other weights without it.
+The gguf package is imported where it is used, so that the GPU's back end runs without it.
 """
 
 from collections.abc import Sequence
@@ -16,12 +16,25 @@ if TYPE_CHECKING:
     from gguf import GGMLQuantizationType
 
 FLOAT_FORMATS = MappingProxyType({torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"})
-# Every back end multiplies these as they are. They are GGML's names, in lower case.
-BLOCK_FORMATS = (
-    *("q8_0", "q4_0", "q4_1", "q5_0", "q5_1"),
-    *("q2_k", "q3_k", "q4_k", "q5_k", "q6_k"),
-    *("iq4_nl", "iq4_xs", "mxfp4"),
+# Every back end multiplies these as they are. GGML's names in lower case, with a block's weights and bytes.
+_BLOCK_SIZES = MappingProxyType(
+    {
+        "q8_0": (32, 34),
+        "q4_0": (32, 18),
+        "q4_1": (32, 20),
+        "q5_0": (32, 22),
+        "q5_1": (32, 24),
+        "q2_k": (256, 84),
+        "q3_k": (256, 110),
+        "q4_k": (256, 144),
+        "q5_k": (256, 176),
+        "q6_k": (256, 210),
+        "iq4_nl": (32, 18),
+        "iq4_xs": (256, 136),
+        "mxfp4": (32, 17),
+    }
 )
+BLOCK_FORMATS = tuple(_BLOCK_SIZES)
 Q8_LARGEST = 127
 
 
@@ -33,6 +46,8 @@ def ggml_type(format: str) -> "GGMLQuantizationType":
 
 def block_size(format: str) -> tuple[int, int]:
     """The weights in one block, and its bytes."""
+    if format in _BLOCK_SIZES:
+        return _BLOCK_SIZES[format]
     import gguf
 
     return gguf.GGML_QUANT_SIZES[ggml_type(format)]

@@ -26,6 +26,7 @@ from .interface import (
     Norm,
     Quantization,
     Sampling,
+    Table,
 )
 from .memory import Arena, map_bytes, round_up
 
@@ -145,6 +146,14 @@ class CpuKernels(Kernels):
         inputs = 1024  # whole blocks of every format
         nbytes = self._runtime.packed_bytes(self._native_format(format), _native.PANEL, inputs)
         return 8 * nbytes / (_native.PANEL * inputs)
+
+    def tables(self, matrix: Matrix) -> list[Table]:
+        tables = []
+        first = 0
+        for part in parts_of(matrix):
+            tables.append(Table(assembled([part], matrix.inputs, bias=None, gate=None), first + part.order))
+            first += part.outputs
+        return tables
 
     def export(self, matrix: Matrix) -> Tensor:
         [part] = parts_of(matrix)

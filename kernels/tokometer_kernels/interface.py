@@ -40,6 +40,13 @@ class Matrix:
     gate: Gate | None
 
 
+class Table(NamedTuple):
+    """The rows of a matrix that have one format, in a form that `Kernels.embed` can look them up in."""
+
+    matrix: Matrix
+    rows: Tensor  # which row of the whole matrix each of its own is. Padding may repeat one, after itself.
+
+
 @dataclass(frozen=True)
 class Norm:
     """An RMS norm."""
@@ -179,6 +186,9 @@ class Sampling(NamedTuple):
     draw: float  # uniform in [0, 1)
 
 
+GREEDY = Sampling(temperature=0, top_k=0, top_p=1, min_p=0, draw=0)
+
+
 def check_activation(matrix: Matrix, activation: Activation | None) -> None:
     if activation and matrix.gate:
         raise ValueError("a gated matrix takes no other activation")
@@ -221,6 +231,10 @@ class Kernels(ABC):
             return QUANTIZED_BITS[format]
         weights, nbytes = block_size(format)
         return 8 * nbytes / weights
+
+    def tables(self, matrix: Matrix) -> list[Table]:
+        """For reading its weights back. Its bias is in the order of these tables' rows."""
+        return [Table(matrix, torch.arange(matrix.outputs))]
 
     def export(self, matrix: Matrix) -> Tensor:
         """The bytes of an int8 or int4 matrix of one part, on the CPU, without its bias. Needs a `layout`."""

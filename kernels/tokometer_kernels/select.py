@@ -1,7 +1,7 @@
 """Chooses a back end, and warns when it is a slow one."""
 
 import logging
-from subprocess import SubprocessError
+import warnings
 from typing import Literal
 
 import torch
@@ -19,6 +19,10 @@ else:
 log = logging.getLogger("tokometer.kernels")
 
 
+class NoGpu(ValueError):
+    """PyTorch sees no GPU, and knows of nothing wrong."""
+
+
 def select_kernels(
     threads: int,
     instruction_set: str | None = None,
@@ -32,9 +36,11 @@ def select_kernels(
                 "--instruction-set chooses among the CPU's kernels, so it rules out --device cuda"
             )
         return cuda_kernels(weights)
-    if device == "auto" and not instruction_set and has_gpu():
+    if device == "auto" and not instruction_set:
         try:
             return cuda_kernels(weights)
+        except NoGpu:
+            pass
         except ValueError as error:
             log.warning("Using the CPU, which is many times slower: %s", error)
     return cpu_kernels(threads, instruction_set)
@@ -44,20 +50,33 @@ def has_gpu() -> bool:
     return bool(torch.version.cuda) and torch.cuda.is_available()  # ROCm builds answer to "cuda" too
 
 
+def require_gpu() -> None:
+    """Raises ValueError with what is wrong with the driver, which PyTorch tells only in a warning."""
+    with warnings.catch_warnings(record=True) as complaints:
+        warnings.simplefilter("always")
+        if has_gpu():
+            return
+    if complaints:
+        complaint, _, _ = str(complaints[0].message).partition(" (Triggered internally")
+        raise ValueError(f"CUDA cannot be used: {complaint}")
+    reason = "no NVIDIA GPU is visible" if torch.version.cuda else "this PyTorch was built without it"
+    raise NoGpu(f"CUDA cannot be used: {reason}")
+
+
 def cuda_kernels(weights: torch.dtype) -> Kernels:
-    if not has_gpu():
-        reason = "no NVIDIA GPU is visible" if torch.version.cuda else "this PyTorch was built without it"
-        raise ValueError(f"CUDA cannot be used: {reason}")
+    """Raises ValueError."""
+    require_gpu()
     try:
         # These import Triton, which is slow to load and which a machine with no GPU may lack.
         from .cuda.backend import CudaKernels
         from .cuda.gpu import find_gpu
 
-        gpu = find_gpu()
-    except (ImportError, RuntimeError, SubprocessError) as error:
+        with warnings.catch_warnings(action="ignore"):  # PyTorch warns of an old GPU, which is refused here
+            gpu = find_gpu()
+    except Exception as error:  # Triton raises many kinds, and asserts that it has found libcuda
         raise ValueError(
             f"CUDA cannot be used: {error} (it needs an Ampere or later GPU, Triton 3.6 or later, "
-            "a C compiler and Python's headers)"
+            "the driver's libcuda.so.1, a C compiler and Python's headers)"
         ) from error
     # By default, cuBLAS may add up the parts of a split product in 16 bits.
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False

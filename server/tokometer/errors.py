@@ -5,6 +5,7 @@ import reprlib
 from tokometer_exporter.errors import CLIENT_LEFT as CLIENT_LEFT
 from tokometer_exporter.errors import RequestError as RequestError
 from tokometer_exporter.errors import StartupError as StartupError
+from tokometer_exporter.records import Memory
 
 QUOTED_CHARACTERS = 200  # the most of a client's own text that a message repeats
 
@@ -12,9 +13,10 @@ QUOTED_CHARACTERS = 200  # the most of a client's own text that a message repeat
 class ShortOfMemory(StartupError):
     """A model would fit if others were unloaded."""
 
-    def __init__(self, needed_bytes: int) -> None:
+    def __init__(self, needed_bytes: int, memory: Memory = "host") -> None:
         super().__init__(f"the model needs {needed_bytes / 1e9:.1f} GB of memory, and other models hold it")
         self.needed_bytes = needed_bytes
+        self.memory = memory
 
 
 def drop_traceback(error: BaseException | None) -> None:

@@ -20,12 +20,22 @@ def prepare_process(settings: Settings) -> None:
     map_large_blocks()
     # The event loop gives up the GIL at each system call. A busy thread would keep it for 5 ms every time.
     sys.setswitchinterval(SWITCH_SECONDS)
+    prepare_libraries()
+
+
+def prepare_libraries() -> None:
+    """Before they are imported."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads would take the engine's cores
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 
 
-def raise_open_file_limit() -> None:
-    """Each connection takes a descriptor, and the usual soft limit is 1,024."""
+def open_file_limit() -> int:
+    """The soft limit that a server sets. Each connection takes a descriptor, and the usual is 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = OPEN_FILES_WITHOUT_A_HARD_LIMIT if hard == resource.RLIM_INFINITY else min(hard, MOST_OPEN_FILES)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    return max(soft, wanted)
+
+
+def raise_open_file_limit() -> None:
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (open_file_limit(), hard))

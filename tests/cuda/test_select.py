@@ -52,8 +52,11 @@ def test_the_kv_cache_takes_most_of_a_gpu_unless_a_batch_could_not_fill_it():
         longest_unsplit=0,
         **NO_WINDOW,
     )
-    assert 70e9 < fit(llama, EngineSettings(device="cuda"), 16 * 10**9, 80 * 10**9).nbytes < 75e9
     assert (
-        fit(llama, EngineSettings(device="cuda", context=4096), 16 * 10**9, 80 * 10**9).pages * 16
+        70e9 < fit(llama, EngineSettings(device="cuda"), 16 * 10**9, 80 * 10**9, memory="gpu").nbytes < 75e9
+    )
+    assert (
+        fit(llama, EngineSettings(device="cuda", context=4096), 16 * 10**9, 80 * 10**9, memory="gpu").pages
+        * 16
         == 40 * 4096
     )

@@ -40,6 +40,7 @@ class Bench:
         options.setdefault("state_slots", 24 if model.config.state_bytes else 0)
         options.setdefault("window_pages", pages if model.config.window else 0)
         self.engine = Engine(model, pages, self.reports.append, **options)
+        self.engine.record_graphs()
 
     def run(self, *orders):
         """Each order's progress, once all have ended."""

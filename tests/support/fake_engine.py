@@ -85,9 +85,13 @@ class FakeEngine:
                 loop.call_soon(self._end, sequence, "aborted", [])
             case config:
                 self.name = config.path.name
-                loop.call_later(0.5, self.say, Loading(0.5))
-                if not self._hangs:
-                    loop.call_later(1, self.say, self._answer(config.allowance))
+                self.load(config)
+
+    def load(self, config, memory="host"):
+        loop = asyncio.get_running_loop()
+        loop.call_later(0.5, self.say, Loading(0.5))
+        if not self._hangs:
+            loop.call_later(1, self.say, self._answer(config.allowances[memory], memory))
 
     def cpu_seconds(self):
         return asyncio.get_running_loop().time() if self.computing else 0
@@ -119,22 +123,23 @@ class FakeEngine:
         if self.orders.pop(sequence, None):
             self.report(progress=[Progress(sequence, tokens=tokens, finish=finish)])
 
-    def _answer(self, allowance):
+    def _answer(self, allowance, memory):
         if self._refusal:
             return CannotStart(self._refusal)
         if allowance.taken + self._nbytes > allowance.budget:
-            return CannotStart("short of memory", needed_bytes=self._nbytes)
+            return CannotStart("short of memory", needed_bytes=self._nbytes, memory=memory)
         sizes = {
             "reserved_bytes": self._nbytes,
             "least_bytes": self._nbytes,
             "budget_bytes": allowance.budget,
         }
-        return Ready(ModelFacts(ctx=self._ctx, **sizes))
+        return Ready(ModelFacts(ctx=self._ctx, memory=memory, **sizes))
 
 
 class FakeEngines(list):
     """Every engine that was spawned, oldest first. The attributes say how the next ones behave."""
 
+    kind = FakeEngine
     nbytes = 1
     ctx = 100
     refusal = None
@@ -146,7 +151,7 @@ class FakeEngines(list):
         if self.spawn_error:
             raise self.spawn_error
         self.most_at_once = max(self.most_at_once, 1 + sum(not engine.gone for engine in self))
-        self.append(FakeEngine(len(self) + 1, self.nbytes, self.ctx, self.refusal, self.hangs))
+        self.append(self.kind(len(self) + 1, self.nbytes, self.ctx, self.refusal, self.hangs))
         return self[-1]
 
     @property

@@ -21,8 +21,8 @@ STEP_TIMEOUT = 20
 class Reader:
     """Gives the same tiny model under any name."""
 
-    def __init__(self, folder):
-        self._model = ModelReader(Settings()).read("model", folder)
+    def __init__(self, folder, device="auto"):
+        self._model = ModelReader(Settings(engine=EngineSettings(device=device))).read("model", folder)
 
     def download(self, name, on_progress):
         return [Path(name)]

@@ -275,3 +275,22 @@ tests:
       - alertname: TokometerHistoryUnwritable
         eval_time: 8m
         exp_alerts: []
+
+  - name: a model fails on the GPU, and its next load succeeds there
+    interval: 1m
+    input_series:
+      - series: tokometer_gpu_fallback{instance="a", model="m", to="cpu"}
+        values: 0 1 1 0
+      - series: tokometer_gpu_fallback{instance="a", model="m", to="no_graphs"}
+        values: 0x3
+    alert_rule_test:
+      - alertname: TokometerGpuFallback
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, model: m, to: cpu}
+            exp_annotations:
+              summary: m on a fell back to cpu as it loaded.
+              runbook: docs/runbook.md#tokometergpufallback
+      - alertname: TokometerGpuFallback
+        eval_time: 3m
+        exp_alerts: []

@@ -21,6 +21,7 @@ from ..interface import (
     Norm,
     Quantization,
     Sampling,
+    Table,
     check_activation,
 )
 from .attention import attend
@@ -30,7 +31,7 @@ from .experts import Bank, bank_of, mix
 from .gpu import Gpu
 from .graphs import Recorder
 from .linear import multiply
-from .matrices import assembled, export_part, floats_joined, pack_part, restore_part
+from .matrices import assembled, export_part, floats_joined, pack_part, parts_of, restore_part
 from .pointwise import pointwise
 from .rowwise import layer_norm, normalise
 from .sampling import sample
@@ -71,6 +72,11 @@ class CudaKernels(Kernels):
             return self.dtype.itemsize * 8
         layout = layout_of(format)
         return layout.bits_per_weight if layout else super().bits_per_weight(format)
+
+    def tables(self, matrix: Matrix) -> list[Table]:
+        parts = parts_of(matrix)
+        rows = torch.arange(matrix.outputs).split([part.outputs for part in parts])
+        return list(map(Table, parts, rows))
 
     def export(self, matrix: Matrix) -> Tensor:
         return export_part(matrix)

@@ -2,19 +2,19 @@
 
 import gc
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from tokometer_kernels.interface import Sampling
+from tokometer_kernels.interface import GREEDY, PAGE_SIZE
 
 from ..models.config import CacheSizes
 from ..models.decoder import Decoder
 from ..models.encoder import Encoder
-from .runner import Runner, carve_batch
-from .sequence import NO_SLOT
+from .runner import Embed, GraphTrial, Runner, carve_batch
+from .sequence import NO_SLOT, Chunk, Sequence
 
 LEAST_GRAPH_ROWS = 32  # so that a small batch still has a graph for its drafts
 BUCKET_STEP = 8
@@ -37,6 +37,8 @@ class DeviceRunner(Runner):
 
     The host writes each batch to pinned memory, and `run` returns before the device has read it. So the
     caller must wait for the device before it calls `cost` or runs the next step.
+
+    It has graphs once `record_graphs` has been called, and only if `graphs` allows them.
     """
 
     def __init__(
@@ -52,24 +54,40 @@ class DeviceRunner(Runner):
         self._batch = carve_batch(self._uploaded, max_rows, max_sequences, self._axes, self._windows)
         if model.experts_read is not None:
             self._experts_read = torch.zeros(1, dtype=torch.int32, pin_memory=self._written.is_pinned())
-        self._buckets = buckets(min(max_rows, max(LEAST_GRAPH_ROWS, 2 * max_sequences))) if graphs else []
+        self._max_sequences = max_sequences
+        self._largest_graph = min(max_rows, max(LEAST_GRAPH_ROWS, 2 * max_sequences)) if graphs else 0
+        self._buckets: list[int] = []
+        self._graphs: dict[int, Callable[[], None]] = {}
 
+    def record_graphs(self) -> None:
+        sizes = buckets(self._largest_graph) if self._largest_graph else []
         gc.collect()  # freeing an old graph while a new one is recorded would break the recording
-        # The batch is all zeros, which is all padding, so running it changes no cache. The largest graph
-        # comes first, and the others fit in its memory.
-        self._graphs = {
-            rows: model.kernels.capture(self._forward(rows, min(rows, max_sequences), rows))
-            for rows in reversed(self._buckets)
-        }
+        self._uploaded.zero_()  # which is all padding, so running it changes no cache
+        for rows in reversed(sizes):  # the smaller graphs fit in the memory of the largest
+            self._graphs[rows] = self._model.kernels.capture(self._padded_forward(rows))
+        self._buckets = sizes
 
-    def warm_up(self) -> None:
+    def try_graphs(self) -> Iterator[GraphTrial]:
+        """Takes a short prompt through each graph. It overwrites the first page and slot of the caches."""
+        config = self._model.config
+        for bucket, graph in self._graphs.items():
+            rows = min(bucket, PAGE_SIZE, config.positions)
+            tokens = [(bucket + row) % config.vocabulary for row in range(rows)]  # unlike the last trial's
+            sequence = Sequence(0, tokens, pages=[0], window_pages=[0], saves={rows: 0})
+            self._write([Chunk(sequence, 0, tokens, drafts=[], decoding=False)], wanted=[rows])
+            self._pad(rows, 1, rows, bucket)
+            replayed = self._logits_of(graph, rows)
+            yield GraphTrial(bucket, replayed, launched=self._logits_of(self._padded_forward(bucket), rows))
+
+    def warm_up(self, embed: Embed | None = None) -> None:
         """Compile every kernel that a step can launch. Each serves a range of rows that spans a doubling."""
         self._uploaded.zero_()
         for rows in {min(1 << power, self.max_rows) for power in range(self.max_rows.bit_length() + 1)}:
             self._warm_up_rows(rows)
+            if embed:
+                embed(self._view(rows, sequences=1, sampled=rows))
         if self._model.head:
-            greedy = Sampling(temperature=0, top_k=0, top_p=1, min_p=0, draw=0)
-            self._model.kernels.sample(self.buffers.logits[:1], [greedy])
+            self._model.kernels.sample(self.buffers.logits[:1], [GREEDY])
 
     def _warm_up_rows(self, rows: int) -> None:
         model = self._model
@@ -84,6 +102,14 @@ class DeviceRunner(Runner):
             )
         elif not model.head:
             model.run_blocks(batch, self._caches, self.buffers)
+
+    def _padded_forward(self, bucket: int) -> Callable[[], None]:
+        return self._forward(bucket, min(bucket, self._max_sequences), bucket)
+
+    def _logits_of(self, forward: Callable[[], None], rows: int) -> Tensor:
+        logits = self.buffers.logits[:rows].zero_()
+        self._dispatch(forward, sequences=1)
+        return logits.to("cpu", copy=True)
 
     def _launch(self, rows: int, sequences: int, sampled: int) -> Tensor:
         bucket = bisect_left(self._buckets, rows)

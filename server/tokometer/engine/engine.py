@@ -68,16 +68,19 @@ class Engine(StepLoop):
         self._tasks: dict[int, Task] = {}
         sizes = CacheSizes(pages, state_slots, window_pages)
         proposers: list[Proposer] = []
+        self.runners: list[Runner] = []  # the model's and the drafter's, if they run on our kernels
         runner: Runner | FallbackRunner
         if isinstance(model, FallbackModel):
             runner = FallbackRunner(model)
         else:
             max_rows = most_rows(model.config, prefill_chunk, max_batch)
             runner = new_runner(model, sizes, max_rows, max_batch, graphs)
+            self.runners.append(runner)
             if speculate:
                 proposers.append(NgramProposer())
             if drafter:
                 own = new_drafter(drafter, model, pages, max_batch, graphs)
+                self.runners.append(own.runner)
                 proposers.append(LearnedProposer(own, model.config.vocabulary, peaks, clock))
         self._speculator = Speculator(proposers)
         cache = new_cache(model.config, sizes, prefill_chunk, share_pages=isinstance(model, Decoder))
@@ -86,6 +89,11 @@ class Engine(StepLoop):
     def warm_up(self) -> None:
         super().warm_up()
         self._speculator.warm_up()
+
+    def record_graphs(self) -> None:
+        """Until this is called, a GPU launches the kernels of every step one by one."""
+        for runner in self.runners:
+            runner.record_graphs()
 
     def step(self) -> None:
         images = self._images

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tokometer_kernels.interface import GREEDY
+
 from ..models.fallback import FallbackModel
 from .sequence import Chunk, Sequence
 
@@ -25,7 +27,9 @@ class FallbackRunner:
         return torch.cat([self._logits(chunk, count) for chunk, count in zip(chunks, wanted, strict=True)])
 
     def warm_up(self) -> None:
-        """transformers compiles nothing."""
+        """transformers compiles nothing, but a GPU's sampler is one of our kernels."""
+        kernels = self._model.kernels
+        kernels.sample(torch.zeros(1, self._model.config.vocabulary, device=kernels.device), [GREEDY])
 
     def cost(self, chunks: list[Chunk], sampled: int) -> tuple[int, int]:
         """An estimate, since the shapes are transformers' own: every weight serves every token."""

@@ -43,8 +43,8 @@ def available_memory(root: Path = Path("/")) -> int:
     return min(available)
 
 
-def usable_cores(root: Path = Path("/"), affinity: set[int] | None = None) -> int:
-    """Physical cores within the affinity mask, and no more than a CPU quota pays for in full."""
+def physical_cores(root: Path = Path("/"), affinity: set[int] | None = None) -> int:
+    """Those within the affinity mask."""
     if affinity is None and not hasattr(os, "sched_getaffinity"):
         return psutil.cpu_count(logical=False) or 1
     cores = set()
@@ -52,10 +52,22 @@ def usable_cores(root: Path = Path("/"), affinity: set[int] | None = None) -> in
         topology = root / f"sys/devices/system/cpu/cpu{cpu}/topology"
         siblings = tuple(read_words(topology, "thread_siblings_list"))  # the same for each thread of a core
         cores.add(siblings or cpu)
-    limits = [len(cores)]
+    return len(cores)
+
+
+def cpu_quota(root: Path = Path("/")) -> float | None:
+    """In cores: the least that any control group above this process allows."""
+    quotas = []
     for folder in cgroup_folders(root, "cpu"):
         with suppress(OSError, ValueError):  # no quota here
             quota, period = map(int, read_words(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"))
             if quota > 0:
-                limits.append(max(1, quota // period))
-    return min(limits)
+                quotas.append(quota / period)
+    return min(quotas, default=None)
+
+
+def usable_cores(root: Path = Path("/"), affinity: set[int] | None = None) -> int:
+    """The physical cores, but no more than a CPU quota pays for in full."""
+    cores = physical_cores(root, affinity)
+    quota = cpu_quota(root)
+    return cores if quota is None else min(cores, max(1, int(quota)))

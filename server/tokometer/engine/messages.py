@@ -6,9 +6,11 @@ from dataclasses import dataclass, field, fields
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
-from tokometer_exporter.records import ModelFacts, Step
+from tokometer_exporter.records import Memory, ModelFacts, Step
 
 from ..sampling import SamplingParams
+
+Proof = Literal["gpu", "graphs"]  # what a loading engine may have to do without
 
 LENGTH = struct.Struct("<I")  # comes before each pickled message
 
@@ -137,7 +139,7 @@ class LogLine:
 
 @dataclass(frozen=True)
 class Allowance:
-    """The memory that an engine may take."""
+    """What an engine may take of one memory."""
 
     budget: int | None = None  # for all models together
     taken: int = 0  # by those that are loaded
@@ -147,6 +149,28 @@ class Allowance:
 @dataclass(frozen=True)
 class Loading:
     fraction: float  # of the weights that have been read
+
+
+@dataclass(frozen=True)
+class Proving:
+    """From now on, a failure of the load may be the fault of this. A crash or a hang could not say so."""
+
+    what: Proof | None
+
+
+@dataclass(frozen=True)
+class Checked:
+    """The kernels match the reference."""
+
+    operations: int  # how many forms were compared
+    worst_error: float  # relative
+    seconds: float
+
+    def __str__(self) -> str:
+        return (
+            f"{self.operations} operations match the reference, "
+            f"with a relative error of at most {self.worst_error:.1g} ({self.seconds:.1f} s)"
+        )
 
 
 @dataclass(frozen=True)
@@ -162,6 +186,7 @@ class CannotStart:
 
     reason: str
     needed_bytes: int = 0  # set if unloading other models would help
+    memory: Memory = "host"  # where they are needed
 
 
 def encode(message: object) -> bytes:

@@ -51,6 +51,11 @@ class PoolingEngine(StepLoop):
         cache = new_cache(model.config, sizes, prefill_chunk, share_pages=isinstance(model, Decoder))
         super().__init__(runner, cache, emit, max_batch, prefill_chunk, clock, peaks)
 
+    def warm_up(self) -> None:
+        super().warm_up()
+        if isinstance(self._model, Decoder):  # its last norm is a kernel of its own
+            self._model.final_states(self._runner.buffers.hidden[:1])
+
     def _take(self, order: Submit) -> Sequence:
         whole = (range(len(order.prompt)),) if isinstance(self._model, Encoder) else ()
         return Sequence(

@@ -95,11 +95,13 @@ def run(front: Front) -> None:
     [engine_config] = front.receive(wait=True)
     try:
         engine, facts = start_engine(
-            engine_config, front.send, lambda fraction: front.send(Loading(fraction)), front.turn
+            engine_config, front.send, lambda fraction: front.send(Loading(fraction)), front.turn, front.send
         )
+    except ShortOfMemory as error:
+        front.send(CannotStart(str(error), error.needed_bytes, error.memory))
+        return
     except (StartupError, ValueError) as error:
-        needed_bytes = error.needed_bytes if isinstance(error, ShortOfMemory) else 0
-        front.send(CannotStart(str(error), needed_bytes))
+        front.send(CannotStart(str(error)))
         return
     trim_heap()
     gc.freeze()  # a full collection would otherwise walk all of PyTorch between two tokens

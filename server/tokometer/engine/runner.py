@@ -1,8 +1,9 @@
 """Turns a plan's chunks into tensors, and runs the model on them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import lru_cache, partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,6 +24,14 @@ ALIGNMENT = 16 // torch.int32.itemsize  # 16 bytes, in a batch's integers
 
 # Writes the first hidden states to a runner's `buffers`, and returns the batch that the blocks get.
 Embed = Callable[[Batch], Batch]
+
+
+class GraphTrial(NamedTuple):
+    """The logits of one batch, from a graph and from launching the graph's kernels one by one."""
+
+    rows: int  # of the graph
+    replayed: Tensor
+    launched: Tensor
 
 
 def most_rows(config: ModelConfig, prefill_chunk: int, max_batch: int) -> int:
@@ -114,8 +123,14 @@ class Runner:
     def to_device(self, integers: np.ndarray) -> Tensor:
         return upload(torch.from_numpy(integers.astype(np.int32)), self.buffers.hidden.device)
 
-    def warm_up(self) -> None:
-        """Do now whatever would make the first steps slow."""
+    def warm_up(self, embed: Embed | None = None) -> None:
+        """Do now whatever would make the first steps slow, also those that are given this `embed`."""
+
+    def record_graphs(self) -> None:
+        """Only a GPU has any. Call it before the first step."""
+
+    def try_graphs(self) -> Iterator[GraphTrial]:
+        return iter(())
 
     def cost(self, chunks: list[Chunk], sampled: int) -> tuple[int, int]:
         """The bytes and operations of the run that has just ended."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tokometer_exporter.records import Memory
 from tokometer_kernels.blocks import BLOCK_FORMATS, FLOAT_FORMATS
 from tokometer_kernels.interface import PAGE_SIZE, Kernels, Quantization
 
@@ -37,8 +38,8 @@ LEAST_STATE_SLOTS = 4
 SPARE_STATE_SLOTS = 32  # for checkpoints and drafts
 
 # The KV cache's shares are of the memory that is left after the states.
-CPU_KV_SHARE = 0.5
-CPU_KV_LARGEST_SHARE = 0.8  # if one context needs more than the usual share
+HOST_KV_SHARE = 0.5
+HOST_KV_LARGEST_SHARE = 0.8  # if one context needs more than the usual share
 GPU_KV_SHARE = 0.9  # little else wants a GPU's memory
 CACHED_CONTEXTS = 8  # the prefix cache fills whatever it is given, so by default it is not given everything
 LEAST_CACHED_CONTEXT = 4096  # a shorter context counts as this long, so that it still gets a useful cache
@@ -171,28 +172,35 @@ def cache_costs(config: ModelConfig, settings: EngineSettings, draft_token_bytes
     )
 
 
-def kv_pages(config: ModelConfig, settings: EngineSettings, costs: CacheCosts, spare: int) -> tuple[int, int]:
+def kv_pages(
+    config: ModelConfig, settings: EngineSettings, costs: CacheCosts, spare: int, memory: Memory
+) -> tuple[int, int]:
     """The pages of the KV cache and of its windows, if they could have `spare` bytes at the most."""
     if settings.kv_cache_tokens:
         return costs.with_windows(pages_for(settings.kv_cache_tokens), spare)
     context = wanted_context(config, settings)
     on_gpu = settings.device == "cuda"
-    usual_bytes = spare * (GPU_KV_SHARE if on_gpu else CPU_KV_SHARE)
+    usual_bytes = spare * (GPU_KV_SHARE if memory == "gpu" else HOST_KV_SHARE)
     usual = costs.pages_within(usual_bytes, costs.most_window_pages)
     if usual >= pages_for(context):
         contexts = CACHED_CONTEXTS + settings.max_batch if on_gpu else CACHED_CONTEXTS
         most_useful = pages_for(contexts * max(context, LEAST_CACHED_CONTEXT))
         return costs.with_windows(min(usual, most_useful), usual_bytes)
 
-    largest_bytes = spare * (GPU_KV_SHARE if on_gpu else CPU_KV_LARGEST_SHARE)
+    largest_bytes = spare * (GPU_KV_SHARE if memory == "gpu" else HOST_KV_LARGEST_SHARE)
     largest = costs.pages_within(largest_bytes, costs.window_pages_within(largest_bytes * WINDOW_SHARE))
     return costs.with_windows(min(pages_for(context), largest), largest_bytes)
 
 
 def fit(
-    config: ModelConfig, settings: EngineSettings, weights: int, available: int, draft_token_bytes: int = 0
+    config: ModelConfig,
+    settings: EngineSettings,
+    weights: int,
+    available: int,
+    draft_token_bytes: int = 0,
+    memory: Memory = "host",
 ) -> Footprint:
-    """Size a model that has `available` bytes to itself, and whose weights take `weights` bytes.
+    """Size a model that has `available` bytes of `memory` to itself, and whose weights take `weights` bytes.
 
     The weights and the working memory come first, then the recurrent states, and then the KV cache.
     A drafter's weights are among `weights`, and it keeps `draft_token_bytes` beside each cached token.
@@ -204,14 +212,15 @@ def fit(
     spare = available - before_kv
     fitting = costs.pages_within(spare, costs.least_window_pages) * PAGE_SIZE
     if fitting < LEAST_KV_TOKENS:
+        kind = "GPU memory" if memory == "gpu" else "memory"
         raise TooLarge(
-            f"the model needs {before_kv / 1e9:.1f} GB of memory and {available / 1e9:.1f} GB is available"
+            f"the model needs {before_kv / 1e9:.1f} GB of {kind} and {available / 1e9:.1f} GB is available"
         )
     if settings.kv_cache_tokens and settings.kv_cache_tokens > fitting:
         raise StartupError(
             f"--kv-cache-tokens {settings.kv_cache_tokens} does not fit in memory; {fitting} would"
         )
-    pages, window_pages = kv_pages(config, settings, costs, spare)
+    pages, window_pages = kv_pages(config, settings, costs, spare, memory)
     sizes = CacheSizes(pages, slots, window_pages)
     return Footprint(*sizes, nbytes=fixed + costs.of(sizes))
 
@@ -223,6 +232,7 @@ def fit_among_models(
     free: int,
     allowance: Allowance,
     draft_token_bytes: int = 0,
+    memory: Memory = "host",
 ) -> Reservation:
     """Size a model between the least that keeps its context and all that it would take alone.
 
@@ -231,7 +241,7 @@ def fit_among_models(
     budget = allowance.budget or free
     if not allowance.taken:  # no model is loaded, so unloading cannot free any more
         budget = min(budget, free)
-    alone = fit(config, settings, weights, budget, draft_token_bytes)
+    alone = fit(config, settings, weights, budget, draft_token_bytes, memory)
     costs = cache_costs(config, settings, draft_token_bytes)
     fixed = alone.nbytes - costs.of(alone.sizes)
 
@@ -248,7 +258,7 @@ def fit_among_models(
 
     spare = min(free, budget - allowance.taken) - least_bytes
     if spare < 0 and allowance.taken:
-        raise ShortOfMemory(least_bytes)
+        raise ShortOfMemory(least_bytes, memory)
 
     # Its part of the spare memory takes each cache the same fraction of the way from `least` to `alone`.
     own_part = max(0, spare) / allowance.models

@@ -1,19 +1,18 @@
 """Fits a model to this machine and builds its engine."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub.constants import HF_ASSETS_CACHE
 
-from tokometer_exporter.records import ModelFacts
+from tokometer_exporter.records import Memory, ModelFacts
 from tokometer_kernels.blocks import BLOCK_FORMATS
 from tokometer_kernels.interface import PAGE_SIZE, Kernels
-from tokometer_kernels.select import select_kernels
+from tokometer_kernels.select import NoGpu, select_kernels
 
 from ..errors import StartupError
 from ..models.config import DecoderConfig, EncoderConfig, FallbackConfig, ModelConfig
@@ -28,18 +27,22 @@ from ..models.quantize_cache import quantize_cache
 from ..models.vision.family import Vision
 from ..models.vision.tower import Tower, load_tower, tower_bytes
 from ..models.weights import Weights
-from ..settings import OFF, EngineSettings
+from ..settings import EngineSettings
 from .build import build_version
-from .device import free_memory, with_gpu
+from .cache_folder import cache_folder
+from .device import cause_of, free_memory, gpu_expected, held_gpu_bytes, memory_of, with_gpu
 from .drafting.loading import DraftModel, DraftWeights, open_drafter
 from .engine import Engine
 from .grammar import Grammars
 from .hardware import usable_cores
 from .image_encoder import ImageEncoder
 from .loop import StepLoop
-from .messages import Allowance, Report
+from .messages import Allowance, Checked, Proving, Report
 from .peaks import Peaks, measure_peaks
 from .pooling_engine import PoolingEngine
+from .runner import most_rows
+from .self_check.checks import check_graphs, check_kernels
+from .self_check.probe import Mismatch
 from .sizing import Footprint, Reservation, TooLarge, fit_among_models, wanted_context, weight_bytes
 
 log = logging.getLogger("tokometer.engine")
@@ -47,6 +50,7 @@ log = logging.getLogger("tokometer.engine")
 TOO_LARGE_FOR_FP16 = ("gemma", "gpt_oss", "gpt-oss")  # how these architectures' names begin
 
 Alone = Callable[[], AbstractContextManager[None]]  # within it, no other engine steps
+Announce = Callable[[Proving | Checked], None]
 
 
 @dataclass(frozen=True)
@@ -57,16 +61,10 @@ class EngineConfig:
     config: ModelConfig
     grammars: Grammars | None  # None for a model that generates nothing
     settings: EngineSettings
-    allowance: Allowance = field(default_factory=Allowance)
+    allowances: Mapping[Memory, Allowance] = field(default_factory=dict)
     vision: Vision | None = None
     draft: DraftModel | None = None
-
-
-def cache_folder(settings: EngineSettings) -> Path | None:
-    """By default it is beside the downloads, which are on a disk that has room for models."""
-    if settings.quantize_cache == OFF:
-        return None
-    return Path(settings.quantize_cache or Path(HF_ASSETS_CACHE, "tokometer")).expanduser()
+    check_cpu: bool = False  # compare its kernels with the reference, as a GPU's always are
 
 
 def ways_to_shrink(engine_config: EngineConfig, weights: Weights) -> str:
@@ -180,29 +178,51 @@ def new_engine(
     )
 
 
+def open_kernels(settings: EngineSettings, dtype: torch.dtype, announce: Announce) -> Kernels:
+    """It never gives a GPU up. That is for the front to do, with a new process."""
+    threads = settings.threads or usable_cores()
+    if settings.device == "cuda" or (settings.device == "auto" and not settings.instruction_set):
+        announce(Proving("gpu"))
+        try:
+            return select_kernels(threads, settings.instruction_set, "cuda", dtype)
+        except NoGpu:
+            if settings.device == "cuda" or gpu_expected():
+                raise
+        announce(Proving(None))
+    return select_kernels(threads, settings.instruction_set, "cpu")
+
+
 def start_engine(
     engine_config: EngineConfig,
     emit: Callable[[Report], None],
     on_progress: Callable[[float], None],
     alone: Alone = nullcontext,
+    announce: Announce = lambda _: None,
 ) -> tuple[StepLoop, ModelFacts]:
     """An engine that is warm and ready to step. Raises StartupError if the model cannot be served here."""
-    settings = engine_config.settings
     weights = open_weights(engine_config.path, engine_config.config, on_progress)
     try:
-        threads = settings.threads or usable_cores()
-        dtype = gpu_dtype(engine_config.config, weights)
-        kernels = select_kernels(threads, settings.instruction_set, settings.device, dtype)
+        kernels = open_kernels(engine_config.settings, gpu_dtype(engine_config.config, weights), announce)
     except ValueError as error:
-        raise StartupError(str(error)) from error
+        raise StartupError(" ".join(str(error).split())) from error
     try:
-        engine, facts = build_engine(engine_config, weights, kernels, emit, alone)
+        engine, facts = build_engine(engine_config, weights, kernels, emit, alone, announce)
+        if kernels.asynchronous and engine_config.settings.cuda_graphs and isinstance(engine, Engine):
+            announce(Proving("graphs"))
+            engine.record_graphs()
+            check_graphs(engine.runners)
+        return engine, with_gpu(facts)
     except TooLarge as error:
         raise StartupError(f"{error}; try {ways_to_shrink(engine_config, weights)}") from error
     except torch.OutOfMemoryError as error:
         hint = f"a smaller --kv-cache-tokens or --prefill-chunk, {ways_to_shrink(engine_config, weights)}"
         raise StartupError(f"the GPU ran out of memory while the model loaded; try {hint}") from error
-    return engine, with_gpu(facts)
+    except Mismatch as error:
+        raise StartupError(str(error)) from error
+    except Exception as error:
+        if isinstance(error, StartupError) or not kernels.asynchronous:
+            raise
+        raise StartupError(cause_of(error)) from error  # CUDA, Triton and its compilers raise many kinds
 
 
 def build_engine(
@@ -211,8 +231,9 @@ def build_engine(
     kernels: Kernels,
     emit: Callable[[Report], None],
     alone: Alone,
+    announce: Announce = lambda _: None,
 ) -> tuple[StepLoop, ModelFacts]:
-    """Size the caches, measure the machine, load the weights and warm up, in that order."""
+    """In this order: size the caches, measure the machine, load, check the kernels and warm up."""
     config = with_cache_format(engine_config.config, engine_config.settings, kernels)
     on_gpu = kernels.device == "cuda"
     settings = replace(engine_config.settings, device="cuda" if on_gpu else "cpu")
@@ -229,6 +250,8 @@ def build_engine(
             "--kv-cache int8, so compare its answers with those of the 16-bit cache"
         )
 
+    memory = memory_of(kernels.device)
+    allowance = engine_config.allowances.get(memory, Allowance())
     available = free_memory(kernels.device)
     nbytes = weight_bytes(weights, config, settings.quantize, kernels)
     vision = engine_config.vision
@@ -243,7 +266,7 @@ def build_engine(
         if isinstance(config, DecoderConfig):
             fixed += config.rope_bytes(wanted_context(config, settings))
         token_bytes = draft.token_bytes if draft else 0
-        return fit_among_models(config, settings, fixed, available, engine_config.allowance, token_bytes)
+        return fit_among_models(config, settings, fixed, available, allowance, token_bytes, memory)
 
     reservation = reserve(nbytes)
     kv_tokens = reservation.footprint.pages * PAGE_SIZE
@@ -259,14 +282,18 @@ def build_engine(
     drafter = draft.load(model, cache_folder(settings)) if draft and isinstance(model, Decoder) else None
     all_weight_bytes = sum(network.weight_bytes for network in (model, tower, drafter) if network)
     # Padding, and what a GPU's allocator wastes between the weights, are known only now.
-    loaded_bytes = available - free_memory(kernels.device) if on_gpu else all_weight_bytes
+    loaded_bytes = held_gpu_bytes() if on_gpu else all_weight_bytes
     if loaded_bytes > nbytes:
         reservation = reserve(loaded_bytes)
+
+    if kernels.asynchronous or engine_config.check_cpu:  # before the caches take the memory
+        announce(check_kernels(model, most_rows(config, settings.prefill_chunk, settings.max_batch)))
 
     pages = reservation.footprint.pages
     slots = reservation.footprint.state_slots
     engine = new_engine(model, tower, drafter, engine_config, reservation.footprint, peaks, emit)
     engine.warm_up()
+    kernels.synchronize()  # a kernel's fault shows only once it has run
     return engine, ModelFacts(
         ctx=min(config.positions, pages * PAGE_SIZE),
         total_pages=pages,
@@ -292,4 +319,5 @@ def build_engine(
         speculate="draft" if engine_config.draft else settings.speculate,
         max_batch=settings.max_batch,
         prefill_chunk=settings.prefill_chunk,
+        memory=memory,
     )

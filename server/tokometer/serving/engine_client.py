@@ -13,10 +13,13 @@ from tokometer_exporter.records import CacheUse, ModelFacts, Step
 from ..engine.messages import (
     Cancel,
     CannotStart,
+    Checked,
     Grant,
     Loading,
     LogLine,
     Progress,
+    Proof,
+    Proving,
     Ready,
     Recall,
     Report,
@@ -56,6 +59,8 @@ class EngineClient:
         self.idle = asyncio.Event()  # set while the engine has no sequence
         self.idle.set()
         self.worked_at = 0.0  # when it last became idle
+        self.proving: Proof | None = None  # what its load has got to, on a GPU
+        self.checked: Checked | None = None
         self._link = link
         self._model = model
         self._ledger = ledger
@@ -114,7 +119,7 @@ class EngineClient:
         if answer is None:
             raise StartupError(f"the engine process ended with status {status}")
         if answer.needed_bytes:
-            raise ShortOfMemory(answer.needed_bytes)
+            raise ShortOfMemory(answer.needed_bytes, answer.memory)
         raise StartupError(answer.reason)
 
     async def stop(self) -> int:
@@ -171,6 +176,10 @@ class EngineClient:
                 logging.getLogger(logger).log(level, "%s", text)
             case Loading(fraction):
                 self._on_loading(fraction)
+            case Proving(what):
+                self.proving = what
+            case Checked():
+                self.checked = message
             case Ready() | CannotStart():
                 self._answer = message
                 self._answered.set()

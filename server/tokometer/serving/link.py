@@ -29,7 +29,7 @@ class Link(Protocol):
         """That the engine has used, or 0 if that cannot be read."""
 
     def intake(self) -> tuple[int, ...]:
-        """Figures that change as the engine imports, reads or allocates anything."""
+        """Figures that change as the engine imports, reads or allocates anything, or waits for a compiler."""
 
     async def stop(self) -> int:
         """End the engine and return its exit status. It may be called again, even meanwhile."""
@@ -81,7 +81,9 @@ class ProcessLink(asyncio.Protocol):
         with suppress(psutil.Error, OSError):
             process = psutil.Process(self.pid)
             reads = process.io_counters().read_count if psutil.LINUX else 0
-            return process.memory_info().rss, reads
+            # It stands still while a compiler of GPU kernels runs.
+            compilers = [int(child.cpu_times().user) for child in process.children()]
+            return process.memory_info().rss, reads, *compilers
         return ()
 
     async def stop(self) -> int:

@@ -3,10 +3,10 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple, get_args
 
 from tokometer_exporter.ledger import Ledger
-from tokometer_exporter.records import ModelFacts
+from tokometer_exporter.records import Memory, ModelFacts
 
 from ..engine.messages import Allowance
 from ..errors import ShortOfMemory
@@ -15,7 +15,7 @@ from ..waiting import first_of
 from .lifecycle import State
 from .link import ProcessLink, Spawn
 from .names import ModelNames
-from .supervisor import Supervisor
+from .supervisor import Allowances, Supervisor
 from .turns import Turns
 
 if TYPE_CHECKING:  # it imports PyTorch, which takes seconds
@@ -24,11 +24,20 @@ if TYPE_CHECKING:  # it imports PyTorch, which takes seconds
 log = logging.getLogger("tokometer.engine")
 
 
+class Need(NamedTuple):
+    """The least that a model loads in."""
+
+    memory: Memory = "host"
+    nbytes: int = 0
+
+
 class ModelPool:
     """Has a supervisor for each model, finds it by name, and shares the memory out among them.
 
     Models load one at a time, in the order that they were asked for, and each load serves all the requests
     that waited for it. So no request starves. Only an idle model is unloaded, the least recently used first.
+
+    The host's memory and a GPU's are shared out apart, since a model that fails on the GPU takes the host's.
     """
 
     def __init__(self, settings: Settings, ledger: Ledger, spawn: Spawn = ProcessLink.spawn) -> None:
@@ -38,7 +47,7 @@ class ModelPool:
             name: Supervisor(name, settings, ledger, self, turns, spawn) for name in settings.models
         }
         self._budget = settings.memory
-        self._least_bytes = dict.fromkeys(settings.models, 0)  # known once an engine has tried to load
+        self._needs = dict.fromkeys(settings.models, Need())  # known once an engine has tried to load
         self._loading = asyncio.Lock()
 
     @property
@@ -77,53 +86,54 @@ class ModelPool:
         finally:
             await asyncio.gather(*(supervisor.stop() for supervisor in supervisors))
 
-    async def load(self, name: str, start_engine: Callable[[Allowance], Awaitable[ModelFacts]]) -> None:
+    async def load(self, name: str, start_engine: Callable[[Allowances], Awaitable[ModelFacts]]) -> None:
         """A supervisor calls this to get memory for its engine. Raises StartupError."""
         async with self._loading:
             while True:
-                await self._make_room(self._least_bytes[name])
+                await self._make_room(self._needs[name])
                 await self._until_unloads_end()
-                allowance = self._allowance()
+                allowances = {memory: self._allowance(memory) for memory in get_args(Memory)}
                 try:
-                    facts = await start_engine(allowance)
+                    facts = await start_engine(allowances)
                 except ShortOfMemory as error:
-                    self._least_bytes[name] = error.needed_bytes
+                    memory = error.memory
+                    self._needs[name] = Need(memory, error.needed_bytes)
                     # Unless one has left meanwhile, a model must, even if the budget has room: other
                     # programs take memory too.
-                    if self._allowance().taken == allowance.taken:
-                        await self._unload_one()
+                    if self._allowance(memory).taken == allowances[memory].taken:
+                        await self._unload_one(memory)
                 else:
-                    self._least_bytes[name] = facts.least_bytes
+                    self._needs[name] = Need(facts.memory, facts.least_bytes)
                     return
 
-    def _loaded(self) -> list[Supervisor]:
+    def _loaded(self, memory: Memory) -> list[Supervisor]:
         """The least recently used comes first."""
         loaded = [each for each in self.supervisors.values() if each.state.loaded]
-        return sorted(loaded, key=lambda each: each.used_at)
+        return sorted((each for each in loaded if each.facts.memory == memory), key=lambda each: each.used_at)
 
-    def _allowance(self) -> Allowance:
+    def _allowance(self, memory: Memory) -> Allowance:
         """KV pages take memory only once they are used, so what is reserved counts, not what is free."""
-        loaded = [each.facts for each in self._loaded()]
+        loaded = [each.facts for each in self._loaded(memory)]
         budget = min((facts.budget_bytes for facts in loaded), default=self._budget)
         taken = sum(facts.reserved_bytes for facts in loaded)
         return Allowance(budget, taken, models=len(self.supervisors))
 
-    async def _make_room(self, nbytes: int) -> None:
-        while self._loaded() and not self._has_room(nbytes):
-            await self._unload_one()
+    async def _make_room(self, need: Need) -> None:
+        while self._loaded(need.memory) and not self._has_room(need):
+            await self._unload_one(need.memory)
 
     async def _until_unloads_end(self) -> None:
         """A model that has expired holds its memory until its process is gone."""
         for supervisor in self.supervisors.values():
             await supervisor.not_unloading.wait()
 
-    def _has_room(self, nbytes: int) -> bool:
-        allowance = self._allowance()
-        return allowance.taken + nbytes <= (allowance.budget or 0)
+    def _has_room(self, need: Need) -> bool:
+        allowance = self._allowance(need.memory)
+        return allowance.taken + need.nbytes <= (allowance.budget or 0)
 
-    async def _unload_one(self) -> None:
+    async def _unload_one(self, memory: Memory) -> None:
         """If every model is busy, the least recently used is paused, and so becomes idle in time."""
-        loaded = self._loaded()
+        loaded = self._loaded(memory)
         if not loaded:
             return
         oldest = loaded[0]

@@ -3,20 +3,22 @@
 import asyncio
 import logging
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from tokometer_exporter.ledger import Ledger
-from tokometer_exporter.records import ModelFacts, ModelStatus
+from tokometer_exporter.records import Memory, ModelFacts, ModelStatus
 
-from ..engine.messages import Allowance
-from ..errors import RequestError, StartupError
+from ..engine.messages import Allowance, Checked
+from ..errors import RequestError, ShortOfMemory, StartupError
 from ..generation import Capability
 from ..settings import Settings
 from ..waiting import first_of
+from .attempts import Attempts
 from .base_job import BaseJob
 from .engine_client import EngineClient
 from .lifecycle import State
@@ -44,12 +46,15 @@ def describe(name: str, facts: ModelFacts) -> str:
     )
 
 
-class Memory(Protocol):
+Allowances = Mapping[Memory, Allowance]
+
+
+class MemoryKeeper(Protocol):
     @property
     def loads_waiting(self) -> int:
         """For the load that is under way to end."""
 
-    async def load(self, name: str, start_engine: Callable[[Allowance], Awaitable[ModelFacts]]) -> None:
+    async def load(self, name: str, start_engine: Callable[[Allowances], Awaitable[ModelFacts]]) -> None:
         """Make room for the model and call `start_engine`; again for as long as it raises ShortOfMemory."""
 
 
@@ -73,12 +78,13 @@ class Supervisor:
     _reader: "ModelReader"
 
     def __init__(
-        self, name: str, settings: Settings, ledger: Ledger, memory: Memory, turns: Turns, spawn: Spawn
+        self, name: str, settings: Settings, ledger: Ledger, memory: MemoryKeeper, turns: Turns, spawn: Spawn
     ) -> None:
         self.name = name
         self.state = State.NEW
         self.progress = 0.0  # of a download or a load, from 0 to 1
         self.facts = ModelFacts()
+        self.checked: Checked | None = None  # if the last load compared the kernels with the reference
         self.ctx = 0  # until the first load, the most that it could be
         self.file_format = ""  # until it has been read
         self.capabilities: tuple[Capability, ...] = ()  # likewise
@@ -240,7 +246,8 @@ class Supervisor:
         self._load_began_at = self._clock()
         if await self._files_have_changed():
             await self._read_again()
-        await self._memory.load(self.name, self._start_engine)
+        attempts = Attempts(self.model.engine_config.settings)
+        await self._memory.load(self.name, partial(self._start_engine, attempts))
 
     async def _load_or_back_off(self) -> None:
         try:
@@ -251,29 +258,46 @@ class Supervisor:
             self.fail_all(RequestError(f"Cannot load {self.name}: {error}", None, "load_failed", 500))
             self._log_restart(str(error))
 
-    async def _start_engine(self, allowance: Allowance) -> ModelFacts:
+    async def _attempt(self, attempts: Attempts, allowances: Allowances) -> ModelFacts | None:
+        """Starts one process. Returns None if that has failed on a GPU, and another may do better."""
         try:
             link = await self._spawn()
         except OSError as error:
             raise StartupError(f"the engine process could not be started: {error}") from error
         engine = self._engine = EngineClient(link, self.name, self._ledger, self._turns, self._set_progress)
-        engine.begin_load(replace(self.model.engine_config, allowance=allowance))
+        engine.begin_load(
+            replace(self.model.engine_config, settings=attempts.settings, allowances=allowances)
+        )
         try:
             await first_of(engine.answered(), self._watch_for_hang(lambda: self._memory.loads_waiting > 0))
-            facts = await engine.facts()
+            return await engine.facts()
         except Hang as hang:
             await self._abandon_engine()
-            raise StartupError(str(hang)) from None
-        except StartupError:
+            attempts.step_down(str(hang), engine.proving)
+        except StartupError as error:
             self._engine = None
-            raise
+            if isinstance(error, ShortOfMemory):
+                raise
+            attempts.step_down(str(error), engine.proving)
+        return None
+
+    async def _start_engine(self, attempts: Attempts, allowances: Allowances) -> ModelFacts:
+        facts = None
+        while facts is None:
+            facts = await self._attempt(attempts, allowances)
         if await self._files_have_changed():
             await self._stop_engine()
             raise StartupError("its files changed while it loaded")
         self._loaded_at = self._clock()
-        self.facts = replace(facts, load_seconds=self._loaded_at - self._load_began_at)
+        load_seconds = self._loaded_at - self._load_began_at
+        self.facts = replace(facts, load_seconds=load_seconds, fallback=attempts.fallback)
+        self.checked = self._live_engine.checked
         self.ctx = facts.ctx
         self._ledger.book_load(self.name)
+        if warning := attempts.warning(self.name):
+            log.warning("%s", warning)
+        if self.checked:
+            log.info("Checked the kernels of %s: %s", self.name, self.checked)
         log.info("%s", describe(self.name, self.facts))
         self._serve()
         return self.facts

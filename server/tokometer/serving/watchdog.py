@@ -16,7 +16,7 @@ class Hang(Exception):
 async def watch(engine: EngineClient, limit: float, holds_others_up: Callable[[], bool]) -> None:
     """Raises Hang once the engine has owed progress for `limit` seconds. Until then it runs on.
 
-    While it holds another model up, it gets only a few seconds, unless it is computing a step.
+    While it holds another model up, it gets only a few seconds, unless it is computing a step or compiling.
     Seconds are counted in ticks, so the time for which the whole server was suspended is not among them.
     """
     tick = min(limit / FEWEST_TICKS, LONGEST_TICK_SECONDS)
@@ -30,7 +30,8 @@ async def watch(engine: EngineClient, limit: float, holds_others_up: Callable[[]
         earlier_cpu_seconds, cpu_seconds = cpu_seconds, engine.cpu_seconds()
         stuck = progress is not None and progress == earlier_progress
         stuck_ticks = stuck_ticks + 1 if stuck else 0
-        computing = engine.loaded and cpu_seconds != earlier_cpu_seconds
+        may_compute = engine.loaded or engine.proving is not None  # a GPU's kernels take long to compile
+        computing = may_compute and cpu_seconds != earlier_cpu_seconds
         still_ticks = still_ticks + 1 if stuck and not computing else 0
         if stuck_ticks * tick >= limit:
             what = "finished no step" if engine.loaded else "got no further with its load"

@@ -49,6 +49,9 @@ class Drafter(ABC):
     def run(self, chunks: list[Chunk], wanted: list[int]) -> Tensor:
         """As `Runner.run`, with at most one row wanted of each chunk."""
 
+    def warm_up(self) -> None:
+        self.runner.warm_up()
+
     def observe(self, chunks: list[Chunk], hidden: Tensor) -> None:  # noqa: B027 (a model reads only tokens)
         """The served model has computed these."""
 
@@ -77,6 +80,15 @@ class Mtp(Drafter):
         self._model = model
         shape = (pages * PAGE_SIZE, model.config.width)
         self._states = torch.empty(shape, dtype=KEPT_STATE_TYPE, device=model.kernels.device)
+
+    def warm_up(self) -> None:
+        buffers = self.runner.buffers
+
+        def embed(batch: Batch) -> Batch:
+            self._head.embed(batch, buffers.spare[: len(batch.tokens)], buffers)
+            return batch
+
+        self.runner.warm_up(embed)
 
     def observe(self, chunks: list[Chunk], hidden: Tensor) -> None:
         own_places = self._places(chunks)

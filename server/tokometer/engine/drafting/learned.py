@@ -103,7 +103,7 @@ class LearnedProposer(Proposer):
             self._usual_reply += REPLY_SMOOTHING * (reply - self._usual_reply)
 
     def warm_up(self) -> None:
-        self._drafter.runner.warm_up()
+        self._drafter.warm_up()
 
     def _offer(self, task: Task, usual: Offer, prices: Prices) -> Offer:
         """The usual offer, unless the sequence rests, or its reply would not repay the catching up."""

@@ -1,0 +1,156 @@
+"""Gives an engine process a pretended GPU, with the fault that its model's folder is named for.
+
+The faults of the driver go through the real choice of a back end. The others need kernels that run, and the
+reference stands in for those.
+"""
+
+import os
+import resource
+import warnings
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import pynvml
+import torch
+
+from tokometer_kernels import select
+from tokometer_kernels.reference import ReferenceKernels
+
+GPU_UUID = "GPU-11111111-2222-3333-4444-555555555555"
+# In PyTorch's words.
+OLD_DRIVER = (
+    "CUDA initialization: The NVIDIA driver on your system is too old (found version 12020). "
+    "Please update your GPU driver. (Triggered internally at c10/cuda/CUDAFunctions.cpp:119.)"
+)
+SITE = """import sys
+if "tokometer.engine.process" in sys.orig_argv:
+    from tests.support.gpu_faults import install
+    install()
+"""
+
+
+def environment(folder):
+    """The variables of a server or a doctor whose engines get these faults."""
+    (folder / "sitecustomize.py").write_text(SITE)
+    root = Path(__file__).parents[2]
+    return {"PYTHONPATH": f"{folder}{os.pathsep}{root}", "TOKOMETER_DEVICE": "auto"}
+
+
+class PretendedGpu(ReferenceKernels):
+    """The reference, but it takes a graph's padding."""
+
+    asynchronous = True
+    instruction_set = "sm_90"
+
+    def attend(self, qkv, attention, cache, batch, out):
+        sequences = int((batch.starts.diff() > 0).sum())
+        real = replace(batch, starts=batch.starts[: sequences + 1], lengths=batch.lengths[:sequences])
+        super().attend(qkv, attention, cache, real, out.zero_())
+
+
+class CompileError(PretendedGpu):
+    def attend(self, *arguments):
+        from triton.compiler.errors import CompilationError
+
+        raise CompilationError(None, None, "Unsupported conversion")
+
+
+class WrongKernel(PretendedGpu):
+    def attend(self, qkv, attention, cache, batch, out):
+        super().attend(qkv, replace(attention, rope=attention.rope.flip(1)), cache, batch, out)
+
+
+class Crash(PretendedGpu):
+    def attend(self, *arguments):
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        os.abort()  # as a failed assertion in LLVM does
+
+
+class OutOfMemory(PretendedGpu):
+    def new_cache(self, attention, pages):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+
+
+class Graphs(PretendedGpu):
+    """The measurement of the peaks must not meet the fault first."""
+
+    def capture(self, forward):
+        return self.record(forward) if hasattr(forward, "func") else forward
+
+
+class CaptureError(Graphs):
+    def record(self, forward):
+        raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
+
+
+class WrongGraph(Graphs):
+    """It has the tokens that it was recorded with, whatever the batch holds."""
+
+    def record(self, forward):
+        batch, *others = forward.args
+        recorded = replace(batch, tokens=batch.tokens.clone())
+        return lambda: forward.func(recorded, *others)
+
+
+def pretend(kernels):
+    select.cuda_kernels = lambda _: kernels()
+
+
+def old_driver():
+    torch.version.cuda = "13.0"
+    torch.cuda.is_available = lambda: warnings.warn(OLD_DRIVER, stacklevel=1)
+
+
+def cpu_build():
+    torch.version.cuda = None
+    os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+    pynvml.nvmlInit = lambda: None
+    pynvml.nvmlDeviceGetCount = lambda: 1
+    pynvml.nvmlDeviceGetHandleByIndex = lambda index: index
+    pynvml.nvmlDeviceGetUUID = lambda _: GPU_UUID
+
+
+def no_libcuda():
+    """Triton's own search runs, and finds nothing."""
+    from triton.backends.nvidia import driver
+
+    torch.version.cuda = "13.0"
+    torch.cuda.is_available = lambda: True
+    torch.cuda.get_device_capability = lambda: (9, 0)
+    driver.subprocess = SimpleNamespace(check_output=lambda _: b"")
+    for name in ("LD_LIBRARY_PATH", "TRITON_LIBCUDA_PATH"):
+        os.environ.pop(name, None)
+
+
+def small_gpu():
+    pretend(type("SmallGpu", (PretendedGpu,), {"device": "cuda"}))
+    torch.cuda.get_device_properties = lambda: SimpleNamespace(is_integrated=False)
+    torch.cuda.mem_get_info = lambda: (10**8, 10**9)
+
+
+FAULTS = {
+    "sound": lambda: pretend(PretendedGpu),
+    "old-driver": old_driver,
+    "cpu-build": cpu_build,
+    "no-libcuda": no_libcuda,
+    "small-gpu": small_gpu,
+    "out-of-memory": lambda: pretend(OutOfMemory),
+    "compile-error": lambda: pretend(CompileError),
+    "wrong-kernel": lambda: pretend(WrongKernel),
+    "crash": lambda: pretend(Crash),
+    "capture-error": lambda: pretend(CaptureError),
+    "wrong-graph": lambda: pretend(WrongGraph),
+}
+
+
+def install():
+    from tokometer.engine import startup
+
+    start_engine = startup.start_engine
+
+    def start_with_fault(engine_config, *arguments):
+        FAULTS[engine_config.path.name]()
+        return start_engine(engine_config, *arguments)
+
+    startup.start_engine = start_with_fault
