@@ -10,6 +10,7 @@ from tokometer_exporter.commands.options import json_option
 
 from .client.local import local_server
 from .configuration import server_settings
+from .doctor.command import doctor
 from .library.commands import list_models, pull
 from .options import COUNT, engine_options, serve_parameters
 from .settings import DEFAULT_MODEL
@@ -35,6 +36,7 @@ def serve(**_: Any) -> None:
     run(server_settings(click.get_current_context()))
 
 
+main.add_command(doctor)
 main.add_command(pull)
 main.add_command(list_models)
 for command in COMMANDS:
