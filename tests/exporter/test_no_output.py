@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.causes import named
 from tests.support.history import entries_of, past, report_of
+from tokometer_exporter.commands.report_text import as_table
 from tokometer_exporter.engines.tokometer import observation_of
 from tokometer_exporter.explanation import explain
 from tokometer_exporter.ledger import Ledger
@@ -115,5 +116,6 @@ def test_the_history_and_a_watcher_know_it_for_what_it_is(tmp_path):
     assert (entry["expects_output"], entry["time_to_first_token_seconds"]) == (False, None)
     [row] = report_of(path)["rows"]
     assert (row["requests"], row["objectives_met"], row["mean_ttft_seconds"]) == (1, None, None)
+    assert "estimate" not in as_table(report_of(path))
     assert not observation_of(request_fields(done)).expects_output
     assert observation_of(request_fields(replace(done, expects_output=True))).expects_output

@@ -75,7 +75,7 @@ def as_table(report: Json) -> str:
         parts += [
             textwrap.wrap(_capacity(each), PROSE_WIDTH)
             for each in report["capacity"]
-            if each["model"] == model
+            if each["model"] == model and each["completion_tokens"] != 0  # 0 if it only embeds or reranks
         ]
         sections += ["\n".join(map(printable, lines)) for lines in parts if lines]
     return "\n\n".join(sections or ["The history has no such requests."]) + "\n"
