@@ -1,4 +1,4 @@
-# A RayService for the KubeRay operator. Build the image from the checkout, and push it to your registry:
+# A RayService for KubeRay 1.5.1 or later. Build the image from the checkout, and push it to your registry:
 #   docker build --build-arg EXTRA=ray --tag tokometer:ray .
 apiVersion: ray.io/v1
 kind: RayService
@@ -16,6 +16,9 @@ spec:
           threads: 4
           quantize: int8
   rayClusterConfig:
+    rayVersion: "2.61.0" # the image's; KubeRay refuses authOptions without it
+    authOptions:
+      mode: token # Ray does not start without a token. KubeRay makes one, and gives it to every pod.
     enableInTreeAutoscaling: true
     headGroupSpec:
       rayStartParams:

@@ -1,5 +1,6 @@
 """A Ray that is already running: joined by the command, and given the example's config file."""
 
+import importlib.metadata
 import os
 import signal
 import socket
@@ -15,13 +16,15 @@ import yaml
 from click.testing import CliRunner
 
 from tests.cluster.support import ENDLESS, engines, outside_addresses, replica_of
-from tests.support.server import serving, stream_payloads, wait_for
+from tests.support.devices import ON_CPU
+from tests.support.server import Server, serving, stream_payloads, wait_for
 from tokometer.cli import main
 
 with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # Ray's own use of pydantic
     from ray.serve.schema import ServeDeploySchema
 
     from tokometer.cluster.application import read_settings
+    from tokometer.cluster.replica import within_allotment
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 # A process that joins a Ray would otherwise look for this machine's outside address.
@@ -38,7 +41,8 @@ sys.stdin.read()
 @pytest.fixture(scope="module")
 def head():
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", HEAD], text=True, **pipes) as process:
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    with subprocess.Popen([sys.executable, "-c", HEAD], env=environment, text=True, **pipes) as process:
         process.address = process.stdout.readline().strip()
         yield process
 
@@ -102,7 +106,8 @@ def test_a_config_file_serves_the_apis_and_scales_with_the_load(head, tiny_folde
 
 
 def test_the_command_joins_a_cluster_and_takes_its_replicas_away_again(head, tiny_folder):
-    with serving(tiny_folder, "--replicas", 1, "--ray-address", head.address, env=LOOPBACK) as server:
+    arguments = (tiny_folder, "--replicas", 1, "--ray-address", head.address)
+    with serving(*arguments, env=ON_CPU | LOOPBACK) as server:
         reply = server.complete(max_tokens=2).json()
         assert [replica_of(server, reply["id"])] == list(server.stats()["replicas"])
         assert (len(engines(head.pid)), engines(server.process.pid)) == (1, [])
@@ -111,11 +116,47 @@ def test_the_command_joins_a_cluster_and_takes_its_replicas_away_again(head, tin
     wait_for(lambda: not engines(head.pid))
 
 
+def test_cuda_on_a_cluster_without_gpus_is_explained(head, tiny_folder):
+    arguments = (tiny_folder, "--ray-address", head.address, "--device", "cuda")
+    with Server(*arguments, env=ON_CPU | LOOPBACK) as server:
+        assert "ray start --num-gpus" in server.line("Ray has no GPU to give")
+
+
+@pytest.mark.parametrize(
+    ("device", "gpus", "taken"), [("auto", [], "cpu"), ("auto", [1], "auto"), ("cuda", [], "cuda")]
+)
+def test_a_replica_looks_for_a_gpu_only_if_it_was_given_one_or_told_to(monkeypatch, device, gpus, taken):
+    monkeypatch.setattr("ray.get_gpu_ids", lambda: gpus)
+    assert within_allotment(read_settings({"device": device})).engine.device == taken
+
+
 def test_the_kuberay_example_holds_a_valid_serve_config():
     text = yaml.safe_load((EXAMPLES / "kuberay.yaml").read_text())["spec"]["serveConfigV2"]
     [application] = ServeDeploySchema.model_validate(yaml.safe_load(text)).applications
     settings = read_settings(application.args)
     assert (settings.replicas, settings.engine.threads, settings.engine.quantize) == ((2, 8), 4, "int8")
+
+
+def test_the_kuberay_example_has_the_operator_hand_out_the_token_that_our_ray_needs(tmp_path):
+    question = "from ray._private.authentication.authentication_token_setup import *\n"
+    question += "ensure_token_if_auth_enabled(create_token_if_missing=False)"  # as `ray start` does
+
+    def starts(**variables):
+        environment = {"HOME": str(tmp_path), **variables}
+        return not subprocess.run(
+            [sys.executable, "-c", question], env=environment, capture_output=True
+        ).returncode
+
+    cluster = yaml.safe_load((EXAMPLES / "kuberay.yaml").read_text())["spec"]["rayClusterConfig"]
+    assert cluster["rayVersion"] == importlib.metadata.version("ray")
+    assert cluster["authOptions"] == {"mode": "token"}
+    assert not starts()
+    assert starts(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN="from-the-secret")  # what KubeRay then sets
+
+
+def test_the_builder_ignores_the_link_to_a_kubernetes_service(monkeypatch):
+    monkeypatch.setenv("TOKOMETER_PORT", "tcp://127.0.0.11:80")
+    assert read_settings({"threads": 3}).engine.threads == 3
 
 
 def test_the_builders_arguments_overrule_its_config_file(tmp_path):

@@ -13,15 +13,42 @@ from tests.cluster.support import ENDLESS, engines, outside_addresses, replica_o
 from tests.monitoring.boards import PANELS, queries
 from tests.monitoring.prometheus import scraping
 from tests.support.apis import PATHS, ask, error_message, request_body
+from tests.support.devices import ON_CPU
 from tests.support.history import entries_of, select
 from tests.support.server import Server, gone, parse_done, serving, stream_payloads, wait_for
 
 KEY = "the-secret"  # serves as the monitoring token too
+# In an engine, PyTorch tells our code of a GPU that Ray does not know.
+ANOTHERS_GPU = """
+import sys
+from pathlib import Path
+
+def is_available():
+    is_ours = sys._getframe(1).f_globals["__name__"].startswith("tokometer")
+    if is_ours:
+        Path(__file__).with_name("asked").touch()
+    return is_ours
+
+if "tokometer.engine.process" in sys.orig_argv:
+    import torch
+    torch.version.cuda = "13.0"
+    torch.cuda.is_available = is_available
+    Path(__file__).with_name("offered").touch()
+"""
 
 
 @pytest.fixture(scope="module")
-def server(tiny_folder):
-    with serving(tiny_folder, "--replicas", 2, "--api-key", KEY, "--monitoring-token", KEY) as server:
+def gpu_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gpu")
+    (folder / "sitecustomize.py").write_text(ANOTHERS_GPU)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def server(tiny_folder, gpu_folder):
+    arguments = ("--replicas", 2, "--device", "auto", "--api-key", KEY, "--monitoring-token", KEY)
+    variables = ON_CPU | {"PYTHONPATH": str(gpu_folder), "CUDA_VISIBLE_DEVICES": ""}
+    with serving(tiny_folder, *arguments, env=variables) as server:
         server.http.headers["Authorization"] = f"Bearer {KEY}"
         yield server
 
@@ -71,6 +98,12 @@ def test_both_are_discovered_and_their_counters_sum_to_what_clients_received(ser
         )
     assert prometheus.value(*queries("overview: Status")) == 2
     assert "/v1/targets" in server.http.get("/metrics").json()["error"]["message"]
+
+
+def test_replicas_that_were_given_no_gpu_do_not_look_for_one(server, gpu_folder):
+    assert server.complete(max_tokens=2).json()["usage"]["completion_tokens"] == 2
+    assert (gpu_folder / "offered").exists()
+    assert not (gpu_folder / "asked").exists()
 
 
 def test_nothing_listens_or_connects_beyond_loopback(server):
@@ -271,6 +304,6 @@ def test_sigterm_lets_a_request_finish_and_leaves_no_process(server):
 
 
 def test_a_replica_that_cannot_start_says_why(tmp_path):
-    with Server(tmp_path, "--replicas", 1) as server:
+    with Server(tmp_path, "--replicas", 1, env=ON_CPU) as server:
         assert server.wait() == 1
         assert server.line("Cannot start").endswith("to serve a GGUF file, give its own path")

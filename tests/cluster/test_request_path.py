@@ -1,6 +1,7 @@
 """The entry point reads a request as a single server does, so it can end one whose replica has died."""
 
 from tests.cluster.support import engines
+from tests.support.devices import ON_CPU
 from tests.support.server import Server, stream_payloads
 
 
@@ -8,7 +9,7 @@ def test_a_lost_stream_ends_in_sequence_and_under_the_model_that_its_name_means(
     for name in ("ant", "bee"):
         (tmp_path / name).symlink_to(tiny_folder)
     ant, bee = str(tmp_path / "ant"), str(tmp_path / "bee")
-    with Server(ant, bee, "--replicas", 1, "--heartbeat", 0.05) as server:
+    with Server(ant, bee, "--replicas", 1, "--heartbeat", 0.05, env=ON_CPU) as server:
         early = server.listening().complete(model=bee)  # a replica takes seconds to start
         entry = server.http.get(f"/v1/requests/{early.headers['x-request-id']}").json()
         assert (entry["status"], entry["model"]) == (503, bee)

@@ -7,6 +7,7 @@ import pytest
 
 from tests.server.test_startup import refusal
 from tests.support.checkpoints import random_model, save, save_scripted
+from tests.support.devices import ON_CPU
 from tests.support.gguf import as_gguf
 from tests.support.server import serving
 from tokometer.configuration import server_settings
@@ -175,7 +176,7 @@ def test_a_server_runs_from_a_file_in_another_folder(config, tmp_path):
         sampling = { temperature = 0, repetition-penalty = 0.5 }
         """
     )
-    with serving("--config", path) as server:
+    with serving("--config", path, env=ON_CPU) as server:
         listed = {
             entry["id"]: entry["max_model_len"] for entry in server.http.get("/v1/models").json()["data"]
         }

@@ -23,6 +23,8 @@ from .application import QUIET, replicas
 from .entry import EntryPoint
 from .local import start_local_ray
 
+log = logging.getLogger("tokometer.cluster")
+
 APPLICATION = "tokometer"
 RAY_OPTIONS: dict[str, Any] = {"log_to_driver": False, "configure_logging": False}
 
@@ -77,6 +79,11 @@ def entry_point(
         gpus: float = min(1, usable_gpus(settings))
     else:
         settings, gpus = start_locally(settings)
+    if settings.engine.device == "cuda" and not gpus:
+        log.warning(
+            "Ray has no GPU to give the replicas. Because of --device cuda, each takes one that its node has "
+            "without Ray's knowledge, or fails to start. A node declares its GPUs with `ray start --num-gpus`"
+        )
     try:
         yield EntryPoint(settings, access, accounting, partial(deploy, settings, on_loopback, gpus))
     finally:

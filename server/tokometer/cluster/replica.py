@@ -33,6 +33,13 @@ LONGEST_PAUSE_SECONDS = 0.25
 UNPACED_PARTS = 2  # the headers, and the first token
 
 
+def within_allotment(settings: Settings) -> Settings:
+    """Ray does not hide a node's GPUs from an actor that was given none, so `auto` would take another's."""
+    if settings.engine.device == "auto" and not ray.get_gpu_ids():
+        return replace(settings, engine=replace(settings.engine, device="cpu"))
+    return settings
+
+
 class Replica:
     """A Ray Serve deployment around the same `Service` and application as a single server's.
 
@@ -41,6 +48,7 @@ class Replica:
 
     async def __init__(self, settings: Settings, on_loopback: bool) -> None:  # type: ignore[misc]
         """Ray awaits this, and sends no request until it returns."""
+        settings = within_allotment(settings)
         prepare_process(settings)
         keep_replica_on_loopback()
         access = Access(settings.access, on_loopback)
