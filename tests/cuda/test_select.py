@@ -17,9 +17,12 @@ NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 def test_without_a_gpu_the_cpu_is_taken_and_triton_is_not_imported():
     program = (
         "import sys, tokometer.engine.startup as startup;"
-        "print(startup.select_kernels(1, device='auto').device, 'triton' in sys.modules)"
+        "kernels = startup.open_kernels(startup.EngineSettings(), None, lambda _: None);"
+        "print(kernels.device, startup.select_kernels(1, device='auto').device, 'triton' in sys.modules)"
     )
-    assert subprocess.check_output([sys.executable, "-c", program], env=NO_GPU, text=True) == "cpu False\n"
+    assert (
+        subprocess.check_output([sys.executable, "-c", program], env=NO_GPU, text=True) == "cpu cpu False\n"
+    )
 
 
 def test_demanding_a_missing_gpu_is_an_error(monkeypatch):

@@ -1,13 +1,18 @@
+import asyncio
+import threading
 from types import SimpleNamespace
 
+import httpx
 import pynvml
 import pytest
 
 from tests.support.server import parse_metrics
+from tokometer_exporter import gpus
 from tokometer_exporter.books import ModelFacts
 from tokometer_exporter.ledger import Ledger
 from tokometer_exporter.metrics import Sources
 from tokometer_exporter.prometheus import LedgerCollector
+from tokometer_exporter.routes import create_app
 from tokometer_exporter.stats import stats
 
 UUID = "GPU-00000000-1111-2222-3333-444444444444"
@@ -59,3 +64,35 @@ def test_metrics_follow_the_driver_and_leave_out_what_it_lacks(ledger, monkeypat
 
 def test_a_gpu_that_nvml_cannot_find_has_no_metrics(ledger):
     assert gpu_metrics(Sources(ledger, "1")) == {}
+
+
+def test_a_driver_that_hangs_holds_up_no_route_and_is_asked_once(ledger, monkeypatch):
+    asking_threads = []
+    recovered = threading.Event()
+
+    def hanging_init():
+        asking_threads.append(threading.current_thread())
+        recovered.wait(60)
+
+    monkeypatch.setattr(pynvml, "nvmlInit", hanging_init)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", str)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", lambda _: SimpleNamespace(used=500, total=900))
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetUtilizationRates", lambda _: SimpleNamespace(gpu=25))
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetTotalEnergyConsumption", lambda _: 0)
+    monkeypatch.setattr(gpus, "SAMPLE_SECONDS", 0.01)
+    used = ("tokometer_gpu_memory_used_bytes", UUID)
+
+    async def scrape():
+        transport = httpx.ASGITransport(create_app(ledger))
+        async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as http:
+            for _ in range(3):
+                page = parse_metrics((await http.get("/metrics")).raise_for_status().text)
+                assert ("tokometer_model_loaded",) in page
+                assert used not in page
+            recovered.set()
+            monkeypatch.setattr(gpus, "SAMPLE_SECONDS", 60)
+            assert parse_metrics((await http.get("/metrics")).text)[used] == 500
+
+    asyncio.run(scrape())
+    [thread] = asking_threads
+    assert thread is not threading.current_thread()

@@ -1,4 +1,4 @@
-"""The device that the kernels run on: its memory, its failures, and what the monitoring shows of a GPU."""
+"""The device that the kernels run on: its memory, and what the monitoring shows of a GPU."""
 
 import os
 from dataclasses import replace
@@ -9,10 +9,6 @@ from tokometer_exporter.gpus import gpu_indices
 from tokometer_exporter.records import Memory, ModelFacts
 
 from .hardware import available_memory
-
-CAUSE_END_CHARACTERS = (
-    200  # kept of each end: CUDA's errors begin with what matters, and Triton's end with it
-)
 
 
 def gpu_expected() -> bool:
@@ -58,14 +54,3 @@ def with_gpu(facts: ModelFacts) -> ModelFacts:
         gpu_uuid=uuid,
         gpu_total_bytes=gpu.total_memory,
     )
-
-
-def cause_of(error: BaseException) -> str:
-    """One line, from the innermost error, and from the notes that say where it arose."""
-    notes = getattr(error, "__notes__", [])
-    while error.__cause__:
-        error = error.__cause__
-    text = " ".join(str(error).split())
-    if len(text) > 2 * CAUSE_END_CHARACTERS:
-        text = f"{text[:CAUSE_END_CHARACTERS]} ... {text[-CAUSE_END_CHARACTERS:]}"
-    return f"{' '.join([type(error).__name__, *notes])}: {text}"

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from ..errors import ShortOfMemory, StartupError
-from ..heap import trim_heap
+from ..heap import long_lived_objects, trim_heap
 from .messages import (
     Cancel,
     CannotStart,
@@ -90,9 +90,10 @@ def exit_with_the_front() -> None:
 def run(front: Front) -> None:
     """Start the engine that the first message describes, then take messages and step until the front goes."""
     # PyTorch is slow to import, and the signals and the watch on the front must be set up before it.
-    from .startup import start_engine
+    with long_lived_objects():
+        from .startup import start_engine
 
-    [engine_config] = front.receive(wait=True)
+        [engine_config] = front.receive(wait=True)  # that of a model with images imports transformers
     try:
         engine, facts = start_engine(
             engine_config, front.send, lambda fraction: front.send(Loading(fraction)), front.turn, front.send

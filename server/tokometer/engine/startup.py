@@ -30,9 +30,10 @@ from ..models.weights import Weights
 from ..settings import EngineSettings
 from .build import build_version
 from .cache_folder import cache_folder
-from .device import cause_of, free_memory, gpu_expected, held_gpu_bytes, memory_of, with_gpu
+from .device import free_memory, gpu_expected, held_gpu_bytes, memory_of, with_gpu
 from .drafting.loading import DraftModel, DraftWeights, open_drafter
 from .engine import Engine
+from .failures import explained
 from .grammar import Grammars
 from .hardware import usable_cores
 from .image_encoder import ImageEncoder
@@ -42,8 +43,7 @@ from .peaks import Peaks, measure_peaks
 from .pooling_engine import PoolingEngine
 from .runner import most_rows
 from .self_check.checks import check_graphs, check_kernels
-from .self_check.probe import Mismatch
-from .sizing import Footprint, Reservation, TooLarge, fit_among_models, wanted_context, weight_bytes
+from .sizing import Footprint, Reservation, fit_among_models, wanted_context, weight_bytes
 
 log = logging.getLogger("tokometer.engine")
 
@@ -205,24 +205,13 @@ def start_engine(
         kernels = open_kernels(engine_config.settings, gpu_dtype(engine_config.config, weights), announce)
     except ValueError as error:
         raise StartupError(" ".join(str(error).split())) from error
-    try:
+    with explained(ways_to_shrink(engine_config, weights), on_gpu=kernels.asynchronous):
         engine, facts = build_engine(engine_config, weights, kernels, emit, alone, announce)
         if kernels.asynchronous and engine_config.settings.cuda_graphs and isinstance(engine, Engine):
             announce(Proving("graphs"))
             engine.record_graphs()
             check_graphs(engine.runners)
         return engine, with_gpu(facts)
-    except TooLarge as error:
-        raise StartupError(f"{error}; try {ways_to_shrink(engine_config, weights)}") from error
-    except torch.OutOfMemoryError as error:
-        hint = f"a smaller --kv-cache-tokens or --prefill-chunk, {ways_to_shrink(engine_config, weights)}"
-        raise StartupError(f"the GPU ran out of memory while the model loaded; try {hint}") from error
-    except Mismatch as error:
-        raise StartupError(str(error)) from error
-    except Exception as error:
-        if isinstance(error, StartupError) or not kernels.asynchronous:
-            raise
-        raise StartupError(cause_of(error)) from error  # CUDA, Triton and its compilers raise many kinds
 
 
 def build_engine(

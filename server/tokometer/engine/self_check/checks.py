@@ -52,7 +52,7 @@ def check_kernels(model: Decoder | Encoder | FallbackModel, max_rows: int) -> Ch
 def check_graphs(runners: list[Runner]) -> None:
     """Compares each graph with its own kernels when they are launched one by one."""
     for rows, replayed, launched in chain.from_iterable(runner.try_graphs() for runner in runners):
-        error = relative_error(replayed.nan_to_num(0), launched.nan_to_num(0))
+        error = relative_error(replayed, launched)
         if not error <= LARGEST_ERROR:
             raise Mismatch(
                 f"the graph of {rows} rows differs from its kernels, with a relative error of {error:.2g}"

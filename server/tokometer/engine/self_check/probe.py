@@ -32,11 +32,15 @@ class Pair(NamedTuple):
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
     """That of the worst row. A row that is short by chance counts as being of the usual length."""
+    actual = actual.cpu().float()
+    both_nan = actual.isnan() & expected.isnan()  # a checkpoint may hold NaN, in a token that it never uses
+    actual = actual.masked_fill(both_nan, 0)
+    expected = expected.masked_fill(both_nan, 0)
     lengths = expected.norm(dim=1)
     usual = lengths.square().mean().sqrt()
-    differences = (actual.cpu().float() - expected).norm(dim=1)
+    differences = (actual - expected).norm(dim=1)
     errors = torch.where(differences == 0, 0, differences / lengths.clamp(min=usual))
-    return float(errors.nan_to_num(torch.inf).max())
+    return float(errors.nan_to_num(nan=torch.inf, posinf=torch.inf).max())
 
 
 def spread(size: int, most: int) -> Tensor:

@@ -50,10 +50,10 @@ def compare_embedding(probe: Probe, table: Matrix) -> float:
     tokens = spread(table.outputs, COMPARED_OUTPUTS)
     rows = probe.filled(len(tokens), table.inputs, torch.nan)
     probe.kernels.embed(table, probe.to_device(tokens.int()), rows, SCALE)
-    x = probe.random_rows(1, table.inputs)
-    product = probe.filled(1, table.outputs, torch.nan)
+    x = probe.random_rows(COMPARED_ROWS, table.inputs)
+    product = probe.filled(COMPARED_ROWS, table.outputs, torch.nan)
     probe.kernels.linear(x.ours, table, product, scale=SCALE)
-    return relative_error(product.cpu()[:, tokens], x.exact @ rows.cpu().float().T)
+    return relative_error(product.cpu()[:, tokens].T, rows.cpu().float() @ x.exact.T)
 
 
 def compare_product(
