@@ -4,14 +4,18 @@ FROM ${PYTHON_IMAGE} AS build
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends g++ \
     && rm -rf /var/lib/apt/lists/*
-# uv can pick PyTorch's CPU build; pip would fetch gigabytes of CUDA libraries.
-RUN pip install --no-cache-dir 'uv>=0.8,<1' && uv venv /opt/tokometer
-ARG TORCH_BACKEND=cpu
-ENV VIRTUAL_ENV=/opt/tokometer UV_TORCH_BACKEND=${TORCH_BACKEND} UV_COMPILE_BYTECODE=1 UV_NO_CACHE=1
+# uv can install a project's dependencies without the project.
+RUN pip install --no-cache-dir 'uv>=0.8,<1' && python -m venv /opt/tokometer
+ENV VIRTUAL_ENV=/opt/tokometer UV_COMPILE_BYTECODE=1 UV_NO_CACHE=1 PIP_NO_CACHE_DIR=1
 WORKDIR /source
 
 # Dependencies come first, so that a change to the source does not install them again.
-COPY pyproject.toml constraints.txt ./
+COPY constraints.txt ./
+COPY install install
+# A build sees no GPU, so it must be told.
+ARG TORCH_BACKEND=cpu
+RUN /opt/tokometer/bin/python -m install.pytorch ${TORCH_BACKEND}
+COPY pyproject.toml ./
 ARG EXTRA
 RUN uv pip install --constraints constraints.txt --requirements pyproject.toml ${EXTRA:+--extra $EXTRA}
 COPY README.md ./

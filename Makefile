@@ -1,7 +1,11 @@
-PYTHON ?= python3
-CXX ?= c++
 VENV := .venv
-export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
+CXX ?= c++
+# The PyTorch of constraints.txt has wheels for these.
+IS_SUPPORTED := -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 15))' 2>/dev/null
+# An environment keeps its Python until another is named.
+PYTHON ?= $(shell $(VENV)/bin/python $(IS_SUPPORTED) && echo $(VENV)/bin/python || echo python3)
+OUTER_PATH := $(PATH)
+export PATH := $(abspath $(VENV))/bin:$(PATH)
 # Ninja cannot use the job server of GNU Make before 4.4, and reports that as an error.
 unexport MAKEFLAGS
 
@@ -10,13 +14,18 @@ PIP := $(VENV)/bin/python -m pip install --constraint constraints.txt
 EDITABLE := $(PIP) --no-build-isolation --config-settings build-dir=build/kernels --editable
 CPP_SOURCES := $(shell find kernels tests -name '*.cpp' -o -name '*.h')
 
-.PHONY: serve test test-monitoring test-cluster test-engines test-cross test-arm test-x86 test-threads sanitize lint format clean
+.PHONY: serve install test test-monitoring test-cluster test-engines test-cross test-arm test-x86 test-threads sanitize lint format clean always
 
 serve: $(VENV)/.installed  ## make serve ARGS="--quantize int8"
 	$(VENV)/bin/tokometer serve $(ARGS)
 
+install: $(VENV)/.installed
+
+# Tests spend a third of their time waiting for servers, so there is one worker more than two cores need.
+# Under PYTHONDONTWRITEBYTECODE, each of those servers would compile the sources again.
 test: $(VENV)/.dev
-	$(VENV)/bin/pytest --numprocesses 2 --dist loadfile --ignore tests/monitoring --ignore tests/cluster \
+	$(VENV)/bin/python -m compileall -q server exporter kernels
+	$(VENV)/bin/pytest --numprocesses 3 --dist loadfile --ignore tests/monitoring --ignore tests/cluster \
 	  --ignore tests/engines $(ARGS)
 
 test-monitoring: $(VENV)/.dev  ## needs prometheus, promtool, chromium, chromedriver, docker-compose, otel-tui and tmux
@@ -72,18 +81,24 @@ format: $(VENV)/.dev
 clean:
 	rm -rf $(VENV) build
 
-$(VENV)/.tools: constraints.txt
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
-	  echo "Tokometer needs Python 3.11 or later, and '$(PYTHON)' is not. Install it, then: make PYTHON=python3.11"; exit 1; }
-	@echo '#include <latch>' | $(CXX) -std=c++20 -fsyntax-only -x c++ - 2>/dev/null || { \
-	  echo "Tokometer needs a C++20 compiler. Install g++ 11 or later (apt install g++, dnf install gcc-c++)."; exit 1; }
-	@$(PYTHON) -c 'import ensurepip, os, sys, sysconfig; sys.exit(not os.path.exists(sysconfig.get_path("include") + "/Python.h"))' 2>/dev/null || { \
-	  echo "Tokometer needs Python's venv module and headers (apt install python3-venv python3-dev, dnf install python3-devel)."; exit 1; }
-	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
+# Other tools read a PYTHON variable too, so only the command line's replaces a finished environment.
+$(VENV)/.python: export PATH := $(OUTER_PATH)
+$(VENV)/.python: always
+	@$(PYTHON) $(IS_SUPPORTED) || { \
+	  echo "Tokometer needs Python 3.11 to 3.14, for which its PyTorch has wheels, and '$(PYTHON)' is not one of them." \
+	    "Install one, and name it: make PYTHON=python3.14" >&2; exit 1; }
+	@$(PYTHON) -m install.environment $(VENV) --compiler '$(CXX)' --stale build/kernels build/sanitize build/sanitized \
+	  $(if $(filter environment,$(origin PYTHON)),--keep-finished)
+
+$(VENV)/.tools: $(VENV)/.python constraints.txt
 	$(PIP) --quiet 'pip>=24' scikit-build-core nanobind cmake ninja
 	@touch $@
 
-$(VENV)/.installed: $(VENV)/.tools pyproject.toml kernels/CMakeLists.txt $(filter kernels/%,$(CPP_SOURCES))
+# make TORCH_BACKEND=cpu, or cuda, overrules the choice by the machine, and is remembered.
+$(VENV)/.torch: $(VENV)/.tools always
+	@$(VENV)/bin/python -m install.pytorch $(TORCH_BACKEND) --stamp $@
+
+$(VENV)/.installed: $(VENV)/.tools $(VENV)/.torch pyproject.toml kernels/CMakeLists.txt $(filter kernels/%,$(CPP_SOURCES))
 	$(EDITABLE) .
 	@touch $@
 

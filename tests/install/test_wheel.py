@@ -1,4 +1,4 @@
-"""The project as a wheel, and the Makefile's first words to a machine that lacks something."""
+"""The project as a wheel, as an image holds it."""
 
 import os
 import site
@@ -6,15 +6,15 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
+from tests.install.support import ROOT
+from tests.support.devices import ON_CPU
 from tests.support.server import serving
 from tokometer_kernels.cpu import instruction_sets
 
-ROOT = Path(__file__).parent.parent
+IN_KUBERNETES = {"TOKOMETER_PORT": "tcp://127.0.0.11:80"}  # beside a Service named tokometer
 
 
-def test_a_wheel_serves_on_the_compiled_kernels_outside_the_checkout(tmp_path, tiny_folder):
+def test_a_wheel_serves_on_the_compiled_kernels_outside_the_checkout_and_in_a_pod(tmp_path, tiny_folder):
     pip, python = [sys.executable, "-m", "pip", "--quiet"], tmp_path / "venv/bin/python"
     tools = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     build = ["--no-build-isolation", "--config-settings=build-dir=build/kernels"]  # the Makefile's objects
@@ -29,7 +29,9 @@ def test_a_wheel_serves_on_the_compiled_kernels_outside_the_checkout(tmp_path, t
     [packages] = tmp_path.glob("venv/lib/*/site-packages")
     (packages / "dependencies.pth").write_text(site.getsitepackages()[0])
 
-    with serving(tiny_folder, command=[tmp_path / "venv/bin/tokometer"], cwd=tmp_path) as server:
+    (tmp_path / "tokometer.toml").write_text("port = 0")
+    how = {"command": [tmp_path / "venv/bin/tokometer"], "cwd": tmp_path, "env": ON_CPU | IN_KUBERNETES}
+    with serving(tiny_folder, "--config", "tokometer.toml", **how) as server:
         assert f"instruction set {instruction_sets()[0]}," in server.line("Loaded")
         assert (
             server.chat().status_code
@@ -38,12 +40,3 @@ def test_a_wheel_serves_on_the_compiled_kernels_outside_the_checkout(tmp_path, t
         )
         [library] = {area.path for area in server.engine.memory_maps() if "tokometer_kernels" in area.path}
         assert Path(library).is_relative_to(packages)
-
-
-@pytest.mark.parametrize(
-    ("setting", "said"), [("PYTHON=false", "Python 3.11 or later"), ("CXX=missing", "Install g++")]
-)
-def test_make_says_what_to_install(tmp_path, setting, said):
-    command = ["make", "serve", f"VENV={tmp_path}/venv", f"PYTHON={sys.executable}", setting]
-    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert (result.returncode, said in result.stdout) == (2, True)
