@@ -1,213 +1,163 @@
-"""Compiles, for one architecture and with no GPU, what the back end would launch for real models' layers.
+"""Compiles a form for an architecture, with no GPU, and says what is wrong with the result.
 
-The back end runs on tensors that have no memory, so Triton specialises each kernel exactly as it would on
-a GPU. Run as a program, since a process that interprets Triton cannot also compile it. Prints JSON.
-With --every-type after the architecture, it adds every block type in every kernel, which takes minutes.
+A process that interprets Triton cannot also compile it. So as a program, this reads pickled jobs from its
+input and writes their pickled reports to the file that it is given.
 """
 
+import ast
+import hashlib
 import json
+import pickle
 import re
 import subprocess
 import sys
 import tempfile
-from dataclasses import replace
-from functools import partial
-from importlib.util import find_spec
-from types import SimpleNamespace
+from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from typing import NamedTuple
+from unittest.mock import patch
 
-import torch
 import triton
-from triton.backends.compiler import GPUTarget
+import triton.language as tl
+from triton.compiler import ASTSource, make_backend
+from triton.compiler.code_generator import CodeGenerator
 
-from tokometer_kernels.blocks import BLOCK_FORMATS, Blocks, block_size
-from tokometer_kernels.cuda.backend import CudaKernels
-from tokometer_kernels.cuda.gpu import Gpu
-from tokometer_kernels.cuda.sampling import sample
-from tokometer_kernels.interface import (
-    Attention,
-    Batch,
-    ClampedGate,
-    DeltaRule,
-    Experts,
-    LayerNorm,
-    Norm,
-    Sampling,
-)
+from tests.cuda.architectures import GPUS, TENSOR_MEMORY_COLUMNS
+from tests.cuda.forms import Form, target_of
 
-GPUS = {
-    "sm_80": Gpu("meta", "sm_80", 108, 163 << 10),
-    "sm_89": Gpu("meta", "sm_89", 128, 99 << 10),
-    "sm_90": Gpu("meta", "sm_90", 132, 227 << 10),
-}
-floats = partial(torch.empty, device="meta")
-halves = partial(floats, dtype=torch.bfloat16)
-indices = partial(floats, dtype=torch.int32)
+PRODUCTS = {"attention_kernel", "quantised_kernel", "grouped_kernel"}
+MOST_SPILLED_BYTES = 256
+TENSOR_CORES = {"tcgen05": "tcgen05.mma", "wgmma": "wgmma", "mma": "mma.sync"}  # as PTX spells them
 
 
-def batch_of(rows, sequences):
-    per_row, per_sequence = indices(rows), indices(sequences)
-    table = indices(sequences, 8192)
-    return Batch(per_row, indices(sequences + 1), per_sequence, table, per_row, per_sequence, per_row)
+class Job(NamedTuple):
+    form: Form
+    architecture: str
+
+    def __str__(self):
+        return f"{self.architecture} {self.form}"
 
 
-def layers(kernels):
-    """A step through layers shaped like Llama-3.1-8B's and Qwen3.6-35B-A3B's, in a mixture of formats."""
-    norm, head_norm = Norm(floats(4096), 1e-6), Norm(floats(256), 1e-6)
-    attentions = [
-        Attention(32, 8, 128, floats(64, 128), 0.1),
-        Attention(16, 2, 256, floats(64, 64), 0.1, 1024, head_norm, head_norm, gated=True),
-    ]
-    rule = DeltaRule(16, 32, 128, 128, floats(4, 8192), floats(32), floats(32), Norm(floats(128), 1e-6))
-    head = kernels.pack(halves(128256, 4096))
-    gate_up = kernels.pack(halves(4096, 4096), floats(4096), "silu", "int4")
-    expert = kernels.pack(halves(1024, 4096), gate="silu"), kernels.pack(halves(4096, 512), quantize="int8")
-    experts = Experts(*((matrix,) * 17 for matrix in expert), 8, True, True, indices(1))
-
-    def step(rows, sequences):
-        batch, hidden, logits = batch_of(rows, sequences), halves(rows, 4096), floats(sequences, 128256)
-        kernels.embed(head, batch.tokens, hidden)
-        for attention, width in zip(attentions, (6144, 9216), strict=True):
-            kernels.attend(halves(rows, width), attention, kernels.new_cache(attention, 9), batch, hidden)
-        kernels.recur(halves(rows, 12352), rule, kernels.new_states(rule, 9), batch, hidden)
-        kernels.linear(hidden, gate_up, halves(rows, 2048), norm=norm)
-        kernels.mix(hidden, halves(rows, 17), experts, hidden, norm)
-        kernels.add_normed(hidden, norm, hidden)
-        kernels.linear(hidden, head, logits, rows=batch.lengths, norm=norm)
-        sample(logits, [Sampling(1, 0, 1, 0, 0)] * sequences)
-
-    return step
+class Report(NamedTuple):
+    error: str | None = None
+    shared_bytes: int = 0
+    tensor_memory_columns: int = 0
+    spilled_bytes: int = 0
+    tensor_cores: str | None = None
+    fetches_ahead: bool = False
+    branches: tuple = ()  # the function, condition and value of each `if` that constants decided
 
 
-def encoder_layer(kernels):
-    """A step through a layer shaped like MiniLM's, but with rotary axes, so that one step compiles both."""
-    attention = Attention(12, 12, 32, floats(64, 32), 0.1, rope_axes=indices(16))
-    up, norm = kernels.pack(halves(1536, 384), floats(1536)), LayerNorm(floats(384), floats(384), 1e-12)
-
-    def step(rows, sequences):
-        batch = replace(batch_of(rows, sequences), horizons=indices(rows), positions=indices(rows, 3))
-        hidden = halves(rows, 384)
-        kernels.attend(halves(rows, 1152), attention, kernels.new_cache(attention, 9), batch, hidden)
-        kernels.layer_norm(hidden, norm, hidden)
-        kernels.linear(hidden, up, halves(rows, 1536), activation="gelu")
-
-    return step
-
-
-def gemma_4_layer(kernels):
-    """A step through a layer shaped like Gemma 4's global ones, with sinks and query scales as well."""
-    norm = Norm(floats(512), 1e-6)
-    attention = Attention(16, 2, 512, floats(64, 128), 1.0, None, norm, norm, value_norm=norm)
-    attention = replace(
-        attention, rope_spread=True, keys_as_values=True, sinks=floats(16), query_scales=floats(64)
-    )
-
-    def step(rows, sequences):
-        batch, cache = batch_of(rows, sequences), kernels.new_cache(attention, 9)
-        for layer in (attention, replace(attention, queries_only=True)):
-            kernels.attend(halves(rows, 512 * sum(layer.qkv_heads)), layer, cache, batch, halves(rows, 8192))
-        kernels.clear(halves(rows, 2560))
-        kernels.rescale(halves(rows, 2560), 0.5)
-        kernels.multiply(halves(rows, 10752)[:, 256:512], halves(rows, 256))
-        kernels.soft_cap(floats(sequences, 262144), 30)
-
-    return step
-
-
-def blocks_of(format, outputs, inputs):
-    weights, nbytes = block_size(format)
-    return Blocks(format, floats(outputs, inputs // weights * nbytes, dtype=torch.uint8))
-
-
-def block_layers(kernels, products, gate_ups):
-    """A step through an embedding of each block type, a matrix of these parts, and experts of these types.
-
-    The experts have biases, scales and a clamped gate.
-    """
-    tables = [kernels.pack(blocks_of(format, 64, 4096)) for format in BLOCK_FORMATS]
-    matrix = kernels.pack([blocks_of(format, 1024, 4096) for format in products])
-    down = kernels.pack(
-        halves(4096, 512), quantize="int8"
-    )  # as in `layers`, so its kernels are compiled once
-    mixtures = []
-    for format in gate_ups:
-        gate_up = kernels.pack(blocks_of(format, 1024, 4096), floats(1024), "silu")
-        experts = Experts((gate_up,) * 16, (down,) * 16, 8, True, False, indices(1))
-        mixtures.append(replace(experts, scales=floats(16), clamp=ClampedGate(7, 1.702)))
-
-    def step(rows, _):
-        hidden = halves(rows, 4096)
-        for table in tables:
-            kernels.embed(table, indices(rows), hidden)
-        kernels.linear(hidden, matrix, halves(rows, matrix.outputs))
-        for experts in mixtures:
-            kernels.mix(hidden, halves(rows, 16), experts, hidden, Norm(floats(4096), 1e-6))
-
-    return step
-
-
-def describe(kernel):
-    with tempfile.NamedTemporaryFile() as cubin:
-        cubin.write(kernel.asm["cubin"])
-        cubin.flush()
-        usage = subprocess.check_output(
-            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True
-        )
-    ptx = kernel.asm["ptx"]
-    return {
-        "name": kernel.name,
-        "shared_bytes": kernel.metadata.shared,
-        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
-        "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
-        "tensor_cores": "wgmma" if "wgmma" in ptx else "mma" if "mma.sync" in ptx else None,
-        "fetches_ahead": "cp.async.cg" in ptx,
+def faults(job, report):
+    """Why it would not launch, or would be far slower than it should."""
+    if report.error:
+        return [report.error]
+    is_product = job.form.kernel in PRODUCTS
+    found = {
+        f"it needs {report.shared_bytes} bytes of shared memory": (
+            report.shared_bytes > GPUS[job.architecture].shared_bytes
+        ),
+        f"it needs {report.tensor_memory_columns} columns of tensor memory": (
+            report.tensor_memory_columns > TENSOR_MEMORY_COLUMNS
+        ),
+        f"it spills {report.spilled_bytes} bytes": report.spilled_bytes > MOST_SPILLED_BYTES,
+        "it uses no tensor cores": is_product and not report.tensor_cores,
+        "it fetches nothing ahead": is_product and not report.fetches_ahead,
     }
+    return [fault for fault, present in found.items() if present]
 
 
-def compile_for(gpu, every_type):
-    """The kernels that a warm-up compiles, and any that other batches add to them."""
-    target, compiled, run = GPUTarget("cuda", int(gpu.architecture[3:]), 32), {}, triton.JITFunction.run
-    triton.runtime.driver.set_active(
-        SimpleNamespace(
-            get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target
-        )
+def source_of(job):
+    form = job.form
+    backend = make_backend(target_of(job.architecture))
+    signature = {}
+    constants = {}
+    attributes = {}
+    for index, (name, kind, value) in enumerate(form.parameters):
+        signature[name] = kind
+        if kind == "constexpr":
+            constants[name] = value
+        elif isinstance(value, str):
+            attributes[(index,)] = backend.parse_attr(value)
+    return ASTSource(getattr(import_module(form.module), form.kernel), signature, constants, attributes)
+
+
+@contextmanager
+def noting_branches():
+    branches = set()
+    conditions = set()
+    visit = CodeGenerator.visit
+
+    def noting(generator, node):
+        if isinstance(node, ast.If | ast.IfExp):
+            conditions.add(node.test)
+        result = visit(generator, node)
+        function = generator.jit_fn.fn
+        if (
+            node in conditions
+            and function.__module__.startswith("tokometer")
+            and not isinstance(result, tl.tensor)
+        ):
+            branches.add((function.__name__, ast.unparse(node), bool(result)))
+        return result
+
+    with patch.object(CodeGenerator, "visit", noting):
+        yield branches
+
+
+def compiled(job):
+    """In a cache of its own. Triton would keep a megabyte for each form, and a hit would take no branch."""
+    with tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope(), noting_branches() as branches:
+        triton.knobs.cache.dir = folder
+        kernel = triton.compile(source_of(job), target_of(job.architecture), dict(job.form.options))
+        cubin = kernel.metadata_group[f"{kernel.name}.cubin"]
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
+    ptx = kernel.asm["ptx"]
+    return Report(
+        shared_bytes=kernel.metadata.shared,
+        tensor_memory_columns=kernel.metadata.tmem_size or 0,
+        spilled_bytes=int(re.search(r"STACK:(\d+)", usage)[1]),
+        tensor_cores=next((name for name, instruction in TENSOR_CORES.items() if instruction in ptx), None),
+        fetches_ahead="cp.async.cg" in ptx,
+        branches=tuple(sorted(branches)),
     )
 
-    def compile_only(function, *arguments, **options):
-        kernel = run(function, *arguments, **options | {"warmup": True})
-        compiled[kernel.hash] = kernel
 
-    triton.JITFunction.run = compile_only
-    kernels = CudaKernels(gpu, torch.bfloat16)
-    steps = [layers(kernels), encoder_layer(kernels), gemma_4_layer(kernels)]
-    if not find_spec("gguf"):
-        print("The gguf package is not installed, so no block type is compiled", file=sys.stderr)
-    elif every_type:
-        steps.append(block_layers(kernels, products=BLOCK_FORMATS, gate_ups=BLOCK_FORMATS))
-    else:
-        steps.append(block_layers(kernels, products=["q5_1"], gate_ups=["iq4_xs"]))
+@cache
+def compiler_version():
+    """Triton's, and that of the code here that reads its results."""
+    return triton.__version__, ast.dump(ast.parse(Path(__file__).read_text()))
 
-    def step(rows, sequences):
-        for each in steps:
-            each(rows, sequences)
 
-    for rows in (1, 64, 1024):
-        step(rows, 1)
-    warm = list(compiled.values())
-    for rows, sequences in [
-        (2, 2),
-        (3, 1),
-        (16, 16),
-        (17, 5),
-        (33, 1),
-        (48, 48),
-        (255, 31),
-        (300, 130),
-        (777, 2),
-    ]:
-        step(rows, sequences)
-    return warm, list(compiled.values())[len(warm) :]
+def report_path(job):
+    """In Triton's cache. It changes with the source of the kernel, and of all that the kernel calls."""
+    key = repr((compiler_version(), source_of(job).hash(), job.form.options, job.architecture))
+    return Path(triton.knobs.cache.dir, "tokometer-forms", hashlib.sha256(key.encode()).hexdigest())
+
+
+def stored_report(job):
+    """None unless an earlier run has compiled the job."""
+    try:
+        return Report(*json.loads(report_path(job).read_text()))
+    except (FileNotFoundError, ValueError):  # a run that was killed may leave half a report
+        return None
+
+
+def report_of(job):
+    if stored := stored_report(job):
+        return stored
+    try:
+        report = compiled(job)
+    except Exception as error:  # Triton and ptxas raise many kinds. It is not stored: a full disk is one.
+        return Report(error=f"it does not compile: {error!r}")
+    path = report_path(job)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(report))
+    return report
 
 
 if __name__ == "__main__":
-    warm, late = compile_for(GPUS[sys.argv[1]], every_type="--every-type" in sys.argv)
-    print(json.dumps({"warm": list(map(describe, warm)), "late": list(map(describe, late))}))
+    jobs = [Job(*each) for each in pickle.load(sys.stdin.buffer)]
+    Path(sys.argv[1]).write_bytes(pickle.dumps([tuple(report_of(job)) for job in jobs]))

@@ -5,15 +5,13 @@ import pytest
 import torch
 from triton.runtime import KernelInterface
 
-from tests.cuda.compiling import GPUS
-from tests.cuda.models import LARGEST_DIVERGENCE, MODELS, SMALL, divergence, load
+from tests.cuda.architectures import GPUS
+from tests.cuda.models import LARGEST_DIVERGENCE, MODELS, SMALL, always_drafting, divergence, load
 from tests.support.checkpoints import QWEN_EXPERTS, random_model, save
 from tests.support.engines import Bench, order
 from tests.support.gguf import as_gguf, quantise
 from tokometer.engine import startup
 from tokometer.engine.device_runner import buckets
-from tokometer.engine.drafting.proposer import Prices
-from tokometer.engine.engine import Engine
 from tokometer.engine.grammar import Grammars
 from tokometer.models.checkpoint import read_checkpoint
 from tokometer.models.formats import open_weights
@@ -130,7 +128,7 @@ def test_start_up_warms_up_and_then_follows_penalties_and_a_grammar(kernels, fol
 def test_a_model_drafts_on_the_device(kernels, folder):
     model = load(kernels, folder)
     orders = [order(0, [1, 2], 4)]
-    with patch.object(Engine, "_prices", lambda *_: Prices(row=0.0, second=0.0)):
+    with always_drafting():
         [steps] = Bench(model, max_batch=1, drafter=model, graphs=False).run(*orders)
     [plain] = Bench(model, max_batch=1, graphs=False).tokens(*orders)
     assert [step.tokens for step in steps] == [plain[:1], plain[1:]]
