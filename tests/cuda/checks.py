@@ -394,7 +394,7 @@ FULL_SIZE_CHECKS = dict(
     ]
 )
 
-# These need the gguf package.
+# These need the gguf package, or without_gguf.py in its place.
 BLOCK_CHECKS = dict(
     [
         *(check(decoding, each) for each in BLOCK_FORMATS),

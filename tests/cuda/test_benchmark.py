@@ -1,5 +1,17 @@
+import math
 import subprocess
 import sys
+
+import pytest
+import torch
+
+from benchmarks.gpu_parts.families import CASES, REHEARSED_CASES, TINY, Case, time_cases
+from benchmarks.gpu_parts.table import Row, Table
+from benchmarks.gpu_parts.timing import Workload
+from tests.cuda.architectures import GPUS
+from tests.cuda.forms import recording
+from tests.cuda.listing import MetaKernels, meta_reads_as_ones
+from tokometer.engine.loop import UNMEASURED
 
 # What a machine with only torch, triton and transformers lacks.
 MISSING = [
@@ -21,8 +33,34 @@ def test_the_rehearsal_prints_every_row_without_the_http_packages_or_the_cpu_ker
     title, _, _, _, *lines = subprocess.check_output(command, cwd=tmp_path, text=True).splitlines()
     rows = [line.strip("| ").split(" | ") for line in lines]
     assert title.startswith("A rehearsal")
-    assert rows.pop(1)[1] == "skipped: the gguf package is not installed"
-    assert [row[3] for row in rows[:3]] == ["yes"] * 3
-    targets = [row[2] for row in rows[3:] if len(row) > 2]
+    checks, others = rows[:6], rows[6:]
+    assert [row[3] for row in checks] == ["yes"] * 6
+    assert checks[4][0].startswith("GGUF's types against a decoder in PyTorch")
+    targets = [row[2] for row in others if len(row) > 2]
     assert targets == ["at least 75%", "at least 60%", "at least 3x", "at most 1.25x"]
-    assert rows[-1][0] == "decode, one stream, int4"
+    assert [row[0] for row in others[-len(REHEARSED_CASES) :]] == list(REHEARSED_CASES)
+    assert all("tok/s" in row[1] for row in others[-len(REHEARSED_CASES) :])
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_timed_shape_loads_and_runs_at_its_real_width(name):
+    work = Workload(prefill=300, streams=2)
+    with meta_reads_as_ones(), recording() as forms:
+        CASES[name].run_briefly(MetaKernels(GPUS["sm_90"], torch.bfloat16), work)
+    bits = {form.constants.get("BITS") for form in forms}
+    assert "attention_kernel" in {form.kernel for form in forms}
+    assert bool(bits - {None, 16}) == any(word in name for word in ("int8", "int4", "Q4_K", "Q8_0", "MXFP4"))
+
+
+def test_models_that_there_is_no_time_for_are_listed_as_skipped():
+    table = Table()
+    assert time_cases(CASES, Workload(), True, UNMEASURED, deadline=-math.inf, table=table)
+    assert table.rows == [Row(name, "skipped: out of time") for name in CASES]
+
+
+def test_a_model_that_fails_does_not_stop_the_next():
+    table = Table()
+    cases = {"broken": Case(TINY, measure=lambda *_: 1 / 0), "next": Case(TINY, measure=lambda *_: "fine")}
+    rehearse = not torch.cuda.is_available()
+    assert not time_cases(cases, Workload(), rehearse, UNMEASURED, deadline=math.inf, table=table)
+    assert table.rows == [Row("broken", "failed: ZeroDivisionError", met=False), Row("next", "fine")]

@@ -14,13 +14,14 @@ from tests.cuda.checks import (
     unpack,
     worst_error,
 )
+from tests.cuda.without_gguf import decoded
 from tests.support.blocks import random_blocks
-from tokometer_kernels.blocks import BLOCK_FORMATS
+from tokometer_kernels.blocks import BLOCK_FORMATS, block_size, ggml_type
 from tokometer_kernels.cuda import block_layout
 from tokometer_kernels.cuda.backend import CudaKernels
 from tokometer_kernels.interface import Norm
 
-pytest.importorskip("gguf", reason="the gguf package, which defines the block types, is not installed")
+gguf = pytest.importorskip("gguf", reason="the gguf package, which defines the block types, is not installed")
 
 RUNNABLE = BLOCK_CHECKS | FULL_SIZE_BLOCK_CHECKS if torch.cuda.is_available() else BLOCK_CHECKS
 
@@ -44,6 +45,13 @@ def test_blocks_stay_near_their_size_even_with_quantize(kernels, format):
     assert matrix.format == format
     assert held == matrix.nbytes == 5 * 512 * kernels.bits_per_weight(format) / 8
     assert held <= 1.1 * blocks.data.nbytes
+
+
+@pytest.mark.parametrize("format", BLOCK_FORMATS)
+def test_sizes_and_weights_are_the_same_without_the_gguf_package(format):
+    assert block_size(format) == gguf.GGML_QUANT_SIZES[ggml_type(format)]
+    blocks = random_blocks(format, 64, 1024)
+    assert torch.equal(decoded(blocks), blocks.float())
 
 
 def test_every_exponent_of_mxfp4(kernels):
