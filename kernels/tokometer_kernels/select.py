@@ -81,7 +81,11 @@ def cuda_kernels(weights: torch.dtype) -> Kernels:
     # By default, cuBLAS may add up the parts of a split product in 16 bits.
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
-    return CudaKernels(gpu, torch.float16 if weights == torch.float16 else torch.bfloat16)
+    try:
+        return CudaKernels(gpu, torch.float16 if weights == torch.float16 else torch.bfloat16)
+    except RuntimeError as error:  # the first call that needs a context, which a full GPU has no room for
+        complaint, _, _ = str(error).partition("\n")
+        raise ValueError(f"CUDA cannot be used: {complaint}") from error
 
 
 def cpu_kernels(threads: int, instruction_set: str | None) -> Kernels:

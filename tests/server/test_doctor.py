@@ -88,6 +88,11 @@ def test_a_folder_that_cannot_be_made_is_a_warning(tmp_path):
         assert (finding.status, finding.text.split(": ")[-1]) == ("warn", "Not a directory")
 
 
+def test_a_cache_in_a_home_that_does_not_exist_is_a_warning():
+    _, cache = folders.caches(EngineSettings(quantize_cache="~no-such-user/cache"))
+    assert (cache.status, "home folder" in cache.text) == ("warn", True)
+
+
 def test_a_history_is_examined_and_left_as_it_is(tmp_path):
     path = tmp_path / "history.db"
     with past(path):

@@ -19,6 +19,7 @@ FALLBACKS = {
     ),
     "cpu-build": ("cpu", "this PyTorch was built without it", "TORCH_BACKEND=cuda"),
     "no-libcuda": ("cpu", "libcuda.so cannot found! Please", "TRITON_LIBCUDA_PATH"),
+    "busy-gpu": ("cpu", "busy or unavailable$", "one program at a time"),
     "small-gpu": ("cpu", "needs 1.1 GB of GPU memory and 0.1 GB is available", "other programs"),
     "out-of-memory": ("cpu", "the GPU ran out of memory", "other programs"),
     "compile-error": ("cpu", "CompilationError in attention of 6 heads .* Unsupported conversion", "report"),

@@ -37,6 +37,16 @@ def environment(folder):
     return {"PYTHONPATH": f"{folder}{os.pathsep}{root}", "TOKOMETER_DEVICE": "auto"}
 
 
+def unpadded(batch):
+    count = int((batch.starts.diff() > 0).sum())
+    return replace(
+        batch,
+        starts=batch.starts[: count + 1],
+        lengths=batch.lengths[:count],
+        load_slots=batch.load_slots[:count],
+    )
+
+
 class PretendedGpu(ReferenceKernels):
     """The reference, but it takes a graph's padding."""
 
@@ -44,9 +54,10 @@ class PretendedGpu(ReferenceKernels):
     instruction_set = "sm_90"
 
     def attend(self, qkv, attention, cache, batch, out):
-        sequences = int((batch.starts.diff() > 0).sum())
-        real = replace(batch, starts=batch.starts[: sequences + 1], lengths=batch.lengths[:sequences])
-        super().attend(qkv, attention, cache, real, out.zero_())
+        super().attend(qkv, attention, cache, unpadded(batch), out.zero_())
+
+    def recur(self, projected, rule, states, batch, out):
+        super().recur(projected, rule, states, unpadded(batch), out.zero_())
 
 
 class CompileError(PretendedGpu):
@@ -72,22 +83,15 @@ class OutOfMemory(PretendedGpu):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
 
 
-class Graphs(PretendedGpu):
-    """The measurement of the peaks must not meet the fault first."""
-
+class CaptureError(PretendedGpu):
     def capture(self, forward):
-        return self.record(forward) if hasattr(forward, "func") else forward
-
-
-class CaptureError(Graphs):
-    def record(self, forward):
         raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
 
 
-class WrongGraph(Graphs):
+class WrongGraph(PretendedGpu):
     """It has the tokens that it was recorded with, whatever the batch holds."""
 
-    def record(self, forward):
+    def capture(self, forward):
         batch, *others = forward.args
         recorded = replace(batch, tokens=batch.tokens.clone())
         return lambda: forward.func(recorded, *others)
@@ -123,6 +127,21 @@ def no_libcuda():
         os.environ.pop(name, None)
 
 
+def busy_gpu():
+    """Triton is not asked, and the back end's first call to CUDA fails."""
+    from tokometer_kernels.cuda import gpu
+
+    def refuse():
+        raise RuntimeError(
+            "CUDA error: CUDA-capable device(s) is/are busy or unavailable\nFor debugging, ..."
+        )
+
+    torch.version.cuda = "13.0"
+    torch.cuda.is_available = lambda: True
+    torch.cuda.Stream = refuse
+    gpu.find_gpu = lambda: gpu.Gpu("cuda", "sm_90", 132, 227 << 10)
+
+
 def small_gpu():
     pretend(type("SmallGpu", (PretendedGpu,), {"device": "cuda"}))
     torch.cuda.get_device_properties = lambda: SimpleNamespace(is_integrated=False)
@@ -134,6 +153,7 @@ FAULTS = {
     "old-driver": old_driver,
     "cpu-build": cpu_build,
     "no-libcuda": no_libcuda,
+    "busy-gpu": busy_gpu,
     "small-gpu": small_gpu,
     "out-of-memory": lambda: pretend(OutOfMemory),
     "compile-error": lambda: pretend(CompileError),

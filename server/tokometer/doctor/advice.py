@@ -12,6 +12,9 @@ ADVICE = (
     ("find C compiler", "Install gcc, or name a compiler in CC."),
     ("cuda_utils", "Triton compiles a module as it starts. Install gcc and Python's headers (python3-dev)."),
     ("no NVIDIA GPU is visible", "Check CUDA_VISIBLE_DEVICES, and in a container, that it was given a GPU."),
+    ("CUDA error: out of memory", "End other programs on the GPU; nvidia-smi lists them."),
+    ("busy or unavailable", "The GPU admits one program at a time. End the other; nvidia-smi lists it."),
+    ("logits are not finite", "The model may overflow fp16. Try its bf16 files, or --device cpu."),
     ("CUDA cannot be used", "See what nvidia-smi says. To do without the GPU, use --device cpu."),
     ("GPU memory", "End other programs on the GPU, or make the model smaller as the message says."),
     (

@@ -43,8 +43,9 @@ def show(finding: Finding) -> None:
 def doctor(as_json: bool, **_: Any) -> None:
     """Check whether this machine can serve, and say what to do about each finding.
 
-    It takes the options of `serve`, and loads each MODEL as that would. With none it loads a tiny random
-    model, and downloads nothing. It exits with 0 if the models could be served.
+    It takes the options of `serve`, and loads each MODEL as that would. If nothing names a model or is
+    set for one, it loads a tiny random model, and downloads nothing. It exits with 0 if the models could be
+    served.
     """
     from .examination import examine  # puts off huggingface_hub
 

@@ -35,11 +35,13 @@ def writable(subject: str, path: Path, folder: Path, advice: str) -> Finding:
 def caches(settings: EngineSettings) -> Iterator[Finding]:
     downloads = Path(HF_HUB_CACHE).absolute()
     yield writable("downloads", downloads, downloads, "Downloads need room there; HF_HOME moves them.")
-    if folder := cache_folder(settings):
-        advice = "Without it, --quantize does its work at every start; --quantize-cache moves it."
+    advice = "Without it, --quantize does its work at every start; --quantize-cache moves it."
+    if settings.quantize_cache == OFF:
+        yield Finding("quantize cache", OFF)
+    elif folder := cache_folder(settings):
         yield writable("quantize cache", folder.absolute(), folder.absolute(), advice)
     else:
-        yield Finding("quantize cache", OFF)
+        yield Finding("quantize cache", "its path is in a home folder that does not exist", "warn", advice)
 
 
 def history(given: str | None) -> Finding:

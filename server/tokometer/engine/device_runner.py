@@ -8,13 +8,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from tokometer_kernels.interface import GREEDY, PAGE_SIZE
+from tokometer_kernels.interface import GREEDY
 
 from ..models.config import CacheSizes
 from ..models.decoder import Decoder
 from ..models.encoder import Encoder
 from .runner import Embed, GraphTrial, Runner, carve_batch
-from .sequence import NO_SLOT, Chunk, Sequence
+from .sequence import NO_SLOT
 
 LEAST_GRAPH_ROWS = 32  # so that a small batch still has a graph for its drafts
 BUCKET_STEP = 8
@@ -68,13 +68,10 @@ class DeviceRunner(Runner):
         self._buckets = sizes
 
     def try_graphs(self) -> Iterator[GraphTrial]:
-        """Takes a short prompt through each graph. It overwrites the first page and slot of the caches."""
-        config = self._model.config
+        """Takes a trial prompt through each graph."""
         for bucket, graph in self._graphs.items():
-            rows = min(bucket, PAGE_SIZE, config.positions)
-            tokens = [(bucket + row) % config.vocabulary for row in range(rows)]  # unlike the last trial's
-            sequence = Sequence(0, tokens, pages=[0], window_pages=[0], saves={rows: 0})
-            self._write([Chunk(sequence, 0, tokens, drafts=[], decoding=False)], wanted=[rows])
+            prompt = self.trial_prompt(bucket)
+            rows, _ = self._write([prompt], wanted=[prompt.rows])
             self._pad(rows, 1, rows, bucket)
             replayed = self._logits_of(graph, rows)
             yield GraphTrial(bucket, replayed, launched=self._logits_of(self._padded_forward(bucket), rows))

@@ -68,7 +68,7 @@ class Engine(StepLoop):
         self._tasks: dict[int, Task] = {}
         sizes = CacheSizes(pages, state_slots, window_pages)
         proposers: list[Proposer] = []
-        self.runners: list[Runner] = []  # the model's and the drafter's, if they run on our kernels
+        self.runners: list[Runner] = []  # the model's and then the drafter's, if they run on our kernels
         runner: Runner | FallbackRunner
         if isinstance(model, FallbackModel):
             runner = FallbackRunner(model)

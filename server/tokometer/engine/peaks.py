@@ -63,7 +63,9 @@ class Product(NamedTuple):
     def record(cls, kernels: Kernels, weight: Tensor, rows: int, quantize: str | None) -> "Product":
         matrix = probe_matrix(kernels, weight, quantize)
         x, out = torch.randn(2, rows, len(weight), dtype=kernels.dtype, device=kernels.device)
-        return cls(kernels.capture(lambda: kernels.linear(x, matrix, out)), 2 * rows * weight.numel())
+        run = partial(kernels.linear, x, matrix, out)
+        # On a GPU the product dwarfs its launch, and graphs are yet to be proved.
+        return cls(run if kernels.asynchronous else kernels.capture(run), 2 * rows * weight.numel())
 
 
 def probe_matrix(kernels: Kernels, weight: Tensor, quantize: str | None) -> Matrix:

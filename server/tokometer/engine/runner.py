@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokometer_kernels.interface import Batch
+from tokometer_kernels.interface import PAGE_SIZE, Batch
 from tokometer_kernels.memory import round_up, upload
 
 from ..models.config import POSITION_AXES, CacheSizes, ModelConfig
@@ -128,6 +128,14 @@ class Runner:
 
     def record_graphs(self) -> None:
         """Only a GPU has any. Call it before the first step."""
+
+    def trial_prompt(self, longest: int) -> Chunk:
+        """Its tokens differ with `longest`. Running it overwrites the first page and slot of the caches."""
+        config = self._model.config
+        rows = min(longest, PAGE_SIZE, config.positions)
+        tokens = [(longest + row) % config.vocabulary for row in range(rows)]
+        sequence = Sequence(0, tokens, pages=[0], window_pages=[0], saves={rows: 0})
+        return Chunk(sequence, 0, tokens, drafts=[], decoding=False)
 
     def try_graphs(self) -> Iterator[GraphTrial]:
         return iter(())

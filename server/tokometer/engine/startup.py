@@ -42,7 +42,7 @@ from .messages import Allowance, Checked, Proving, Report
 from .peaks import Peaks, measure_peaks
 from .pooling_engine import PoolingEngine
 from .runner import most_rows
-from .self_check.checks import check_graphs, check_kernels
+from .self_check.checks import check_graphs, check_kernels, check_logits
 from .sizing import Footprint, Reservation, fit_among_models, wanted_context, weight_bytes
 
 log = logging.getLogger("tokometer.engine")
@@ -207,10 +207,12 @@ def start_engine(
         raise StartupError(" ".join(str(error).split())) from error
     with explained(ways_to_shrink(engine_config, weights), on_gpu=kernels.asynchronous):
         engine, facts = build_engine(engine_config, weights, kernels, emit, alone, announce)
-        if kernels.asynchronous and engine_config.settings.cuda_graphs and isinstance(engine, Engine):
-            announce(Proving("graphs"))
-            engine.record_graphs()
-            check_graphs(engine.runners)
+        if kernels.asynchronous and isinstance(engine, Engine) and engine.runners:
+            check_logits(engine.runners[0])
+            if engine_config.settings.cuda_graphs:
+                announce(Proving("graphs"))
+                engine.record_graphs()
+                check_graphs(engine.runners)
         return engine, with_gpu(facts)
 
 

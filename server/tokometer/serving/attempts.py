@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tokometer_exporter.records import Fallback
+from tokometer_exporter.records import Fallback, Memory
 
 from ..engine.messages import Proof
 from ..errors import StartupError
@@ -16,10 +16,16 @@ class Attempts:
     for good, and only a process's end gives all of a GPU's memory back.
     """
 
-    def __init__(self, settings: EngineSettings) -> None:
+    def __init__(self, settings: EngineSettings, last_fallback: Fallback | None) -> None:
+        self._last_fallback = last_fallback  # of the model's load before this one
         self.settings = settings  # for the next attempt
         self.fallback: Fallback | None = None
         self.cause = ""  # of the last step down
+        self.logged: set[str] = set()  # by the engines so far, each of which would repeat the one before
+
+    def may_make_room(self, memory: Memory) -> bool:
+        """A model that has failed on the GPU is likely to fail again, so it drives no other from there."""
+        return memory == "host" or self._last_fallback != "cpu"
 
     def step_down(self, cause: str, proving: Proof | None) -> None:
         """An attempt has failed, while it proved this. Raises StartupError if there is no other to make."""

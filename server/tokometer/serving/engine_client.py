@@ -74,6 +74,7 @@ class EngineClient:
         self._messages = 0  # that have come from the engine
         self._has_turn = False
         self._measuring = False  # it loads, and wants a turn to measure the machine in
+        self._logged: set[str] = set()
         link.listen(self._receive)
 
     @property
@@ -103,7 +104,9 @@ class EngineClient:
     def cpu_seconds(self) -> float:
         return self._link.cpu_seconds()
 
-    def begin_load(self, config: "EngineConfig") -> None:
+    def begin_load(self, config: "EngineConfig", logged: set[str]) -> None:
+        """The load adds its lines to `logged`, and leaves out of the log those that are there already."""
+        self._logged = logged
         self._link.send(config)
 
     async def answered(self) -> None:
@@ -172,8 +175,8 @@ class EngineClient:
             case WantsTurn():
                 self._measuring = True
                 self._turns.ask(self)
-            case LogLine(logger, level, text):
-                logging.getLogger(logger).log(level, "%s", text)
+            case LogLine():
+                self._log(message)
             case Loading(fraction):
                 self._on_loading(fraction)
             case Proving(what):
@@ -183,6 +186,13 @@ class EngineClient:
             case Ready() | CannotStart():
                 self._answer = message
                 self._answered.set()
+
+    def _log(self, line: LogLine) -> None:
+        if not self.loaded:
+            if line.text in self._logged:
+                return
+            self._logged.add(line.text)
+        logging.getLogger(line.logger).log(line.level, "%s", line.text)
 
     def _dispatch(self, report: Report) -> None:
         """A report may still name a forgotten sequence."""

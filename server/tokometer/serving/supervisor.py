@@ -246,7 +246,7 @@ class Supervisor:
         self._load_began_at = self._clock()
         if await self._files_have_changed():
             await self._read_again()
-        attempts = Attempts(self.model.engine_config.settings)
+        attempts = Attempts(self.model.engine_config.settings, self.facts.fallback)
         await self._memory.load(self.name, partial(self._start_engine, attempts))
 
     async def _load_or_back_off(self) -> None:
@@ -265,9 +265,8 @@ class Supervisor:
         except OSError as error:
             raise StartupError(f"the engine process could not be started: {error}") from error
         engine = self._engine = EngineClient(link, self.name, self._ledger, self._turns, self._set_progress)
-        engine.begin_load(
-            replace(self.model.engine_config, settings=attempts.settings, allowances=allowances)
-        )
+        config = replace(self.model.engine_config, settings=attempts.settings, allowances=allowances)
+        engine.begin_load(config, attempts.logged)
         try:
             await first_of(engine.answered(), self._watch_for_hang(lambda: self._memory.loads_waiting > 0))
             return await engine.facts()
@@ -276,7 +275,7 @@ class Supervisor:
             attempts.step_down(str(hang), engine.proving)
         except StartupError as error:
             self._engine = None
-            if isinstance(error, ShortOfMemory):
+            if isinstance(error, ShortOfMemory) and attempts.may_make_room(error.memory):
                 raise
             attempts.step_down(str(error), engine.proving)
         return None

@@ -16,8 +16,10 @@ from tests.support.checkpoints import (
     save,
 )
 from tests.support.embedders import random_network, save_embedder
+from tests.support.engines import Bench, order
 from tests.support.gguf import as_gguf, quantise
-from tokometer.engine.self_check.checks import check_kernels, comparisons_for
+from tests.support.gpu_faults import PretendedGpu
+from tokometer.engine.self_check.checks import check_graphs, check_kernels, check_logits, comparisons_for
 from tokometer.engine.self_check.probe import LARGEST_ERROR, Mismatch, Probe, relative_error
 from tokometer.engine.self_check.rowwise import compare_decoding
 from tokometer.engine.startup import load_model
@@ -135,6 +137,39 @@ def test_a_sampler_that_ignores_a_setting_is_found(paths, ignored):
 
     with pytest.raises(Mismatch, match="sampling from 300 tokens"):
         check_kernels(load(paths["slow path"], Careless(1)), MAX_ROWS)
+
+
+def test_a_fault_that_only_padding_brings_out_is_found(paths):
+    class UpsetByPadding(PretendedGpu):
+        def attend(self, qkv, attention, cache, batch, out):
+            super().attend(qkv, attention, cache, batch, out)
+            if not batch.starts.diff().all():
+                out.fill_(torch.nan)
+
+    check_kernels(load(paths["biased"], PretendedGpu()), MAX_ROWS)
+    with pytest.raises(Mismatch, match=r"^attention"):
+        check_kernels(load(paths["biased"], UpsetByPadding()), MAX_ROWS)
+
+
+def test_a_model_that_overflows_is_found_although_its_graphs_agree(paths):
+    model = load(paths["biased"], PretendedGpu())
+    check_logits(Bench(model, max_batch=1).engine.runners[0])
+    model.final_norm.weight.fill_(torch.inf)
+    runners = Bench(model, max_batch=1).engine.runners
+    with pytest.raises(Mismatch, match="logits are not finite"):
+        check_logits(runners[0])
+    with pytest.raises(Mismatch, match="no finite logits"):
+        check_graphs(runners)
+
+
+@pytest.mark.parametrize("name", ["hybrid", "gpt-oss", "gemma-4"])
+def test_trying_the_graphs_of_a_model_and_its_drafter_changes_no_later_answer(paths, name):
+    model = load(paths[name], PretendedGpu())
+    tried, untried = (Bench(model, max_batch=2, drafter=model) for _ in range(2))
+    assert [len(list(runner.try_graphs())) for runner in tried.engine.runners] == [7, 7]
+    check_logits(tried.engine.runners[0])
+    check_graphs(tried.engine.runners)
+    assert tried.tokens(order(0, range(20), 4)) == untried.tokens(order(0, range(20), 4))
 
 
 def test_like_layers_are_compared_once(paths):

@@ -1,12 +1,13 @@
 """How a load steps down from a GPU, on fake engines."""
 
 import asyncio
+import logging
 
 import pytest
 
 from tests.support.fake_engine import FakeEngine
 from tests.support.rig import Reader, Rig, instantly
-from tokometer.engine.messages import CannotStart, Proving
+from tokometer.engine.messages import CannotStart, LogLine, Proving
 from tokometer.errors import StartupError
 from tokometer.serving.lifecycle import State
 from tokometer.serving.watchdog import STILL_SECONDS
@@ -21,6 +22,7 @@ def rig_with(faults, names="a", **options):
     class GpuEngine(FakeEngine):
         def load(self, config):
             settings = config.settings
+            self.say(LogLine("tokometer.engine", logging.INFO, "a remark on the model"))
             on_gpu = ["gpu", "graphs"] if settings.cuda_graphs else ["gpu"]
             for stage in ["cpu"] if settings.device == "cpu" else on_gpu:
                 self.say(Proving(None if stage == "cpu" else stage))
@@ -72,6 +74,7 @@ async def test_a_long_compilation_is_no_hang_although_another_model_waits(reader
 @instantly
 async def test_two_steps_down_are_one_warning_and_the_next_load_tries_the_gpu_again(reader, caplog):
     rig = rig_with({("a", "graphs"): ["no capture", None], ("a", "gpu"): [None, "no memory", None]})
+    caplog.set_level(logging.INFO)
     async with rig.running(reader):
         await rig.service.started.wait()
         assert (len(rig.engines), rig.ledger.books["a"].facts.fallback) == (3, "cpu")
@@ -79,6 +82,7 @@ async def test_two_steps_down_are_one_warning_and_the_next_load_tries_the_gpu_ag
         await rig.until("a", State.SERVING)
         assert (len(rig.engines), rig.ledger.books["a"].facts.fallback) == (4, None)
     assert warnings_in(caplog) == ["a runs on the CPU, which is many times slower than the GPU: no memory"]
+    assert caplog.messages.count("a remark on the model") == 2  # once for each load
 
 
 @pytest.mark.parametrize(
@@ -115,3 +119,15 @@ async def test_a_model_makes_room_only_in_the_memory_that_it_takes(reader, caplo
             await rig.use(name)
             assert loaded() == expected
     assert [warning[0] for warning in warnings_in(caplog)] == ["b", "d", "b"]
+
+
+@instantly
+async def test_a_model_that_has_failed_on_the_gpu_drives_no_other_from_it(reader):
+    rig = rig_with({("b", "gpu"): ["a wrong kernel", None, None]}, "ab", memory=1)
+    async with rig.running(reader):
+        await rig.service.started.wait()
+        await rig.use("b", keep_alive=0)
+        await rig.until("b", State.UNLOADED)
+        await rig.use("b")
+        assert rig.states() == [State.SERVING, State.SERVING]
+        assert rig.supervisors["b"].facts.fallback == "cpu"

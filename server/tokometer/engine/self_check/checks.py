@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import chain
 
 import torch
+from torch import Tensor
 
 from tokometer_kernels.interface import GREEDY
 
@@ -49,9 +50,22 @@ def check_kernels(model: Decoder | Encoder | FallbackModel, max_rows: int) -> Ch
     return Checked(operations=len(errors), worst_error=max(errors), seconds=time.monotonic() - started)
 
 
+def has_finite_row(logits: Tensor) -> bool:
+    return bool(logits.isfinite().all(dim=1).any())
+
+
+def check_logits(runner: Runner) -> None:
+    """Sound kernels do not keep a whole model from overflowing its 16-bit type."""
+    prompt = runner.trial_prompt(runner.max_rows)
+    if not has_finite_row(runner.run([prompt], [prompt.rows])):
+        raise Mismatch("the model's logits are not finite")
+
+
 def check_graphs(runners: list[Runner]) -> None:
     """Compares each graph with its own kernels when they are launched one by one."""
     for rows, replayed, launched in chain.from_iterable(runner.try_graphs() for runner in runners):
+        if not has_finite_row(replayed):
+            raise Mismatch(f"the graph of {rows} rows gives no finite logits")
         error = relative_error(replayed, launched)
         if not error <= LARGEST_ERROR:
             raise Mismatch(

@@ -4,7 +4,9 @@ A layer keeps its shape and its options, but gets random parameters. A trained l
 softmax so sharp that the rounding to 16 bits would pass for a fault.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 
 import torch
@@ -17,6 +19,9 @@ from .probe import Probe, moved, relative_error
 
 LONG_PROMPT = 150  # more than a tile of queries, and than gpt-oss's window
 SHORT_PROMPT = 3
+PADDING = 2  # rows and sequences that belong to no one, as in the batch of a graph
+
+Mixer = Callable[..., None]  # `attend` or `recur`, bound to a layer and its cache
 
 
 def steps_within(max_rows: int) -> list[tuple[int, int]]:
@@ -43,6 +48,36 @@ def batch_of(step: tuple[int, int], lengths: Tensor, page_table: Tensor) -> Batc
         load_slots=torch.where(lengths > int32(*step), slots, NO_SLOT),
         save_slots=save_slots,
     )
+
+
+def padded(batch: Batch) -> Batch:
+    def extended(tensor: Tensor) -> Tensor:
+        return torch.cat((tensor, torch.zeros_like(tensor[:1]).expand(PADDING, *tensor.shape[1:])))
+
+    no_slots = int32(*[NO_SLOT] * PADDING)
+    return replace(
+        batch,
+        tokens=extended(batch.tokens),
+        starts=torch.cat((batch.starts, batch.starts[-1:].expand(PADDING))),
+        lengths=extended(batch.lengths),
+        page_table=extended(batch.page_table),
+        load_slots=torch.cat((batch.load_slots, no_slots)),
+        save_slots=torch.cat((batch.save_slots, no_slots)),
+        horizons=None if batch.horizons is None else extended(batch.horizons),
+        positions=None if batch.positions is None else extended(batch.positions),
+    )
+
+
+def step_error(probe: Probe, ours: Mixer, exact: Mixer, batch: Batch, inputs: int, outputs: int) -> float:
+    """An asynchronous back end gets padding too."""
+    rows = len(batch.tokens)
+    own_batch = padded(batch) if probe.kernels.asynchronous else batch
+    x = probe.random_rows(len(own_batch.tokens), inputs)
+    out = probe.filled(len(own_batch.tokens), outputs, torch.nan)
+    expected = torch.empty(rows, outputs)
+    exact(x.exact[:rows], batch=batch, out=expected)
+    ours(x.ours, batch=probe.to_device(own_batch), out=out)
+    return relative_error(out[:rows], expected)
 
 
 def random_attention(probe: Probe, like: Attention, positions: int) -> Attention:
@@ -83,12 +118,10 @@ def compare_attention(probe: Probe, like: Attention, sees_ahead: bool, axes: int
         if axes:
             batch = replace(batch, positions=probe.integers(positions, rows, axes))
         for layer in layers:
-            qkv = probe.random_rows(rows, sum(layer.qkv_heads) * layer.head_dim)
-            out = probe.filled(rows, layer.heads * layer.head_dim, torch.nan)
-            expected = torch.empty(out.shape)
-            probe.reference.attend(qkv.exact, layer, exact_cache, batch, expected)
-            probe.kernels.attend(qkv.ours, probe.to_device(layer), cache, probe.to_device(batch), out)
-            errors.append(relative_error(out, expected))
+            ours = partial(probe.kernels.attend, attention=probe.to_device(layer), cache=cache)
+            exact = partial(probe.reference.attend, attention=layer, cache=exact_cache)
+            inputs = sum(layer.qkv_heads) * layer.head_dim
+            errors.append(step_error(probe, ours, exact, batch, inputs, layer.heads * layer.head_dim))
     return max(errors)
 
 
@@ -102,20 +135,15 @@ def compare_delta_rule(probe: Probe, like: DeltaRule) -> float:
         norm=probe.random_norm(like.norm),
     )
     on_device = probe.to_device(rule)
-    states = probe.kernels.new_states(on_device, slots=2)
-    exact_states = probe.reference.new_states(rule, slots=2)
-    width = heads * rule.value_dim
+    ours = partial(probe.kernels.recur, rule=on_device, states=probe.kernels.new_states(on_device, slots=2))
+    exact = partial(probe.reference.recur, rule=rule, states=probe.reference.new_states(rule, slots=2))
+    outputs = heads * rule.value_dim
+    inputs = rule.conv.shape[1] + outputs + 2 * heads
 
     lengths = int32(0, 0)
     errors = []
     for step in steps_within(max(probe.row_counts)):
-        rows = sum(step)
         lengths = lengths + int32(*step)
         batch = batch_of(step, lengths, page_table=torch.zeros(2, 1, dtype=torch.int32))
-        projected = probe.random_rows(rows, rule.conv.shape[1] + width + 2 * heads)
-        out = probe.filled(rows, width, torch.nan)
-        expected = torch.empty(out.shape)
-        probe.reference.recur(projected.exact, rule, exact_states, batch, expected)
-        probe.kernels.recur(projected.ours, on_device, states, probe.to_device(batch), out)
-        errors.append(relative_error(out, expected))
+        errors.append(step_error(probe, ours, exact, batch, inputs, outputs))
     return max(errors)

@@ -111,17 +111,17 @@ class Probe:
 
     def decoded(self, matrix: Matrix) -> Tensor:
         """All its weights, as the back end reads them."""
-        return cast(Tensor, self.exact_matrix(matrix).storage)
+        return cast(Tensor, self.exact_matrix(matrix).storage).float()
 
     def _look_up(self, tables: list[Table], places: Tensor) -> Tensor:
         """`places` count through the rows of all the tables."""
-        weights = torch.empty(len(places), tables[0].matrix.inputs)
+        weights = torch.empty(len(places), tables[0].matrix.inputs, dtype=self.kernels.dtype)
         first = 0
         for table in tables:
             own = (first <= places) & (places < first + len(table.rows))
             if own.any():
                 out = self.filled(int(own.sum()), table.matrix.inputs, torch.nan)
                 self.kernels.embed(table.matrix, self.to_device((places[own] - first).int()), out)
-                weights[own] = out.cpu().float()
+                weights[own] = out.cpu()
             first += len(table.rows)
         return weights

@@ -104,15 +104,18 @@ def router_logits(probe: Probe, experts: Experts, rows: int, favoured: Tensor) -
 
 
 def exact_experts(probe: Probe, experts: Experts, favoured: Tensor, columns: Tensor) -> Experts:
-    """For the reference. An expert that no row will choose is not read back, and another stands in for it."""
+    """For the reference. An expert that no row will choose is not read back, but is one zero wide."""
     used = [*favoured.tolist(), *range(experts.routed, len(experts.downs))]
     gate_ups = {number: probe.exact_matrix(experts.gate_ups[number]) for number in used}
     downs = {number: probe.exact_matrix(experts.downs[number], columns) for number in used}
-    numbers = [number if number in used else used[0] for number in range(len(experts.downs))]
+    first = experts.gate_ups[0]
+    no_gate_up = probe.reference.pack(torch.zeros(2, first.inputs), gate=first.gate)
+    no_down = probe.reference.pack(torch.zeros(len(columns), 1))
+    numbers = range(len(experts.downs))
     return replace(
         experts,
-        gate_ups=tuple(gate_ups[number] for number in numbers),
-        downs=tuple(downs[number] for number in numbers),
+        gate_ups=tuple(gate_ups.get(number, no_gate_up) for number in numbers),
+        downs=tuple(downs.get(number, no_down) for number in numbers),
         read_count=torch.zeros(1, dtype=torch.int32),
         scales=moved(experts.scales, "cpu"),
     )
@@ -122,23 +125,21 @@ def compare_mixture(probe: Probe, experts: Experts, norm: Norm) -> float:
     width = len(norm.weight)
     columns = spread(width, COMPARED_OUTPUTS)
     favoured = spread(experts.routed, experts.active + 1)
-    exact = exact_experts(probe, experts, favoured, columns)
     uncounted = replace(experts, read_count=torch.zeros_like(experts.read_count))
-    results = []
-    expectations = []
+    samples = []
     for rows in probe.row_counts:
         x = probe.random_rows(rows, width)
         logits = probe.pair(router_logits(probe, experts, rows, favoured))
         out = probe.filled(rows, width, 0)
         probe.kernels.mix(x.ours, logits.ours, uncounted, out, norm, SCALE)
         compared = spread(rows, COMPARED_ROWS)
-        expected = torch.zeros(len(compared), len(columns))
-        probe.reference.mix(
-            x.exact[compared], logits.exact[compared], exact, expected, moved(norm, "cpu"), SCALE
-        )
-        results.append(out.cpu()[compared][:, columns])
-        expectations.append(expected)
-    return relative_error(torch.cat(results), torch.cat(expectations))
+        samples.append((x.exact[compared], logits.exact[compared], out.cpu()[compared][:, columns]))
+    # In one call, since the reference widens each expert whenever it uses it.
+    inputs, choices, results = map(torch.cat, zip(*samples, strict=True))
+    expected = torch.zeros(results.shape)
+    exact = exact_experts(probe, experts, favoured, columns)
+    probe.reference.mix(inputs, choices, exact, expected, moved(norm, "cpu"), SCALE)
+    return relative_error(results, expected)
 
 
 def compare_norm(probe: Probe, norm: Norm | LayerNorm) -> float:
