@@ -1,4 +1,4 @@
-"""What things cost a running server: scrapes, a long prompt, a neighbour, context, speculation, memory."""
+"""What things cost a running server: scrapes, a long prompt, a neighbour, speculation, memory."""
 
 import inspect
 import os
@@ -171,21 +171,6 @@ def neighbour(target: Target) -> None:
     print("speed kept beside a busy process: prefill {}, decode {}".format(*map(spread, ratios.values())))
 
 
-def depth(target: Target) -> None:
-    def step(body: dict[str, Any]) -> tuple[float, float]:
-        before = target.metric("engine_read_bytes_total")
-        speed = target.timings("/v1/completions", body)["predicted_per_second"]
-        return 1 / speed, target.metric("engine_read_bytes_total") - before
-
-    shallow, deep = target.body(16, 64), target.body(8001, 64)
-    step(deep)  # later runs find the prompt cached
-    pairs = [(step(shallow), step(deep)) for _ in range(9)]
-    print(
-        f"at 8,000 tokens: time per token x{spread([b[0] / a[0] for a, b in pairs])}, "
-        f"bytes x{pairs[0][1][1] / pairs[0][0][1]:.3f}"
-    )
-
-
 def speculation(plain: Target, drafting: Target) -> None:
     edits = [
         EDIT.format(inspect.getsource(function))
@@ -231,7 +216,7 @@ def outside_kernels(target: Target) -> None:
     print(f"per cent of a decode step outside the forward pass: {spread(shares)}")
 
 
-CASES = (memory, outside_kernels, rendering, scrapes, large_bodies, token_gap, neighbour, depth)
+CASES = (memory, outside_kernels, rendering, scrapes, large_bodies, token_gap, neighbour)
 
 
 @click.command(help=__doc__)
