@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from tests.support.checkpoints import SMOL, random_model, save
 from tests.support.server import on_cpu, serving
+from tokometer.heap import long_lived_objects
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -13,6 +14,21 @@ settings.register_profile(
 settings.load_profile("seeded")
 # A shell starts a background job with Ctrl-C ignored, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# More would spin on the cores that the kernels and the other tests need.
+torch.set_num_threads(1)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with long_lived_objects():
+        return (yield)
+
+
+@pytest.fixture(autouse=True)
+def one_torch_thread():
+    """An engine that a test starts in this process may have asked for more."""
+    yield
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -13,12 +13,3 @@ def kernels(request):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-
-
-@pytest.fixture(autouse=True)
-def one_torch_thread():
-    """More would spin on the cores that the kernels and the other tests need."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)

@@ -61,7 +61,7 @@ class PretendedGpu(ReferenceKernels):
 
 
 class CompileError(PretendedGpu):
-    def attend(self, *arguments):
+    def attend(self, *_, **__):
         from triton.compiler.errors import CompilationError
 
         raise CompilationError(None, None, "Unsupported conversion")
@@ -73,7 +73,7 @@ class WrongKernel(PretendedGpu):
 
 
 class Crash(PretendedGpu):
-    def attend(self, *arguments):
+    def attend(self, *_, **__):
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         os.abort()  # as a failed assertion in LLVM does
 

@@ -17,6 +17,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.devices import ON_CPU, with_device
+from tests.support.forked import Fork
 
 PATIENCE_SECONDS = 120
 GPU_PATIENCE_SECONDS = 600  # a load may have to compile every kernel
@@ -69,6 +70,8 @@ def stream_payloads(text):
 
 
 class Server:
+    """A `tokometer serve` that starts from nothing. It is killed at the end of its `with` block."""
+
     subcommand = "serve"
 
     def __init__(
@@ -83,19 +86,18 @@ class Server:
         self.given_env = env or {}
         chosen = with_device(self.given_env)
         self.device = chosen["TOKOMETER_DEVICE"]
+        variables = ours | usual | chosen
         self._patience = PATIENCE_SECONDS if self.device == "cpu" else GPU_PATIENCE_SECONDS
-        self.process = subprocess.Popen(
-            [*command, self.subcommand, *map(str, arguments)],
-            env=ours | usual | chosen,
-            stdin=stdin,
-            stderr=subprocess.PIPE,
-            text=True,
-            cwd=cwd,
-        )
+        self.process = self._start(command, [self.subcommand, *map(str, arguments)], variables, stdin)
         self.log = []
         self.http = None
         self._reader = threading.Thread(target=self._read_log)
         self._reader.start()
+
+    def _start(self, command, arguments, env, stdin):
+        return subprocess.Popen(
+            [*command, *arguments], env=env, stdin=stdin, stderr=subprocess.PIPE, text=True, cwd=self.cwd
+        )
 
     def _read_log(self):
         for line in self.process.stderr:
@@ -204,9 +206,22 @@ class Server:
             yield client
 
 
+class ForkedServer(Server):
+    def _start(self, command, arguments, env, stdin):
+        return Fork(arguments, env, self.cwd)
+
+
+def needs_a_new_interpreter(arguments, env=None, cwd=None, **process_options):
+    """Python and the libraries read their variables at the start, and Ray copies its parent's module path."""
+    foreign_variables = [name for name in env or {} if not name.startswith("TOKOMETER_")]
+    return bool(foreign_variables or process_options) or "--replicas" in arguments
+
+
 @contextmanager
 def serving(*arguments, **options):
-    with Server(*arguments, **options) as server:
+    """A server that is ready, and was forked if it could be. To test the start itself, use a `Server`."""
+    kind = Server if needs_a_new_interpreter(arguments, **options) else ForkedServer
+    with kind(*arguments, **options) as server:
         yield server.ready()
 
 
