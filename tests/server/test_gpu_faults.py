@@ -42,7 +42,7 @@ def models(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(models):
-    options = {"env": gpu_faults.environment(models), "cwd": models}
+    options = {"prepare": gpu_faults.install, "env": {"TOKOMETER_DEVICE": "auto"}, "cwd": models}
     with serving("sound", *FALLBACKS, "--max-batch", 2, "--prefill-chunk", 16, **options) as server:
         yield server
 

@@ -11,7 +11,7 @@ import pytest
 from tests.support.checkpoints import SMOL
 from tests.support.devices import ON_CPU
 from tests.support.engines import load
-from tests.support.server import Server, wait_for
+from tests.support.server import Server, starting, wait_for
 from tokometer.cli import main
 from tokometer.errors import StartupError
 from tokometer.models.hub import locate
@@ -19,7 +19,7 @@ from tokometer.models.hub import locate
 
 def refusal(*arguments, **options):
     """The one line that a server says before it gives up."""
-    with Server(*arguments, **options) as server:
+    with starting(*arguments, **options) as server:
         assert server.wait() == 1
         [line] = [line for line in server.log if "Listening on" not in line]
     return line.partition(" ERROR Cannot start: ")[2]

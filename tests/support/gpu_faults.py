@@ -31,7 +31,7 @@ if "tokometer.engine.process" in sys.orig_argv:
 
 
 def environment(folder):
-    """The variables of a server or a doctor whose engines get these faults."""
+    """The variables of a new interpreter whose engines get these faults."""
     (folder / "sitecustomize.py").write_text(SITE)
     root = Path(__file__).parents[2]
     return {"PYTHONPATH": f"{folder}{os.pathsep}{root}", "TOKOMETER_DEVICE": "auto"}

@@ -18,6 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.devices import ON_CPU, with_device
 from tests.support.forked import Fork
+from tests.support.forked_engines import ENGINE_NAME
 
 PATIENCE_SECONDS = 120
 GPU_PATIENCE_SECONDS = 600  # a load may have to compile every kernel
@@ -148,7 +149,7 @@ class Server:
         engines = []
         for child in psutil.Process(self.process.pid).children():
             with suppress(psutil.NoSuchProcess):
-                if "tokometer.engine.process" in child.cmdline():
+                if "tokometer.engine.process" in child.cmdline() or child.name() == ENGINE_NAME:
                     engines.append((child.create_time(), child.pid, child))
         return [engine for *_, engine in sorted(engines)]
 
@@ -207,21 +208,31 @@ class Server:
 
 
 class ForkedServer(Server):
+    """One that spends no time on imports."""
+
+    def __init__(self, *arguments, prepare=None, **options):
+        self._prepare = prepare
+        super().__init__(*arguments, **options)
+
     def _start(self, command, arguments, env, stdin):
-        return Fork(arguments, env, self.cwd)
+        return Fork(arguments, env, self.cwd, self._prepare)
 
 
-def needs_a_new_interpreter(arguments, env=None, cwd=None, **process_options):
+def needs_a_new_interpreter(arguments, env=None, cwd=None, prepare=None, **process_options):
     """Python and the libraries read their variables at the start, and Ray copies its parent's module path."""
     foreign_variables = [name for name in env or {} if not name.startswith("TOKOMETER_")]
     return bool(foreign_variables or process_options) or "--replicas" in arguments
 
 
+def starting(*arguments, **options):
+    """It is forked if it can be. To test the imports, or which processes there are, use a `Server`."""
+    kind = Server if needs_a_new_interpreter(arguments, **options) else ForkedServer
+    return kind(*arguments, **options)
+
+
 @contextmanager
 def serving(*arguments, **options):
-    """A server that is ready, and was forked if it could be. To test the start itself, use a `Server`."""
-    kind = Server if needs_a_new_interpreter(arguments, **options) else ForkedServer
-    with kind(*arguments, **options) as server:
+    with starting(*arguments, **options) as server:
         yield server.ready()
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.checkpoints import random_model, save
 from tests.support.devices import ON_CPU
-from tests.support.server import Server, serving
+from tests.support.server import serving, starting
 
 TOKENS = 4096
 HEAD_DIM = 64
@@ -48,12 +48,12 @@ def test_a_model_may_have_its_own_format_and_biased_keys_are_a_warning(tmp_path)
 
 
 def test_the_slow_path_refuses_it(tmp_path):
-    with Server(save(random_model("gpt_neox"), tmp_path), "--kv-cache", "int8", env=ON_CPU) as server:
+    with starting(save(random_model("gpt_neox"), tmp_path), "--kv-cache", "int8", env=ON_CPU) as server:
         assert server.wait() == 1
         assert server.lines("this model cannot be served with --kv-cache int8")
 
 
 def test_kernels_that_cannot_keep_int8_refuse_it(folder):
-    with Server(folder, "--kv-cache", "int8", "--instruction-set", "reference", env=ON_CPU) as server:
+    with starting(folder, "--kv-cache", "int8", "--instruction-set", "reference", env=ON_CPU) as server:
         assert server.wait() == 1
         assert server.lines("--kv-cache int8 needs the CPU's compiled kernels")

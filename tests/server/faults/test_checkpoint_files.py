@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from tests.support.devices import ON_CPU
-from tests.support.server import Server, serving
+from tests.support.server import serving, starting
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def test_a_top_k_that_is_written_as_a_float_samples_as_the_integer_does(folder):
 def test_a_template_with_a_syntax_error_stops_the_start(folder):
     template = folder / "chat_template.jinja"
     template.write_text("{% for m in messages %}\n{{ m.content }\n{% endfor %}")
-    with Server(folder) as server:
+    with starting(folder) as server:
         assert server.wait() == 1
         [line] = [line for line in server.log if "Listening on" not in line]
     assert line.endswith(

@@ -17,13 +17,13 @@ from tests.support.schemas import (
     response_format,
     slow_to_compile,
 )
-from tests.support.server import gone, serving, wait_for
+from tests.support.server import Server, gone, wait_for
 
 
 @pytest.fixture(scope="module")
 def server(tiny_folder):
-    with serving(tiny_folder) as server:
-        engine = server.engine
+    with Server(tiny_folder) as server:
+        engine = server.ready().engine
         assert_ordinary_schema_is_served(server)
         yield server
         assert server.engine == engine
@@ -131,7 +131,8 @@ def test_the_compiler_is_light_ignores_signals_and_is_replaced(server):
 def test_a_second_turn_compiles_nothing_and_no_process_outlives_the_server(tiny_folder):
     functions = [{"name": f"tool{n}", "parameters": many_properties(20), "strict": True} for n in range(10)]
     tools = [{"type": "function", "function": function} for function in functions]
-    with serving(tiny_folder) as server:
+    with Server(tiny_folder) as server:
+        server.ready()
         assert psutil.Process(server.process.pid).children(recursive=True) == [server.engine]
         assert server.chat("One", tools=tools).status_code == 200
         front_compiler = compiler(server)

@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from tests.support.apis import CHAT_PATHS, PATHS, ask, error_message, request_body
 from tests.support.checkpoints import HYBRID, random_model, save, save_scripted
 from tests.support.devices import ON_CPU
-from tests.support.server import Server, serving, wait_for
+from tests.support.server import serving, starting, wait_for
 from tokometer.cli import main
 
 NAMES = ["ant", "bee", "cat", "damaged"]
@@ -205,7 +205,7 @@ def test_a_model_that_cannot_load_fails_only_its_own_requests(server):
 
 
 def test_every_model_is_read_at_start(folder):
-    with Server(env={"TOKOMETER_MODEL": "ant, ./no such folder"}, cwd=folder) as server:
+    with starting(env={"TOKOMETER_MODEL": "ant, ./no such folder"}, cwd=folder) as server:
         assert server.wait() == 1
         assert "./no such folder is neither a folder nor a Hub name" in server.line("Cannot start")
 
