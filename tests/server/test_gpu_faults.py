@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import gpu_faults
 from tests.support.checkpoints import random_model, save
-from tests.support.server import Server, serving
+from tests.support.server import serving, starting
 from tokometer.doctor.advice import advice_for
 
 # What the server goes on with, the cause that it gives, and the doctor's advice on that.
@@ -89,7 +89,7 @@ def test_a_fault_is_one_warning_and_the_server_answers(server, sound_answer, fau
 
 
 def test_with_device_cuda_a_fault_is_an_error(models):
-    with Server(models / "wrong-kernel", "--device", "cuda", env=gpu_faults.environment(models)) as server:
+    with starting(models / "wrong-kernel", "--device", "cuda", prepare=gpu_faults.install) as server:
         assert server.wait() == 1
         assert re.search(
             "attention .* differs from the reference.*--device is cuda", server.line("Cannot start")

@@ -1,6 +1,5 @@
 """Engines that hang or cannot start, beside healthy ones; and a server that is suspended."""
 
-import os
 import resource
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +11,7 @@ import pytest
 from tests.support.checkpoints import random_model, save
 from tests.support.devices import ON_CPU
 from tests.support.server import gone, serving, stream_payloads, wait_for
+from tokometer.engine.engine import Engine
 
 NAMES = ["ant", "bee", "cat", "dog"]
 ENDLESS = {"prompt": [1, 2, 3], "max_tokens": 60000, "ignore_eos": True}
@@ -125,14 +125,12 @@ def test_a_server_that_is_suspended_and_resumed_kills_nothing(strict, pool):
     assert (strict.engines(), len(strict.lines("Restarting"))) == (family[1:], restarts)
 
 
-def test_an_engine_that_raises_logs_its_cause_and_its_own_status(folder, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(
-        "import sys\n"
-        "if 'tokometer.engine.process' in sys.orig_argv:\n"
-        "    from tokometer.engine.engine import Engine\n"
-        "    Engine.step = lambda self: 1 / 0\n"
-    )
-    with serving("ant", cwd=folder, env={"PYTHONPATH": os.fspath(tmp_path)}) as server:
+def break_the_step():
+    Engine.step = lambda self: 1 / 0
+
+
+def test_an_engine_that_raises_logs_its_cause_and_its_own_status(folder):
+    with serving("ant", cwd=folder, prepare=break_the_step) as server:
         assert server.complete().status_code == 500
         assert server.line("Restarting the engine").endswith("ended with status 1")
         assert server.lines("ZeroDivisionError")

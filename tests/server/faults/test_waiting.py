@@ -1,5 +1,6 @@
 """Nobody waits behind another client's long prompt, many choices, full queue or large model."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -8,19 +9,18 @@ import pytest
 from tests.support.checkpoints import SMOL
 from tests.support.devices import ON_CPU
 from tests.support.server import engine_paused, on_cpu, serving, wait_for
+from tokometer.engine.runner import Runner
 
 MAX_BATCH = 4
 KEYS = {name: {"Authorization": f"Bearer {name}-secret"} for name in ("ann", "bob")}
 ANN = "Authorization: Bearer ann-secret\r\n"
 ENDLESS = {"prompt": [1, 2, 3], "max_tokens": 1000, "ignore_eos": True, "logit_bias": {"299": -100}}
-# Every step takes a further 0.35 s, as a large model's would.
-SLOW_STEPS = """
-import sys, time
-if "tokometer.engine.process" in sys.orig_argv:
-    from tokometer.engine.runner import Runner
+
+
+def slow_steps():
+    """Every step takes a further 0.35 s, as a large model's would."""
     run = Runner.run
     Runner.run = lambda *arguments: time.sleep(0.35) or run(*arguments)
-"""
 
 
 @pytest.fixture(scope="module")
@@ -105,10 +105,9 @@ def test_a_small_model_keeps_its_own_pace_beside_a_large_one(tiny_folder):
         assert decoded(small) - small_before > 3 * (decoded(SMOL) - large_before)
 
 
-def test_a_slow_model_still_prefills_in_large_chunks_beside_a_stream(tiny_folder, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(SLOW_STEPS)
+def test_a_slow_model_still_prefills_in_large_chunks_beside_a_stream(tiny_folder):
     with (
-        serving(tiny_folder, "--speculate", "off", env=ON_CPU | {"PYTHONPATH": str(tmp_path)}) as server,
+        serving(tiny_folder, "--speculate", "off", env=ON_CPU, prepare=slow_steps) as server,
         ExitStack() as clients,
     ):
         with engine_paused(server):  # so that the engine never sees a step that only decodes
