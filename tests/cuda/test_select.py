@@ -1,13 +1,9 @@
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
 
-from tests.support.engines import NO_WINDOW
-from tokometer.engine.sizing import fit
-from tokometer.settings import EngineSettings
 from tokometer_kernels import select
 from tokometer_kernels.select import select_kernels
 
@@ -43,23 +39,3 @@ def test_an_old_gpu_is_a_warning_unless_it_was_demanded(monkeypatch, caplog):
     assert "Tesla T4 has compute capability 7.5" in caplog.text
     with pytest.raises(ValueError, match="Ampere or later"):
         select_kernels(1, device="cuda")
-
-
-def test_the_kv_cache_takes_most_of_a_gpu_unless_a_batch_could_not_fill_it():
-    llama = SimpleNamespace(
-        kv_bytes_per_token=1 << 17,
-        state_bytes=0,
-        positions=1 << 17,
-        vocabulary=128256,
-        width=4096,
-        longest_unsplit=0,
-        **NO_WINDOW,
-    )
-    assert (
-        70e9 < fit(llama, EngineSettings(device="cuda"), 16 * 10**9, 80 * 10**9, memory="gpu").nbytes < 75e9
-    )
-    assert (
-        fit(llama, EngineSettings(device="cuda", context=4096), 16 * 10**9, 80 * 10**9, memory="gpu").pages
-        * 16
-        == 40 * 4096
-    )

@@ -14,6 +14,15 @@ from tokometer.settings import EngineSettings
 from tokometer_exporter.records import ModelFacts
 
 GB = 10**9
+LLAMA = SimpleNamespace(
+    kv_bytes_per_token=1 << 17,
+    state_bytes=0,
+    positions=1 << 17,
+    vocabulary=128256,
+    width=4096,
+    longest_unsplit=0,
+    **NO_WINDOW,
+)
 
 
 def pretend_gpu(monkeypatch, integrated=False):
@@ -43,18 +52,15 @@ def test_unified_memory_is_as_large_as_the_hosts_with_its_file_cache(monkeypatch
 
 
 def test_a_kv_cache_in_unified_memory_leaves_the_host_its_share():
-    llama = SimpleNamespace(
-        kv_bytes_per_token=1 << 17,
-        state_bytes=0,
-        positions=1 << 17,
-        vocabulary=128256,
-        width=4096,
-        longest_unsplit=0,
-        **NO_WINDOW,
-    )
-    assert (
-        55 * GB < fit(llama, EngineSettings(device="cuda"), 16 * GB, 100 * GB, memory="host").nbytes < 60 * GB
-    )
+    cache = fit(LLAMA, EngineSettings(device="cuda"), 16 * GB, 100 * GB, memory="host")
+    assert 55 * GB < cache.nbytes < 60 * GB
+
+
+def test_a_kv_cache_takes_most_of_a_gpu_unless_a_batch_could_not_fill_it():
+    cache = fit(LLAMA, EngineSettings(device="cuda"), 16 * GB, 80 * GB, memory="gpu")
+    assert 70 * GB < cache.nbytes < 75 * GB
+    cache = fit(LLAMA, EngineSettings(device="cuda", context=4096), 16 * GB, 80 * GB, memory="gpu")
+    assert cache.pages * 16 == 40 * 4096
 
 
 def test_the_index_is_the_drivers(monkeypatch):
