@@ -3,13 +3,14 @@
 A check returns the largest relative error of any row, which a mistake in one row cannot hide in.
 """
 
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import replace
 from itertools import accumulate
 
 import torch
 
 from tests.support.attention import with_features, without_old_pages
 from tests.support.blocks import random_blocks
+from tokometer.engine.self_check import probe
 from tokometer_kernels.blocks import BLOCK_FORMATS, block_size
 from tokometer_kernels.interface import (
     PAGE_SIZE,
@@ -44,12 +45,7 @@ def int32(values):
 
 
 def moved(kernels, value):
-    """A tensor, or a dataclass of them, on the kernels' device."""
-    if is_dataclass(value):
-        return replace(
-            value, **{each.name: moved(kernels, getattr(value, each.name)) for each in fields(value)}
-        )
-    return value.to(kernels.device) if isinstance(value, torch.Tensor) else value
+    return probe.moved(value, kernels.device)
 
 
 def random_rows(kernels, rows, width):
