@@ -14,7 +14,7 @@ PIP := $(VENV)/bin/python -m pip install --constraint constraints.txt
 EDITABLE := $(PIP) --no-build-isolation --config-settings build-dir=build/kernels --editable
 CPP_SOURCES := $(shell find kernels tests -name '*.cpp' -o -name '*.h')
 
-.PHONY: serve install test test-monitoring test-cluster test-engines test-cross test-arm test-x86 test-threads sanitize lint format clean always
+.PHONY: serve install test test-monitoring test-cluster test-engines test-forms test-cross test-arm test-x86 test-threads sanitize lint format clean always
 
 serve: $(VENV)/.installed  ## make serve ARGS="--quantize int8"
 	$(VENV)/bin/tokometer serve $(ARGS)
@@ -36,6 +36,9 @@ test-cluster: $(VENV)/.dev  ## needs prometheus
 
 test-engines: $(VENV)/.dev  ## needs llama-server; also tests ollama and vllm if they are on the path
 	$(VENV)/bin/pytest tests/engines
+
+test-forms: $(VENV)/.dev  ## compiles every form of the GPU's kernels, for many hours; it may be stopped and run again
+	TRITON_INTERPRET=0 $(VENV)/bin/python -m tests.cuda.matrix $(ARGS)
 
 test-cross: test-arm test-x86  ## on x86-64; needs qemu-user and g++-aarch64-linux-gnu
 

@@ -3,7 +3,7 @@
 The whole takes many hours. Each result is kept in Triton's cache, so it may be stopped at any time, and goes
 on from there. It exits with 1 if a form has a fault, and otherwise with 2 if some are not compiled yet.
 
-    TRITON_INTERPRET=0 python -m tests.cuda.matrix
+    make test-forms ARGS="--architecture sm_90"
 """
 
 import argparse
