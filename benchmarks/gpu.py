@@ -1,7 +1,8 @@
 """Checks the CUDA back end, then times random weights in real models' shapes, and prints one table.
 
-It runs from a bare checkout with torch, triton, transformers and psutil, on a GPU with 48 GB free, and exits
-with 1 if a check fails. --rehearse needs no GPU: it runs a small part in Triton's interpreter.
+It runs from a bare checkout with torch, triton, transformers and psutil, on a GPU with 48 GB free. It exits
+with 1 if a check fails, and otherwise with 2 if it had no time for some models. --rehearse needs no GPU: it
+runs a small part in Triton's interpreter.
 """
 
 import argparse
@@ -29,7 +30,7 @@ import triton
 
 from benchmarks.gpu_parts.back_end import back_end
 from benchmarks.gpu_parts.checking import check_rows, error_of, groups, verdict
-from benchmarks.gpu_parts.families import CASES, LLAMA_8B, REHEARSED_CASES, TINY, time_cases
+from benchmarks.gpu_parts.families import CASES, LLAMA_8B, REHEARSED_CASES, SKIPPED, TINY, time_cases
 from benchmarks.gpu_parts.table import Row, Table
 from benchmarks.gpu_parts.targets import ModelBenchmark, timings
 from benchmarks.gpu_parts.timing import Workload
@@ -41,6 +42,7 @@ LARGEST_8B_DIVERGENCE = 0.05  # both sides round to bf16, through 32 layers
 SPARE_BYTES = 16 << 30  # for measuring the peaks
 MOST_PROCESSES = 4  # each may hold a few layers of a real model, and a whole vocabulary
 START_WITHIN_SECONDS = 7 * 60  # which leaves the last model one of the eight minutes
+UNFINISHED = 2
 REHEARSAL = Workload(prefill=36, streams=2, prompt=1, output=2, repeats=1, warm_ups=0, calls=1)
 
 
@@ -108,7 +110,9 @@ def main() -> None:
         versions = ", ".join(f"{each.__name__} {each.__version__}" for each in (torch, triton, transformers))
         print(f"{where}; {versions}; {time.monotonic() - started:.0f} s\n")
         print(table)
-    sys.exit(0 if passed else 1)
+    if not passed:
+        sys.exit(1)
+    sys.exit(UNFINISHED if any(row.measured == SKIPPED for row in table.rows) else 0)
 
 
 if __name__ == "__main__":

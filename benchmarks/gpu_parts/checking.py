@@ -4,10 +4,8 @@ import sys
 import tempfile
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from functools import partial
 from importlib.util import find_spec
-from multiprocessing import get_context
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,9 +17,9 @@ from .back_end import back_end
 from .families import CASES, REHEARSED_CASES, Case
 from .table import Row
 from .timing import Workload
+from .workers import FAILED, workers
 
 REHEARSED_CHECKS = 3  # of each row of kernels
-FAILED = float("inf")
 
 Check = Callable[[Any], float]  # from the kernels to an error
 
@@ -99,28 +97,28 @@ def verdict(name: str, errors: list[float], limit: float | None) -> Row:
 
 def run_check(work: Workload, rehearse: bool, group: str, name: str) -> float:
     """It finds the check by its names, since a check cannot be sent to another process."""
-    with back_end(rehearse) as kernels:
-        error = error_of(
-            f"{group}: {name}", partial(groups(kernels, work, rehearse)[group].checks[name], kernels)
-        )
-    torch.cuda.empty_cache()  # the other processes need the memory
-    return error
+
+    def run() -> float:
+        with back_end(rehearse) as kernels:
+            error = groups(kernels, work, rehearse)[group].checks[name](kernels)
+        torch.cuda.empty_cache()  # the other processes need the memory
+        return error
+
+    return error_of(f"{group}: {name}", run)
 
 
 def check_rows(chosen: Mapping[str, Group], work: Workload, rehearse: bool, processes: int) -> Iterator[Row]:
-    """With one process, the checks run in the caller's. It must not be within `back_end`."""
+    """A rehearsal with one process runs in the caller's, which must not be within `back_end`."""
     run = partial(run_check, work, rehearse)
-    if processes == 1:
+    if rehearse and processes == 1:
         for title, group in chosen.items():
             yield verdict(title, [run(title, name) for name in group.checks], group.limit)
         return
     threads = max(1, torch.get_num_threads() // processes)  # for the reference
-    with ProcessPoolExecutor(processes, get_context("spawn"), torch.set_num_threads, (threads,)) as pool:
+    with workers(processes, partial(torch.set_num_threads, threads)) as submit:
         futures = {
-            title: [pool.submit(run, title, name) for name in group.checks] for title, group in chosen.items()
+            title: [submit(partial(run, title, name)) for name in group.checks]
+            for title, group in chosen.items()
         }
         for title, group in chosen.items():
-            try:
-                yield verdict(title, [each.result() for each in futures[title]], group.limit)
-            except BrokenExecutor:
-                yield Row(title, "a process died; run again with --processes 1", met=False)
+            yield verdict(title, [each.result() for each in futures[title]], group.limit)

@@ -27,6 +27,7 @@ TINY = Shape(sizes("llama", 1, 32, 32, 2, 1, 64), few_layers={})
 TINY_HYBRID = Shape(sizes("qwen3_5_text", 1, 32, 32, 1, 1, 64, head_dim=16) | only(FULL), few_layers={})
 TINY_ENCODER = Shape(sizes("bert", 1, 32, 32, 1, 1, 64), few_layers={}, task="embed")
 BRIEF_OUTPUT = 4
+SKIPPED = "skipped: out of time"
 
 
 def generation(checkpoint: RandomCheckpoint, model: Any, work: Workload, peaks: Peaks) -> str:
@@ -117,11 +118,11 @@ def time_cases(
     passed = True
     for name, case in cases.items():
         if time.monotonic() > deadline:
-            table.add(Row(name, "skipped: out of time"))
+            table.add(Row(name, SKIPPED))
             continue
         gc.collect()  # the last model
-        torch.cuda.empty_cache()
         try:
+            torch.cuda.empty_cache()
             with back_end(rehearse) as kernels:
                 table.add(Row(name, case.timed(kernels, work, peaks)))
         except Exception as error:

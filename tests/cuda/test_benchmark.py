@@ -1,6 +1,8 @@
 import math
+import os
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ import torch
 from benchmarks.gpu_parts.families import CASES, REHEARSED_CASES, TINY, Case, time_cases
 from benchmarks.gpu_parts.table import Row, Table
 from benchmarks.gpu_parts.timing import Workload
+from benchmarks.gpu_parts.workers import FAILED, workers
 from tests.cuda.architectures import GPUS
 from tests.cuda.forms import recording
 from tests.cuda.listing import MetaKernels, meta_reads_as_ones
@@ -64,3 +67,11 @@ def test_a_model_that_fails_does_not_stop_the_next():
     rehearse = not torch.cuda.is_available()
     assert not time_cases(cases, Workload(), rehearse, UNMEASURED, deadline=math.inf, table=table)
     assert table.rows == [Row("broken", "failed: ZeroDivisionError", met=False), Row("next", "fine")]
+
+
+@pytest.mark.parametrize("fault", [partial(float, FAILED), partial(os._exit, 1)], ids=["fails", "dies"])
+def test_the_checks_after_a_failed_one_get_a_new_process(fault):
+    with workers(1, prepare=int) as submit:
+        futures = [submit(job) for job in (os.getpid, os.getpid, fault, os.getpid)]
+        first, second, failed, last = (each.result() for each in futures)
+    assert (failed, first == second, last in (first, FAILED)) == (FAILED, True, False)
