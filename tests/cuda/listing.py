@@ -22,6 +22,8 @@ from tokometer.engine.messages import PromptImage
 from tokometer.engine.pacer import Pacer
 from tokometer.engine.peaks import GPU_PROBE, Product
 from tokometer.engine.pooling_engine import PoolingEngine
+from tokometer.engine.self_check.checks import comparisons_for
+from tokometer.engine.self_check.probe import Pair, Probe
 from tokometer.engine.startup import gpu_dtype
 from tokometer.models.mtp import MTP_FAMILIES
 from tokometer.models.vision.reading import VISION_FAMILIES
@@ -114,6 +116,18 @@ class MetaKernels(CudaKernels):
         return self._packed[kind]
 
 
+class MetaProbe(Probe):
+    """The start's check launches what it always does, but its reference computes nothing."""
+
+    def __init__(self, kernels, max_rows):
+        super().__init__(kernels, max_rows)
+        for operation in ("linear", "attend", "recur", "mix"):
+            setattr(self.reference, operation, lambda *_, **__: None)
+
+    def random_rows(self, rows, width):
+        return Pair(self.filled(rows, width, 0), torch.empty(rows, width))  # never touched, so it is free
+
+
 class ReadyImages:
     """In the place of an ImageEncoder, whose tower launches none of our kernels."""
 
@@ -133,6 +147,7 @@ class ReadyImages:
 def meta_reads_as_ones():
     """Lets the host read results back. Also skips cuBLAS's product, which is slow on meta tensors."""
     copy = torch.Tensor.copy_
+    move = torch.Tensor.to
     tolist = torch.Tensor.tolist
 
     def on_cpu(tensor):
@@ -141,8 +156,12 @@ def meta_reads_as_ones():
     def copy_to(target, source, **_):
         return target if target.is_meta else copy(target, on_cpu(source))
 
+    def move_to(tensor, *targets, **options):
+        return move(on_cpu(tensor) if targets == ("cpu",) else tensor, *targets, **options)
+
     with (
-        patch.multiple(torch.Tensor, cpu=on_cpu, copy_=copy_to, tolist=lambda each: tolist(on_cpu(each))),
+        patch.multiple(torch.Tensor, cpu=on_cpu, copy_=copy_to, to=move_to),
+        patch.object(torch.Tensor, "tolist", lambda each: tolist(on_cpu(each))),
         patch.object(torch.Tensor, "addmm_", lambda out, *_, **__: out),
     ):
         yield
@@ -185,8 +204,18 @@ class MetaServer:
             self._serve(engine)
         return Launched(warm, list(forms)[len(warm) :])
 
+    def checked(self):
+        """The forms that the start's check launches. It has its own, with which it reads weights back."""
+        probe = MetaProbe(self._kernels, SIZES["prefill_chunk"])
+        with meta_reads_as_ones():
+            comparisons = comparisons_for(self._model)
+            with recording() as forms, self._keeping_calls(forms):
+                for compare in comparisons.values():
+                    compare(probe)
+        return list(forms)
+
     def forms_on(self, gpu):
-        """All that `launched` would find on another GPU, from those of its calls that gave a new form.
+        """All that `launched` and `checked` would find on another GPU, from their calls that gave a new form.
 
         That is far quicker, and is exact while every GPU changes tiles at the same numbers of rows.
         """

@@ -30,6 +30,7 @@ def list_jobs(models, architectures):
     for setup in chain.from_iterable(map(setups_of, models)):
         server = MetaServer(setup, GPUS[architectures[0]])
         late += [f"{setup}: warm-up does not compile {form}" for form in server.launched().late]
+        server.checked()
         for architecture in architectures:
             for form in server.forms_on(GPUS[architecture]):
                 jobs.setdefault(Job(form, architecture), setup)

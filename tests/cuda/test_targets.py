@@ -87,7 +87,12 @@ def launched(servers):
 
 
 @pytest.fixture(scope="module")
-def forms(servers, launched):
+def checked(servers, launched):
+    return {setup: servers[setup].checked() for setup in (DEFAULT, INT8)}
+
+
+@pytest.fixture(scope="module")
+def forms(servers, launched, checked):
     return {
         (setup, architecture): server.forms_on(GPUS[architecture])
         for setup, server in servers.items()
@@ -173,6 +178,12 @@ def test_a_form_that_warm_up_misses_is_noticed(launched):
     with patch.object(DeviceRunner, "warm_up"):
         cold = MetaServer(INT8, GPUS[ARCHITECTURES[0]]).launched()
     assert {form.kernel for form in cold.late} == {form.kernel for form in launched[INT8].warm}
+
+
+def test_the_forms_that_only_the_starts_check_launches_are_listed(launched, checked, forms):
+    own = set(checked[INT8]) - set(launched[INT8].warm)
+    assert "embed_kernel" in {form.kernel for form in own}
+    assert own < set(forms[INT8, ARCHITECTURES[0]])
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES[1:])
