@@ -4,6 +4,13 @@ CXX ?= c++
 IS_SUPPORTED := -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 15))' 2>/dev/null
 # An environment keeps its Python until another is named.
 PYTHON ?= $(shell $(VENV)/bin/python $(IS_SUPPORTED) && echo $(VENV)/bin/python || echo python3)
+# Other tools read a PYTHON variable too, so only the command line's replaces a finished environment.
+ifeq ($(origin PYTHON),environment)
+KEEP_FINISHED := --keep-finished
+ifneq ($(wildcard $(VENV)/.installed),)
+PYTHON := $(if $(shell $(PYTHON) $(IS_SUPPORTED) && echo yes),$(PYTHON),$(VENV)/bin/python)
+endif
+endif
 OUTER_PATH := $(PATH)
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 # Ninja cannot use the job server of GNU Make before 4.4, and reports that as an error.
@@ -84,14 +91,13 @@ format: $(VENV)/.dev
 clean:
 	rm -rf $(VENV) build
 
-# Other tools read a PYTHON variable too, so only the command line's replaces a finished environment.
 $(VENV)/.python: export PATH := $(OUTER_PATH)
 $(VENV)/.python: always
 	@$(PYTHON) $(IS_SUPPORTED) || { \
 	  echo "Tokometer needs Python 3.11 to 3.14, for which its PyTorch has wheels, and '$(PYTHON)' is not one of them." \
 	    "Install one, and name it: make PYTHON=python3.14" >&2; exit 1; }
 	@$(PYTHON) -m install.environment $(VENV) --compiler '$(CXX)' --stale build/kernels build/sanitize build/sanitized \
-	  $(if $(filter environment,$(origin PYTHON)),--keep-finished)
+	  $(KEEP_FINISHED)
 
 $(VENV)/.tools: $(VENV)/.python constraints.txt
 	$(PIP) --quiet 'pip>=24' scikit-build-core nanobind cmake ninja

@@ -66,7 +66,8 @@ def main() -> None:
     library = library_behind(folder)
     fits = library == Path(sysconfig.get_path("stdlib")).resolve()
     if library and not fits and arguments.keep_finished and (folder / ".installed").exists():
-        print(f"Keeping {folder}, which is another Python's. To replace it: make PYTHON={sys.executable}")
+        print(f"Keeping {folder}, which is another Python's.")
+        print(f"To replace it: make install PYTHON={sys.executable}")
         fits = True
     if fits and stamp.exists():
         return

@@ -22,7 +22,7 @@ CUDA_GIGABYTES = {"x86_64": 2.7, "aarch64": 2.9}
 # pip reports a missing release in the second way if it has any constraint on the package.
 NOT_FOUND = re.compile(r"No matching distribution|ResolutionImpossible")
 AUTO, CPU, CUDA = "auto", "cpu", "cuda"
-TO_SWITCH = "make TORCH_BACKEND=cuda"
+TO_SWITCH = "make install TORCH_BACKEND=cuda"
 
 
 def pinned_version() -> str:
@@ -94,13 +94,20 @@ def install_for_machine(version: str) -> None:
         install_cuda(version)
 
 
+def install_chosen(version: str, label: str) -> None:
+    if label != CPU:
+        print(f"Installing PyTorch's {label} build. With NVIDIA's libraries, the download is several GB.")
+    if not install_labelled(version, label):
+        sys.exit(f"TORCH_BACKEND is {label}, so no other build is taken. To undo: make TORCH_BACKEND=auto")
+
+
 def install(version: str, backend: str) -> None:
     if backend == AUTO:
         install_for_machine(version)
     elif backend == CUDA:
         install_cuda(version)
-    elif not install_labelled(version, backend):
-        sys.exit(f"TORCH_BACKEND is {backend}, so no other build is taken. To undo: make TORCH_BACKEND=auto")
+    else:
+        install_chosen(version, backend)
 
 
 def backend_name(text: str) -> str:

@@ -58,6 +58,7 @@ def test_another_python_makes_a_new_environment_which_later_runs_keep(checkout, 
     made_at = (checkout.venv / ".python").stat().st_mtime_ns
     assert checkout.make(".venv/.python") == ""
     assert "Keeping .venv" in checkout.make(".venv/.python", PYTHON=sys.executable)
+    assert checkout.make(".venv/.python", PYTHON="missing") == ""
     assert "is not one of them" in checkout.make(".venv/.python", "PYTHON=missing", fails=True)
     assert (python_of(checkout), is_untouched(checkout)) == (other_python, (True, True))
     assert (checkout.venv / ".python").stat().st_mtime_ns == made_at

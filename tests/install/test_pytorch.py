@@ -47,7 +47,7 @@ def test_a_cpu_build_that_pip_is_configured_for_serves_until_the_machine_gains_a
 
     stamp = checkout.venv / ".torch"
     chosen_at = stamp.stat().st_mtime_ns
-    assert "make TORCH_BACKEND=cuda" in make(DRIVER_GPUS="1")
+    assert "make install TORCH_BACKEND=cuda" in make(DRIVER_GPUS="1")
     assert (installed(checkout), stamp.stat().st_mtime_ns) == ([CPU_BUILD], chosen_at)
 
     assert SIZE.search(make("TORCH_BACKEND=cuda"))
