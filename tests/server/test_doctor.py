@@ -4,6 +4,7 @@ import resource
 import shutil
 import subprocess
 import sys
+import tempfile
 from types import SimpleNamespace
 
 import pynvml
@@ -12,8 +13,11 @@ import pytest
 from tests.support import gpu_faults
 from tests.support.history import past
 from tokometer.doctor import folders, machine
+from tokometer.doctor.examination import examine
 from tokometer.doctor.gpu import gpu_findings
-from tokometer.settings import EngineSettings
+from tokometer.doctor.trial import try_models
+from tokometer.settings import EngineSettings, Settings
+from tokometer_exporter.settings import AccessSettings
 
 
 def doctor(*arguments, env=None, **options):
@@ -54,12 +58,29 @@ def test_it_tries_each_model_of_a_config_file_and_fails_if_one_cannot_be_served(
     assert "./missing cannot be served" in missing["text"]
 
 
-def test_a_pytorch_that_does_not_load_is_a_finding(tmp_path):
-    (tmp_path / "torch.py").write_text("raise OSError('libcudnn.so.9: cannot open shared object file')")
+@pytest.mark.parametrize("kind", ["OSError", "RuntimeError"])
+def test_a_pytorch_that_does_not_load_is_a_finding(tmp_path, kind):
+    (tmp_path / "torch.py").write_text(f"raise {kind}('libcudnn.so.9: cannot open shared object file')")
     result = doctor("--json", env={"PYTHONPATH": str(tmp_path)})
     last = json.loads(result.stdout)["findings"][-1]
     assert (result.returncode, last["status"]) == (1, "fail")
     assert "libcudnn.so.9" in last["text"]
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [({"api_key": ""}, "--api-key must be"), ({"allow_origin": ("foo",)}, "--allow-origin")],
+)
+def test_access_options_that_would_stop_a_server_fail(options, said):
+    findings = examine(Settings(access=AccessSettings(**options)), own_models=False)
+    finding = next(each for each in findings if each.subject == "access")
+    assert (finding.status, said in finding.text) == ("fail", True)
+
+
+def test_a_temporary_folder_that_cannot_be_written_is_a_finding(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+    *_, last = try_models(Settings(), own_models=False)
+    assert (last.status, "TMPDIR" in last.advice) == ("fail", True)
 
 
 def limited(root, **files):

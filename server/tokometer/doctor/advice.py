@@ -2,8 +2,11 @@
 
 # The first entry whose words are in the cause gives the advice.
 ADVICE = (
-    ("built without it", "Install PyTorch's CUDA build, with: make TORCH_BACKEND=cuda"),
-    ("too old", "Update the driver, or take a PyTorch for its CUDA, as with: make TORCH_BACKEND=cu126"),
+    ("built without it", "Install PyTorch's CUDA build, with: make install TORCH_BACKEND=cuda"),
+    (
+        "too old",
+        "Update the driver, or take a PyTorch for its CUDA, as with: make install TORCH_BACKEND=cu126",
+    ),
     ("has compute capability", "The kernels need sm_80 or later. With this GPU, use --device cpu."),
     (
         "libcuda.so cannot",

@@ -2,6 +2,9 @@
 
 from collections.abc import Iterator
 
+from tokometer_exporter.access import Access, is_loopback
+
+from ..errors import StartupError
 from ..process import prepare_libraries
 from ..settings import Settings
 from . import folders, machine
@@ -9,6 +12,14 @@ from .findings import Finding
 from .gpu import gpu_findings
 
 REINSTALL = "Install again, with: make clean serve"
+
+
+def access(settings: Settings) -> Finding:
+    try:
+        names = Access(settings.access, is_loopback(settings.host)).key_names
+    except StartupError as error:
+        return Finding("access", str(error), "fail")
+    return Finding("access", f"names of API keys: {len(names)}" if names else "no API key is asked for")
 
 
 def examine(settings: Settings, own_models: bool) -> Iterator[Finding]:
@@ -20,13 +31,14 @@ def examine(settings: Settings, own_models: bool) -> Iterator[Finding]:
     yield machine.memory()
     yield machine.descriptors()
     yield from gpu_findings()
+    yield access(settings)
     yield from folders.caches(settings.engine)
     yield folders.history(settings.history)
 
     prepare_libraries()
     try:
         from .trial import try_models  # puts off PyTorch and transformers
-    except (ImportError, OSError) as error:
+    except Exception as error:  # a broken install raises many kinds
         yield Finding("libraries", f"they do not load: {error}", "fail", REINSTALL)
     else:
         yield from try_models(settings, own_models)

@@ -34,7 +34,8 @@ def writable(subject: str, path: Path, folder: Path, advice: str) -> Finding:
 
 def caches(settings: EngineSettings) -> Iterator[Finding]:
     downloads = Path(HF_HUB_CACHE).absolute()
-    yield writable("downloads", downloads, downloads, "Downloads need room there; HF_HOME moves them.")
+    advice = "Without room there, only a model that is on this machine can be served; HF_HOME moves it."
+    yield writable("downloads", downloads, downloads, advice)
     advice = "Without it, --quantize does its work at every start; --quantize-cache moves it."
     if settings.quantize_cache == OFF:
         yield Finding("quantize cache", OFF)

@@ -47,7 +47,7 @@ def processor(root: Path = Path("/")) -> Finding:
     name = processor_name(root)
     try:
         from tokometer_kernels.cpu import instruction_sets  # puts off PyTorch
-    except (ImportError, OSError) as error:
+    except Exception as error:  # a broken install raises many kinds
         text = f"{name}; the compiled kernels do not load: {error}"
         return Finding("processor", text, "warn", "Build them again, with: make clean serve")
     fastest, *others = instruction_sets()

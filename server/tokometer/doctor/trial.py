@@ -4,7 +4,7 @@ import asyncio
 import logging
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from logging.handlers import BufferingHandler
 from pathlib import Path
@@ -74,6 +74,22 @@ def try_model(settings: Settings, name: str) -> list[Finding]:
     return [*(Finding("start", text, "warn", advice_for(text)) for text in messages), *outcome]
 
 
+def try_tiny_model(settings: Settings) -> list[Finding]:
+    with ExitStack() as stack:
+        try:
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            save_tiny_model(Path(folder))
+        except Exception as error:  # on a full disk, tokenizers raises just this
+            advice = "Free some space in the temporary folder, or name another in TMPDIR."
+            return [Finding("model", f"{TINY_MODEL} cannot be written: {error}", "fail", advice)]
+        tiny = replace(
+            settings,
+            per_model={TINY_MODEL: ModelSettings(path=Path(folder))},
+            engine=replace(settings.engine, quantize_cache=OFF, speculate="off"),  # it has no MTP head
+        )
+        return try_model(tiny, TINY_MODEL)
+
+
 def try_models(settings: Settings, own_models: bool) -> Iterator[Finding]:
     build = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
     yield Finding("PyTorch", f"built {build}")
@@ -81,11 +97,4 @@ def try_models(settings: Settings, own_models: bool) -> Iterator[Finding]:
         for name in settings.models:
             yield from try_model(settings, name)
         return
-    with tempfile.TemporaryDirectory() as folder:
-        save_tiny_model(Path(folder))
-        tiny = replace(
-            settings,
-            per_model={TINY_MODEL: ModelSettings(path=Path(folder))},
-            engine=replace(settings.engine, quantize_cache=OFF, speculate="off"),  # it has no MTP head
-        )
-        yield from try_model(tiny, TINY_MODEL)
+    yield from try_tiny_model(settings)
