@@ -50,6 +50,7 @@ class Settings(AccountingSettings):
     models: tuple[str, ...] = (DEFAULT_MODEL,)
     per_model: Mapping[str, ModelSettings] = field(default_factory=dict)  # a model need not have an entry
     memory: int | None = None
+    host_share: int | None = None  # a local replica's part of the host's memory, which `memory` overrules
     idle_unload: float | None = None
     replicas: tuple[int, int] | None = None  # the least and the most
     ray_address: str | None = None

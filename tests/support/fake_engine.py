@@ -6,6 +6,7 @@ import selectors
 from tokometer.engine.messages import Cancel, CannotStart, Grant, Loading, Progress, Ready, Recall, Report
 from tokometer_exporter.records import ModelFacts
 
+FREE_BYTES = 9
 KILLED = -9
 
 
@@ -126,12 +127,13 @@ class FakeEngine:
     def _answer(self, allowance, memory):
         if self._refusal:
             return CannotStart(self._refusal)
-        if allowance.taken + self._nbytes > allowance.budget:
+        budget = allowance.budget or FREE_BYTES
+        if allowance.taken + self._nbytes > budget:
             return CannotStart("short of memory", needed_bytes=self._nbytes, memory=memory)
         sizes = {
             "reserved_bytes": self._nbytes,
             "least_bytes": self._nbytes,
-            "budget_bytes": allowance.budget,
+            "budget_bytes": budget,
         }
         return Ready(ModelFacts(ctx=self._ctx, memory=memory, **sizes))
 

@@ -34,12 +34,16 @@ def start_locally(settings: Settings) -> tuple[Settings, float]:
     _, most = settings.replicas or (1, 1)
     threads = settings.engine.threads or max(1, usable_cores() // most)
     start_local_ray(num_cpus=most * threads, **RAY_OPTIONS)
-    settings = replace(settings, engine=replace(settings.engine, threads=threads))
+    settings = replace(
+        settings,
+        engine=replace(settings.engine, threads=threads),
+        # They start together, so each would count on the same free memory, also after a fall-back from a GPU.
+        host_share=available_memory() // most,
+    )
     if gpus := usable_gpus(settings):
         replicas_per_gpu = math.ceil(most / gpus)
         return settings, 1 / replicas_per_gpu
-    # They start together, so each would count on the same free memory.
-    return replace(settings, memory=settings.memory or available_memory() // most), 0
+    return settings, 0
 
 
 def usable_gpus(settings: Settings) -> int:

@@ -46,7 +46,7 @@ class ModelPool:
         self.supervisors = {
             name: Supervisor(name, settings, ledger, self, turns, spawn) for name in settings.models
         }
-        self._budget = settings.memory
+        self._budgets = {"host": settings.memory or settings.host_share, "gpu": settings.memory}
         self._needs = dict.fromkeys(settings.models, Need())  # known once an engine has tried to load
         self._loading = asyncio.Lock()
 
@@ -114,7 +114,7 @@ class ModelPool:
     def _allowance(self, memory: Memory) -> Allowance:
         """KV pages take memory only once they are used, so what is reserved counts, not what is free."""
         loaded = [each.facts for each in self._loaded(memory)]
-        budget = min((facts.budget_bytes for facts in loaded), default=self._budget)
+        budget = min((facts.budget_bytes for facts in loaded), default=self._budgets[memory])
         taken = sum(facts.reserved_bytes for facts in loaded)
         return Allowance(budget, taken, models=len(self.supervisors))
 

@@ -122,6 +122,16 @@ async def test_a_model_makes_room_only_in_the_memory_that_it_takes(reader, caplo
 
 
 @instantly
+async def test_a_replica_keeps_to_its_share_of_the_hosts_memory_when_it_falls_back(reader):
+    rig = rig_with({(name, "gpu"): "too large" for name in "bd"}, "abcd", memory=None, host_share=1)
+    async with rig.running(reader):
+        await rig.service.started.wait()
+        for name in "bcd":
+            await rig.use(name)
+        assert [name for name, each in rig.supervisors.items() if each.state.loaded] == ["a", "c", "d"]
+
+
+@instantly
 async def test_a_model_that_has_failed_on_the_gpu_drives_no_other_from_it(reader):
     rig = rig_with({("b", "gpu"): ["a wrong kernel", None, None]}, "ab", memory=1)
     async with rig.running(reader):
