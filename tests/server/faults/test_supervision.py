@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.checkpoints import random_model, save
 from tests.support.devices import ON_CPU
-from tests.support.server import gone, serving, stream_payloads, wait_for
+from tests.support.server import Server, gone, serving, stream_payloads, wait_for
 from tokometer.engine.engine import Engine
 
 NAMES = ["ant", "bee", "cat", "dog"]
@@ -37,9 +37,10 @@ def patient(folder):
 
 @pytest.fixture(scope="module")
 def strict(folder):
+    """It is not forked: its loads must last long enough to be interrupted many times."""
     timeouts = ("--step-timeout", SHORT_TIMEOUT, "--client-timeout", SHORT_TIMEOUT)
-    with serving(*NAMES, *timeouts, cwd=folder, env=ON_CPU) as server:
-        yield server
+    with Server(*NAMES, *timeouts, cwd=folder, env=ON_CPU) as server:
+        yield server.ready()
 
 
 @pytest.fixture
