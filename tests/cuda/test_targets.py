@@ -36,6 +36,7 @@ FP16 = Setup("Llama-3.1-8B", Storage("f16"))
 WITHOUT_ROPE = Setup("SmolLM3-3B")
 INT8 = Setup(DEFAULT.model, Storage(quantize="int8"))
 INT4_EXPERTS = Setup("Qwen3-30B-A3B", Storage(quantize="int4"))
+WIDE_GATED_HEADS = Setup("Qwen3.5-9B")
 # These are listed for each architecture of the suite, and the others for the first alone.
 EVERYWHERE = [
     DEFAULT,
@@ -43,6 +44,7 @@ EVERYWHERE = [
     WITHOUT_ROPE,
     INT8,
     INT4_EXPERTS,
+    WIDE_GATED_HEADS,
     Setup("Qwen3.5-35B-A3B", Storage("f16", "int4"), images=True, draft="mtp"),
     Setup("gemma-4-26B-A4B", Storage(gguf=MIXED)),
     Setup("all-MiniLM-L6-v2"),
@@ -68,6 +70,7 @@ COMMON = [
     (WITHOUT_ROPE, "rope_kernel", {"HALF": 0}),
     (INT8, "embed_kernel", {"BITS": 8}),
     (INT4_EXPERTS, "grouped_kernel", {"BITS": 4, "TILE_ROWS": 16}),
+    (WIDE_GATED_HEADS, "attention_kernel", {"TILE_ROWS": 64}),  # the likeliest to spill
 ]
 # The interface allows these, and tests/cuda/checks.py runs them, but no model asks for them.
 UNLAUNCHED_BRANCHES = {

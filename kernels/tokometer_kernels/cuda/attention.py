@@ -51,7 +51,7 @@ def prefill_tile(gpu: Gpu, dim: int) -> Tile:
     if dim > VERY_WIDE_HEAD_DIM:
         return Tile(rows=32, keys=16, warps=8, stages=stages)
     if dim > WIDE_HEAD_DIM:
-        return Tile(rows=64, keys=32, warps=4, stages=stages)
+        return Tile(rows=64, keys=32, warps=8, stages=stages)  # with four warps, the sums spill
     if dim > NARROW_HEAD_DIM:
         return Tile(rows=128, keys=64, warps=8, stages=stages)
     return Tile(rows=128, keys=64, warps=4, stages=stages)
