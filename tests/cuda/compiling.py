@@ -16,6 +16,7 @@ from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from pathlib import Path
+from pkgutil import iter_modules
 from typing import NamedTuple
 from unittest.mock import patch
 
@@ -26,6 +27,7 @@ from triton.compiler.code_generator import CodeGenerator
 
 from tests.cuda.architectures import GPUS, TENSOR_MEMORY_COLUMNS
 from tests.cuda.forms import Form, target_of
+from tokometer_kernels import cuda
 
 PRODUCTS = {"attention_kernel", "quantised_kernel", "grouped_kernel"}
 MOST_SPILLED_BYTES = 256
@@ -131,8 +133,18 @@ def compiler_version():
     return triton.__version__, ast.dump(ast.parse(Path(__file__).read_text()))
 
 
+@cache
+def hash_kernels():
+    """Triton's hash of a kernel depends on which it has hashed before, so every run takes the same order."""
+    for module in iter_modules(cuda.__path__, f"{cuda.__name__}."):
+        for each in vars(import_module(module.name)).values():
+            if isinstance(each, triton.JITFunction):
+                hash(each)
+
+
 def report_path(job):
     """In Triton's cache. It changes with the source of the kernel, and of all that the kernel calls."""
+    hash_kernels()
     key = repr((compiler_version(), source_of(job).hash(), job.form.options, job.architecture))
     return Path(triton.knobs.cache.dir, "tokometer-forms", hashlib.sha256(key.encode()).hexdigest())
 

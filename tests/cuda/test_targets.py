@@ -210,6 +210,20 @@ def test_each_fits_hardly_spills_and_if_a_product_uses_tensor_cores_and_fetches_
     assert [f"{job}: {fault}" for job, report in reports.items() for fault in faults(job, report)] == []
 
 
+def test_a_run_finds_the_results_of_one_that_took_the_kernels_in_another_order(reports, pytestconfig):
+    program = (
+        "import pickle, sys; from tests.cuda.compiling import stored_report; "
+        "sys.exit(not all(map(stored_report, pickle.load(sys.stdin.buffer))))"
+    )
+    subprocess.run(
+        [sys.executable, "-c", program],
+        input=pickle.dumps(list(reversed(reports))),
+        cwd=pytestconfig.rootpath,
+        env=os.environ | {"TRITON_INTERPRET": "0"},
+        check=True,
+    )
+
+
 def test_a_tile_for_a_larger_gpu_is_a_fault_on_a_smaller(reports):
     job = max(reports, key=lambda each: reports[each].shared_bytes)
     [fault] = faults(job._replace(architecture="sm_120"), reports[job])
