@@ -7,7 +7,6 @@ import torch
 from transformers import AutoConfig, AutoModel
 
 from tests.cuda.checks import unpack
-from tests.cuda.random_networks import encoder_config
 from tests.support.checkpoints import (
     GEMMA4_EXPERTS,
     GPT_OSS,
@@ -24,6 +23,7 @@ from tokometer.engine.messages import Submit
 from tokometer.engine.pooling_engine import PoolingEngine
 from tokometer.models.config import Pooling
 from tokometer.models.encoder_loader import EncoderLoader
+from tokometer.models.encoder_shape import encoder_shape
 from tokometer.models.families import model_config
 from tokometer.models.loader import Loader, quantization_of
 from tokometer.models.safetensors_weights import SafetensorsWeights
@@ -132,7 +132,7 @@ def encoder_distance(gpu, folder, lengths):
     """The largest cosine distance of an input's mean state from that in transformers."""
     torch.manual_seed(0)
     reference = randomised(AutoModel.from_config(AutoConfig.for_model("bert", **ENCODER)))
-    config = encoder_config(reference.config, Pooling(("mean",), normalise=False))
+    config = encoder_shape(reference.config, Pooling(("mean",), normalise=False), sigmoid=False)
     weights = SafetensorsWeights(save(reference, folder))
     model = EncoderLoader(config, weights, CudaKernels(gpu, torch.bfloat16), quantize=None).encoder()
     reports = []

@@ -14,8 +14,9 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelF
 from tests.support.blocks import random_blocks
 from tokometer.models.config import EncoderConfig, Pooling
 from tokometer.models.encoder_loader import EncoderLoader
+from tokometer.models.encoder_shape import encoder_shape
 from tokometer.models.families import decoder_config
-from tokometer.models.kinds import ENCODER_FAMILIES, ROBERTA_FAMILIES
+from tokometer.models.kinds import ENCODER_FAMILIES
 from tokometer.models.loader import ROUTERS, Loader
 from tokometer.models.mtp import load_mtp, mtp_config
 from tokometer.models.safetensors_weights import text_name
@@ -76,27 +77,6 @@ class RandomWeights(Weights):
         return Blocks(format, rows.repeat(math.ceil(outputs / DISTINCT_ROWS), 1)[:outputs])
 
 
-def encoder_config(source, pooling):
-    """The server's own function needs pydantic. A test holds this to it."""
-    first_position = source.pad_token_id + 1 if source.model_type in ROBERTA_FAMILIES else 0
-    return EncoderConfig(
-        architecture=source.model_type,
-        depth=source.num_hidden_layers,
-        vocabulary=source.vocab_size,
-        positions=source.max_position_embeddings - first_position,
-        stored_positions=source.max_position_embeddings,
-        first_position=first_position,
-        token_types=source.type_vocab_size,
-        width=source.hidden_size,
-        mlp_width=source.intermediate_size,
-        heads=source.num_attention_heads,
-        norm_eps=source.layer_norm_eps,
-        activation=source.hidden_act,
-        pooling=pooling,
-        sigmoid=not pooling,
-    )
-
-
 class RandomCheckpoint:
     """Our config of a shape, and the tensors that transformers gives it."""
 
@@ -107,7 +87,7 @@ class RandomCheckpoint:
         self._shapes = {text_name(name): tuple(each.shape) for name, each in module.state_dict().items()}
         pooling = Pooling(("lasttoken",), normalise=True) if shape.task == "embed" else None
         if source.model_type in ENCODER_FAMILIES:
-            self.config = encoder_config(source, pooling)
+            self.config = encoder_shape(source, pooling, sigmoid=not pooling)
         else:
             self.config = replace(decoder_config(source), pooling=pooling, positions=CONTEXT)
             if self.config.tied_embeddings:

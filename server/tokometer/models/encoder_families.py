@@ -1,21 +1,14 @@
 """Turns the transformers config of BERT or one of its kin into ours."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any
-
-from tokometer_kernels.interface import Activation
 
 from ..errors import BadValue, StartupError
 from .config import EncoderConfig, Pooling
 from .config_checks import check_divides
-from .kinds import CROSS_ENCODER_CLASS, ENCODER_FAMILIES, MODULES, ROBERTA_FAMILIES
+from .encoder_shape import ACTIVATIONS, encoder_shape
+from .kinds import CROSS_ENCODER_CLASS, ENCODER_FAMILIES, MODULES
 from .sentence_files import scores_by_sigmoid
-
-ACTIVATIONS: Mapping[str, Activation] = MappingProxyType(
-    {"gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
-)
 
 
 def is_encoder(source: Any) -> bool:
@@ -42,20 +35,4 @@ def encoder_config(folder: Path, source: Any, pooling: Pooling | None) -> Encode
     if source.hidden_act not in ACTIVATIONS:
         raise BadValue("hidden_act", source.hidden_act, f"should be one of {', '.join(ACTIVATIONS)}")
     check_divides(source, "num_attention_heads", "hidden_size")
-    first_position = source.pad_token_id + 1 if source.model_type in ROBERTA_FAMILIES else 0
-    return EncoderConfig(
-        architecture=source.model_type,
-        depth=source.num_hidden_layers,
-        vocabulary=source.vocab_size,
-        positions=source.max_position_embeddings - first_position,
-        stored_positions=source.max_position_embeddings,
-        first_position=first_position,
-        token_types=source.type_vocab_size,
-        width=source.hidden_size,
-        mlp_width=source.intermediate_size,
-        heads=source.num_attention_heads,
-        norm_eps=source.layer_norm_eps,
-        activation=ACTIVATIONS[source.hidden_act],
-        pooling=pooling,
-        sigmoid=not pooling and scores_by_sigmoid(folder, source),
-    )
+    return encoder_shape(source, pooling, sigmoid=not pooling and scores_by_sigmoid(folder, source))
