@@ -1,11 +1,9 @@
 """The start's check, on the CUDA back end."""
 
-from unittest.mock import patch
-
 import pytest
 import torch
-from triton.runtime import KernelInterface
 
+from tests.cuda.forms import recording
 from tests.cuda.interpreter import INTERPRETER
 from tests.cuda.models import MODELS, SMALL, load
 from tests.support.checkpoints import random_model, save
@@ -37,24 +35,13 @@ def test_every_format_is_found_to_decode_rightly(kernels, dtype):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_the_check_launches_every_form_of_kernel_that_the_warm_up_does(tmp_path, name):
-    """Nothing runs. A form is a kernel with its constants, and the types of its tensors."""
-    forms = []
-
-    def launcher(kernel, _):
-        def launch(*tensors, **options):
-            constants = [each for each in options.items() if each[0].isupper() or each[0].startswith("num_")]
-            forms.append((kernel.fn.__name__, *(each is None or each.dtype for each in tensors), *constants))
-
-        return launch
-
     model = tiny(name, CudaKernels(INTERPRETER, torch.bfloat16), tmp_path)
-    with patch.object(KernelInterface, "__getitem__", launcher):
+    with recording() as served:
         bench = Bench(model, max_batch=2, prefill_chunk=700)
         bench.engine.warm_up()
-        served = set(forms)
-        forms.clear()
+    with recording() as checked:
         probe = Probe(model.kernels, bench.engine.runners[0].max_rows)
         for compare in comparisons_for(model).values():
             compare(probe)
     assert len(served) > 5
-    assert not served - set(forms)
+    assert not set(served) - set(checked)
